@@ -1,0 +1,56 @@
+"""Reading files as people save them, and writing files that are whole or absent."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from revpipe.errors import ConfigError
+
+
+def read_text(path: Path) -> str:
+    """The file's text with `\\n` line ends: UTF-8, or UTF-16 behind a byte-order mark."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path} is damaged or cut short: {error}") from None
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object whose `format_version` this release can read."""
+    record = read_json(path)
+    found = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(found, int):
+        raise ConfigError(f"{path} was not written by revpipe: it has no format_version")
+    if found > version:
+        raise ConfigError(f"{path} has format version {found}, newer than {version}; upgrade revpipe")
+    return record
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, record: Any) -> None:
+    write_atomically(path, json.dumps(record, indent=2) + "\n")

@@ -1,0 +1,45 @@
+"""Cross-entropy over a large vocabulary without holding all the logits."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from revpipe.choices import count
+
+
+class ChunkedCrossEntropy:
+    """The mean cross-entropy of logits `[..., classes]` against targets `[...]`.
+
+    As a Pipeline's `loss_fn` it takes over the model's last layer and runs it on `tokens` positions at a
+    time, so that layer must treat positions independently. Pass `weight` as the `loss_weight`.
+    """
+
+    def __init__(self, tokens: int = 1024, ignore_index: int = -100) -> None:
+        self.tokens = count("tokens", tokens)
+        self.ignore_index = ignore_index
+
+    def weight(self, target: Tensor) -> Tensor:
+        return (target != self.ignore_index).sum()
+
+    def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
+        return self._sum(logits.flatten(0, -2), target.flatten()) / self.weight(target)
+
+    def with_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor, target: Tensor) -> Tensor:
+        """`self(head(hidden), target)`, a chunk at a time."""
+        rows, labels = hidden.flatten(0, -2), target.flatten()
+        if len(rows) <= self.tokens:
+            return self(head(rows), labels)
+
+        def part(chunk: Tensor, chunk_labels: Tensor) -> Tensor:
+            return self._sum(head(chunk), chunk_labels)
+
+        chunks = zip(rows.split(self.tokens), labels.split(self.tokens), strict=True)
+        sums = [checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.stack(sums).sum() / self.weight(target)
+
+    def _sum(self, logits: Tensor, labels: Tensor) -> Tensor:
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return F.cross_entropy(wide, labels, ignore_index=self.ignore_index, reduction="sum")

@@ -1,0 +1,1 @@
+"""Cuts a model over ranks and runs a schedule on it."""

@@ -1,0 +1,43 @@
+"""Picks this process's device and backend."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from revpipe.choices import choose
+from revpipe.errors import ConfigError
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.device:
+    """Join the ranks that torchrun started, if it did, and return this rank's device.
+
+    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise.
+    """
+    device = choose("device", device, DEVICES)
+    # Slurm sets CUDA_VISIBLE_DEVICES even where there is no GPU, so only torch is asked.
+    gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+    if device == "cuda" and not gpus:
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+    chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(chosen)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timedelta(seconds=max(timeout, 60)))
+    return chosen
+
+
+def default_device(model: nn.Module) -> torch.device:
+    """Where the model already is, unless the process group can only be used from a GPU."""
+    for parameter in model.parameters():
+        if parameter.device.type not in ("cpu", "meta"):
+            return parameter.device
+    if dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl":
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        return torch.device("cuda", index % torch.cuda.device_count())
+    return torch.device("cpu")

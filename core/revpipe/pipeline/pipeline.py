@@ -1,0 +1,197 @@
+"""The Pipeline that users train with."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.profiler import record_function
+
+from revpipe.errors import ConfigError
+from revpipe.pipeline.ends import LossFn
+from revpipe.pipeline.engine import Engine, Objective, Outcome
+from revpipe.pipeline.launch import default_device
+from revpipe.pipeline.layers import Layer, layers_of, usages
+from revpipe.pipeline.materialize import materialize
+from revpipe.pipeline.mesh import Mesh
+from revpipe.pipeline.plan import Plan
+from revpipe.pipeline.request import Request
+from revpipe.pipeline.weights import Weights
+from revpipe.reversible.ledger import warn_of_drift
+from revpipe.reversible.side import side_names
+from revpipe.schedule.actions import Schedule
+from revpipe.schedule.table import resolve, to_csv
+
+
+class Pipeline:
+    """Cuts an `nn.Sequential` over the default process group (one rank if there is none) and trains it.
+
+    Every rank builds the same Pipeline and makes the same calls on it. docs/library.md has the arguments.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss_fn: LossFn,
+        num_microbatches: int,
+        schedule: str | Path = "1f1b",
+        chunks_per_rank: int = 1,
+        activations: str = "reverse",
+        data_parallel: int = 1,
+        loss_weight: Callable[[Any], Any] | None = None,
+        memory_budget: int | None = None,
+        timeout: float = 600.0,
+        partition: str | Sequence[int] | Sequence[str] | None = None,
+        sample: tuple[Any, ...] | None = None,
+        plan: Plan | str | Path | None = None,
+        device: torch.device | str | None = None,
+        compile: bool = False,
+    ) -> None:
+        layers = layers_of(model)
+        if not callable(loss_fn):
+            raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+        if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
+            raise ConfigError("loss_fn has parameters, which no rank would train; move them into the last layer")
+        request = Request.checked(schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget)
+        self.device = default_device(model) if device is None else torch.device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(torch.cuda.current_device() if self.device.index is None else self.device)
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.mesh = mesh = Mesh(data_parallel, self.device, timeout)
+        self.steps = 0  # calls of `step` so far; part of the key to the random numbers
+        self.drift = 0.0  # the last step's largest relative error of a rebuilt float stream
+        self.loss_scale: float | None = None  # set by a LossScaler
+
+        with mesh.together():
+            if plan is None:
+                self.plan = request.first_plan(layers, mesh.ranks)
+            else:
+                self.plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            self.schedule = resolve(self.plan.schedule, mesh.ranks, request.microbatches, self.plan.chunks_per_rank)
+            self.plan.check(len(layers), self.schedule.stages)
+        mesh.agree(_identity(layers, request, self.plan, self.schedule, data_parallel))
+        seed = mesh.gather(torch.initial_seed())[0]
+        objective = Objective(loss_fn, loss_weight)
+
+        places = [self.schedule.placement[s] for s, (a, b) in enumerate(pairwise(self.plan.bounds)) for _ in range(a, b)]
+        self._layers = {layer.index: layer for layer in layers if places[layer.index] == mesh.place}
+        self._is_branch = [layer.branch is not None for layer in layers]
+        self.layer_names = [layer.name for layer in layers]
+        tensors = usages(layers)
+        with mesh.together():
+            materialize(list(self._layers.values()), self.device, seed)
+        if compile:
+            for layer in self._layers.values():
+                layer.module.compile(dynamic=False)
+        self.weights = Weights(mesh, tensors, self._layers, places)
+        named = frozenset().union(*(side_names(layer.module) for layer in layers))
+        self._engine = Engine(mesh, self.weights, self._layers, objective, named)
+        self._engine.follow(self.plan, self.schedule, self._is_branch)
+
+    @property
+    def replica(self) -> int:
+        """Which of the `data_parallel` replicas this rank belongs to, and so whose batch it passes."""
+        return self.mesh.replica
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank uses the inputs."""
+        return self.schedule.placement[0] == self.mesh.place
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this rank uses the targets, and gets the outputs of `predict`."""
+        return self.schedule.placement[-1] == self.mesh.place
+
+    @property
+    def bytes_sent(self) -> int:
+        """Activations and gradients that this rank has sent to other stages so far."""
+        return self._engine.transport.bytes_sent
+
+    def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
+        """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
+        with record_function("revpipe.step"):
+            outcome = self._run("step", inputs, targets, side)
+        self.steps += 1
+        self.drift = outcome.drift
+        warn_of_drift(self.drift)
+        return outcome.loss
+
+    def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
+        """The batch's loss in eval mode, on every rank."""
+        with self._in_eval_mode():
+            return self._run("evaluate", inputs, targets, side).loss
+
+    def predict(self, inputs: Any, **side: Any) -> Any:
+        """The model's outputs in eval mode on the rank with the last stage, and None on the others."""
+        with self._in_eval_mode():
+            return self._run("predict", inputs, None, side).predictions
+
+    def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
+        return self._engine.run(call, inputs, targets, side, self.steps, self.loss_scale)
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        flags = [(module, module.training) for layer in self._layers.values() for module in layer.module.modules()]
+        for layer in self._layers.values():
+            layer.module.eval()
+        try:
+            yield
+        finally:
+            for module, training in flags:
+                module.training = training
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, under their names in the uncut model."""
+        return self.weights.named(parameters=True)  # type: ignore[return-value]
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return self.weights.named(parameters=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the uncut model's state dict."""
+        return {
+            key: value
+            for layer in self._layers.values()
+            for key, value in layer.module.state_dict(prefix=f"{layer.name}.").items()
+        }
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip by the whole model's gradient norm, and return that norm."""
+        if not max_norm > 0:
+            raise ConfigError(f"max_norm must be positive, not {max_norm}")
+        norm = self.weights.grad_norm()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        return norm.to(torch.get_default_dtype())
+
+
+def _identity(layers: list[Layer], request: Request, plan: Plan, schedule: Schedule, replicas: int) -> dict[str, Any]:
+    """All that ranks must have in common, lest they wait for each other for ever."""
+
+    def digest(value: object) -> str:
+        return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+    shapes = [
+        (layer.name, layer.stream, [(name, t.shape, t.dtype) for name, t in layer.named_tensors()]) for layer in layers
+    ]
+    return {
+        **vars(request),
+        "data_parallel": replicas,
+        "model": f"{len(layers)} layers with digest {digest(shapes)}",
+        "plan": digest((plan.bounds, plan.activations, to_csv(schedule))),
+    }

@@ -1,0 +1,51 @@
+"""Takes the tensors out of nested tuples, lists and dicts, and puts them back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Hole:
+    index: int
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return type(value)({key: _mapped(item, kind, change) for key, item in value.items()})
+    if isinstance(value, tuple | list):
+        items = [_mapped(item, kind, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    return _mapped(value, Tensor, change)
+
+
+def flatten(value: Any) -> tuple[list[Tensor], Any]:
+    """The tensors, and the skeleton that is left."""
+    tensors: list[Tensor] = []
+
+    def take(tensor: Tensor) -> _Hole:
+        tensors.append(tensor)
+        return _Hole(len(tensors) - 1)
+
+    return tensors, map_tensors(value, take)
+
+
+def unflatten(tensors: Sequence[Tensor], skeleton: Any) -> Any:
+    return _mapped(skeleton, _Hole, lambda hole: tensors[hole.index])
+
+
+def foreign_type(skeleton: Any) -> type | None:
+    """The type of an object that may hide tensors from `flatten`, if there is one."""
+    if isinstance(skeleton, dict | tuple | list):
+        items = skeleton.values() if isinstance(skeleton, dict) else skeleton
+        return next(filter(None, map(foreign_type, items)), None)
+    plain = skeleton is None or isinstance(skeleton, _Hole | bool | int | float | str)
+    return None if plain else type(skeleton)

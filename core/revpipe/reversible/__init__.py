@@ -1,0 +1,1 @@
+"""Reversible blocks and their stream arithmetic. Nothing here knows of ranks."""

@@ -1,0 +1,93 @@
+"""The data that the executor, the checker, the simulator and the diagrams all read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Pass(NamedTuple):
+    """One stage's work on one microbatch.
+
+    `kind` is F (forward), B (backward), or the two halves of B: I (input gradient), W (weight gradient).
+    """
+
+    stage: int
+    kind: str
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind}{self.microbatch}"
+
+
+class Message(NamedTuple):
+    """What stage `source` hands to its neighbour `target` for one microbatch."""
+
+    source: int
+    target: int
+    microbatch: int
+
+    @property
+    def forward(self) -> bool:
+        return self.target > self.source
+
+    def __str__(self) -> str:
+        return f"microbatch {self.microbatch} from stage {self.source} to {self.target}"
+
+
+class Transfer(NamedTuple):
+    """`send` or `recv` starts a transfer with rank `peer`; `release` awaits a send and frees its buffers."""
+
+    kind: str
+    message: Message
+    peer: int
+
+
+Action = Pass | Transfer
+Program = tuple[Action, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Each rank's passes, in the order in which it computes them."""
+
+    name: str
+    orders: tuple[tuple[Pass, ...], ...]
+    placement: tuple[int, ...]  # the rank of each stage
+    microbatches: int
+
+    @property
+    def ranks(self) -> int:
+        return len(self.orders)
+
+    @property
+    def stages(self) -> int:
+        return len(self.placement)
+
+    @cached_property
+    def immediate(self) -> bool:
+        """Whether every forward of the last stage is followed at once by its own backward."""
+        order = self.orders[self.placement[-1]]
+        return all(
+            after.stage == this.stage and after.microbatch == this.microbatch
+            for this, after in zip(order, order[1:], strict=False)  # noqa: RUF007
+            if this.kind == "F" and this.stage == self.stages - 1
+        )
+
+    def consumes(self, action: Pass) -> Message | None:
+        source = action.stage + (-1 if action.kind == "F" else 1)
+        if action.kind == "W" or not 0 <= source < self.stages:
+            return None
+        return Message(source, action.stage, action.microbatch)
+
+    def produces(self, action: Pass) -> Message | None:
+        target = action.stage + (1 if action.kind == "F" else -1)
+        if action.kind == "W" or not 0 <= target < self.stages:
+            return None
+        return Message(action.stage, target, action.microbatch)
+
+    def truncated(self, microbatches: int) -> "Schedule":
+        """Without the later microbatches. Dropping whole microbatches cannot add a deadlock."""
+        if microbatches == self.microbatches:
+            return self
+        orders = tuple(tuple(p for p in order if p.microbatch < microbatches) for order in self.orders)
+        return Schedule(self.name, orders, self.placement, microbatches)

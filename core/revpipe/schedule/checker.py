@@ -1,0 +1,96 @@
+"""Checks schedules, and runs lowered programs in the strictest model of a network.
+
+In that model nothing is buffered and a rank has one queue: a send and its receive happen together,
+both ranks stand still until they do, and they match by order alone. What completes there completes
+on NCCL and on gloo.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from revpipe.errors import ConfigError
+from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
+from revpipe.schedule.timing import start_times
+
+
+def check_passes(schedule: Schedule) -> None:
+    """Every stage runs F, then B or I and W, once for each microbatch, and no passes wait in a circle."""
+    seen: set[Pass] = set()
+    for rank, order in enumerate(schedule.orders):
+        for action in order:
+            where = f"schedule {schedule.name}: cell {action} of rank {rank}"
+            if schedule.placement[action.stage] != rank:
+                raise ConfigError(f"{where}: that stage is on rank {schedule.placement[action.stage]}")
+            twins = "BI" if action.kind in "BI" else action.kind
+            if any(action._replace(kind=kind) in seen for kind in twins):
+                raise ConfigError(f"{where} repeats a pass")
+            needed = action._replace(kind="I" if action.kind == "W" else "F")
+            if action.kind != "F" and needed not in seen:
+                raise ConfigError(f"{where} needs {needed} before it")
+            seen.add(action)
+    for stage in range(schedule.stages):
+        for m in range(schedule.microbatches):
+            for kind in "FW" if Pass(stage, "I", m) in seen else "FB":
+                if Pass(stage, kind, m) not in seen:
+                    raise ConfigError(f"schedule {schedule.name} misses the pass {Pass(stage, kind, m)}")
+    start_times(schedule, dict.fromkeys("FBIW", [1.0] * schedule.stages))
+
+
+def buffer_bound(schedule: Schedule) -> int:
+    """The most messages that a rank of a built-in schedule holds at once, outside the running pass."""
+    if schedule.name == "looped-bfs":
+        return schedule.microbatches + 3  # they queue where the stages wrap round
+    if schedule.name in ("zb-h2", "zb-v", "interleaved"):
+        return schedule.ranks + 4
+    return 4
+
+
+def check_programs(schedule: Schedule, programs: Sequence[Program], bound: int | None = None) -> list[int]:
+    """Run the programs without buffering and return the most messages that each rank held."""
+    queues = [deque(program) for program in programs]
+    held: list[set[Message]] = [set() for _ in programs]
+    peaks = [0] * len(programs)
+
+    def hold(rank: int, message: Message | None) -> None:
+        if message:
+            held[rank].add(message)
+            peaks[rank] = max(peaks[rank], len(held[rank]))
+            if bound is not None and peaks[rank] > bound:
+                raise ConfigError(f"rank {rank} holds more than {bound} messages at {message}")
+
+    def need(rank: int, message: Message | None, action: object) -> None:
+        if message and message not in held[rank]:
+            raise ConfigError(f"rank {rank} reaches {action} without {message}")
+
+    ready = deque(range(len(programs)))
+    while ready:
+        rank = ready.popleft()
+        while queues[rank]:
+            action = queues[rank][0]
+            if isinstance(action, Pass):
+                need(rank, schedule.consumes(action), action)
+                held[rank].discard(schedule.consumes(action))  # type: ignore[arg-type]
+                hold(rank, schedule.produces(action))
+            elif action.kind == "release":
+                need(rank, action.message, "a release")
+                held[rank].remove(action.message)
+            else:
+                other = queues[action.peer][0] if queues[action.peer] else None
+                opposite = "recv" if action.kind == "send" else "send"
+                if not isinstance(other, Transfer) or (other.kind, other.peer) != (opposite, rank):
+                    break
+                if other.message != action.message:
+                    raise ConfigError(f"rank {rank} pairs {action.message} with {other.message}")
+                sender, receiver = (rank, action.peer) if action.kind == "send" else (action.peer, rank)
+                need(sender, action.message, "a send")
+                hold(receiver, action.message)
+                queues[action.peer].popleft()
+                ready.append(action.peer)
+            queues[rank].popleft()
+
+    for rank, queue in enumerate(queues):
+        if queue and isinstance(head := queue[0], Transfer):
+            raise ConfigError(f"deadlock: rank {rank} waits for ever to {head.kind} {head.message}")
+        if held[rank]:
+            raise ConfigError(f"rank {rank} never frees {min(held[rank])}")
+    return peaks
