@@ -21,5 +21,9 @@ class RankError(RevpipeError, RuntimeError):
         self.silent = silent
 
 
+class Stopped(RevpipeError):
+    """A run saved a checkpoint and ended before its last step."""
+
+
 class DriftWarning(UserWarning):
     """Activations rebuilt from a float stream are far from the original ones."""

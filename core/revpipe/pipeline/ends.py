@@ -95,10 +95,10 @@ class BatchEnds:
             return None
         return sum(self.losses[m].double() * self.shares[m] for m in sorted(self.losses))  # type: ignore[return-value]
 
-    def predictions(self) -> Any:
-        """A list for a list, else the microbatches' outputs joined again."""
+    def predictions(self, as_list: bool) -> Any:
+        """The microbatches' outputs, listed or joined again."""
         outputs = [self.outputs[m] for m in sorted(self.outputs)]
-        if not outputs or self.batch.ready_made:
+        if not outputs or as_list:
             return outputs or None
         columns = zip(*(tree.flatten(output)[0] for output in outputs), strict=True)
         joined = [torch.cat(parts) if parts[0].dim() else torch.stack(parts) for parts in columns]

@@ -181,7 +181,7 @@ class Engine:
         return Outcome(
             torch.tensor(loss, dtype=torch.float64 if wide else torch.float32),
             max(report.drift for report in reports),
-            ends.predictions(),
+            ends.predictions(as_list=any(intents[mesh.rank_of(p)].ready_made for p in range(mesh.ranks))),
         )
 
     def _execute(self, ends: BatchEnds, microbatches: int) -> list[_Report]:

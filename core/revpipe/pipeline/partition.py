@@ -79,4 +79,4 @@ def _first_named(layers: Sequence[Layer], name: str) -> int:
     for layer in layers:
         if layer.name == name or layer.name.startswith(f"{name}."):
             return layer.index
-    raise ConfigError(f"partition names {name!r}, but no layer begins there")
+    raise ConfigError(f"partition names {name!r}, which is not a layer, nor one of {', '.join(PARTITIONS)}")

@@ -1,8 +1,10 @@
 """The Pipeline that users train with."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from revpipe.pipeline.mesh import Mesh
 from revpipe.pipeline.plan import Plan
 from revpipe.pipeline.request import Request
 from revpipe.pipeline.weights import Weights
+from revpipe.planner.planning import make_plan
 from revpipe.reversible.ledger import warn_of_drift
 from revpipe.reversible.side import side_names
 from revpipe.schedule.actions import Schedule
@@ -72,11 +75,24 @@ class Pipeline:
                 self.plan = request.first_plan(layers, mesh.ranks)
             else:
                 self.plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-            self.schedule = resolve(self.plan.schedule, mesh.ranks, request.microbatches, self.plan.chunks_per_rank)
+            self._microbatches = request.microbatches
+            self.schedule = self._schedule_of(self.plan)
             self.plan.check(len(layers), self.schedule.stages)
-        mesh.agree(_identity(layers, request, self.plan, self.schedule, data_parallel))
+            if request.partition == "time" and plan is None and sample is None:
+                raise ConfigError("partition='time' measures the layers, so it needs sample=(inputs, targets)")
+            if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
+                raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
+        identity = _identity(layers, request, self.plan, self.schedule, data_parallel)
+        mesh.agree({**identity, "sample": sample is not None})
         seed = mesh.gather(torch.initial_seed())[0]
         objective = Objective(loss_fn, loss_weight)
+
+        # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
+        self._planner: Callable[..., Plan] | None = None
+        if request.needs_measuring and plan is None:
+            self._planner = partial(make_plan, mesh, layers, request, loss_fn, compile=compile)
+            if sample is not None:
+                self._adopt(self._planner((*sample, {})[:3]))
 
         places = [self.schedule.placement[s] for s, (a, b) in enumerate(pairwise(self.plan.bounds)) for _ in range(a, b)]
         self._layers = {layer.index: layer for layer in layers if places[layer.index] == mesh.place}
@@ -92,6 +108,14 @@ class Pipeline:
         named = frozenset().union(*(side_names(layer.module) for layer in layers))
         self._engine = Engine(mesh, self.weights, self._layers, objective, named)
         self._engine.follow(self.plan, self.schedule, self._is_branch)
+
+    def _schedule_of(self, plan: Plan) -> Schedule:
+        return resolve(plan.schedule, self.mesh.ranks, self._microbatches, plan.chunks_per_rank)
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, self.schedule, self._planner = plan, self._schedule_of(plan), None
+        if self.mesh.rank == 0:
+            print(f"revpipe plan: {plan}", file=sys.stderr)
 
     @property
     def replica(self) -> int:
@@ -115,6 +139,9 @@ class Pipeline:
 
     def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
         """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
+        if self._planner:
+            self._adopt(self._planner((inputs, targets, side), settled=self.plan))
+            self._engine.follow(self.plan, self.schedule, self._is_branch)
         with record_function("revpipe.step"):
             outcome = self._run("step", inputs, targets, side)
         self.steps += 1

@@ -10,7 +10,7 @@ from revpipe.errors import ConfigError
 from revpipe.reversible.branch import Branch, check_stream_input
 from revpipe.reversible.side import call, check_named, side_names, taken
 from revpipe.reversible.stream import Stream
-from revpipe.reversible.tape import Observer, Tape
+from revpipe.reversible.tape import Tape
 
 
 class ReversibleBlock(nn.Module):
@@ -76,8 +76,6 @@ class ReversibleSequence(nn.Module):
         self.activations = choose("activations", activations, ACTIVATIONS)
         self.dim = dim
         self.drift = 0.0
-        # Called with ("original" or "rebuilt", half step, the stream before that half step).
-        self.observer: Observer | None = None
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -103,7 +101,6 @@ class ReversibleSequence(nn.Module):
             Stream.named(self.stream, self.fraction_bits),
             choose("activations", self.activations, ACTIVATIONS),
             lambda drift: setattr(self, "drift", drift),
-            self.observer,
         )
         return tape.forward(check_stream_input(x, "a ReversibleSequence"), side, self.dim)
 

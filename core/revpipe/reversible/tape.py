@@ -21,8 +21,6 @@ from revpipe.reversible.replay import Autocast, Buffers, RandomState, Snapshot, 
 from revpipe.reversible.side import taken
 from revpipe.reversible.stream import Stream, working_dtype
 
-Observer = Callable[[str, int, Tensor], None]
-
 
 class _Sum(torch.autograd.Function):
     """Has the value that the stream computed, and the gradient of a plain sum of `terms`."""
@@ -79,10 +77,9 @@ class Tape:
         stream: Stream,
         mode: str,
         report_drift: Callable[[float], None],
-        observe: Observer | None = None,
     ) -> None:
         self._branches, self._stream, self._mode = branches, stream, mode
-        self._report_drift, self._observe = report_drift, observe
+        self._report_drift = report_drift
         self._runs: list[_Run] = []
         self._states: list[Tensor] = []  # stream 1 and stream 2, as far as they are rewound
         self._books: list[Account] = []
@@ -106,8 +103,6 @@ class Tape:
             update = branch.joined(updates)
             ranges.append(Account(branch.name, half, stream))
             ranges[-1].adding(update, states[target])
-            if self._observe:
-                self._observe("original", half, stream.decode(states[target], torch.float64))
             states[target] = stream.advanced(states[target], update)
             floats[target] = _Sum.apply([stream.decode(states[target], self._dtype)], floats[target], update)
             del updates, update, pieces
@@ -186,7 +181,5 @@ class Tape:
             state = branch.pieces(self._states[target])[run.piece]
             stream.rewind(state, update)
             books.rebuilt(state)
-            if self._observe and run.piece == 0:
-                self._observe("rebuilt", run.half, stream.decode(self._states[target], torch.float64))
         elif stream.exact:
             books.rebuilt(stream.encode(update))

@@ -1,0 +1,61 @@
+"""The entry point: picks the command, and turns failures into one line and an exit status."""
+
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from revpipe.errors import ConfigError, RevpipeError, Stopped
+
+COMMANDS = {
+    "simulate": "predict a schedule's step time, idle share and memory",
+    "plan": "measure a model and choose schedule, cut and modes for a memory budget",
+    "export": "write a checkpoint's weights as safetensors",
+    "bench": "compare revpipe with its peers on this machine",
+    "data": "put Fashion-MNIST or a built-in text into a folder or file",
+}
+_STOPPED = 75  # EX_TEMPFAIL: try again
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = arguments[0] if arguments and arguments[0] in COMMANDS else "run"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
+    try:
+        import_module(f"revpipe.cli.{command}").main(arguments[command != "run" :])
+    except BrokenPipeError:
+        os._exit(1)
+    except (RevpipeError, OSError) as error:
+        _fail(error, 2 if isinstance(error, ConfigError) else _STOPPED if isinstance(error, Stopped) else 1)
+    except KeyboardInterrupt:
+        _fail(Stopped("interrupted"), 130)
+    except Exception as error:
+        traceback.print_exc()
+        _fail(error, 1)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    rank, ranks = os.environ.get("RANK", "0"), int(os.environ.get("WORLD_SIZE", "1"))
+    message = " ".join(str(error).split())
+    if not isinstance(error, RevpipeError):
+        message = f"{f'rank {rank} failed: ' * (ranks > 1)}{type(error).__name__}: {message}"
+    if record := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun ends its own report with this
+        details = {"py_callstack": f"revpipe: {message}", "timestamp": str(int(time.time()))}
+        with suppress(OSError):
+            Path(record).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+    if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, RevpipeError):
+        # The node's first rank is about to say the same, and then torchrun ends this one.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(2)
+    with suppress(OSError):
+        print(f"revpipe: {'' if isinstance(error, Stopped) else 'error: '}{message}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    if ranks > 1:
+        os._exit(status)  # tearing down process groups could wait for a rank that is gone
+    sys.exit(status)

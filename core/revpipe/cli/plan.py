@@ -1,0 +1,58 @@
+"""`revpipe plan`: the planner's choice for a model and a budget, without training."""
+
+import json
+import os
+
+from revpipe.cli.main import COMMANDS
+from revpipe.cli.parser import Parser, given_settings
+from revpipe.errors import ConfigError
+from revpipe.experiments.settings import Settings, real, size, whole
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(
+        "revpipe plan",
+        f"{COMMANDS['plan']}. Takes a run's flags; --schedule and --activations default to auto, and --out is a "
+        "file for --plan to read. Under torchrun it also measures the link between the ranks.",
+    )
+    parser.add_argument("--ranks", metavar="X", help="plan for this many ranks from one process")
+    parser.add_argument("--latency", metavar="X", default="0", help="seconds a message, with --ranks")
+    parser.add_argument("--bandwidth", metavar="X", help="bytes a second, with --ranks")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_settings()
+    given = parser.parse(arguments)
+    started = int(os.environ.get("WORLD_SIZE", "1"))
+    world = whole("ranks", given.ranks) if given.ranks else started
+    if started not in (1, world):
+        raise ConfigError(f"--ranks is {world}, but {started} were started")
+    settings = Settings.parsed({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(world)
+    latency = real("latency", given.latency)
+    bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
+
+    from revpipe.experiments import setup
+    from revpipe.experiments.launch import ranks_started
+    from revpipe.pipeline.layers import layers_of
+    from revpipe.pipeline.request import Request
+    from revpipe.planner.planning import make_plan
+    from revpipe.schedule.simulator import Link
+
+    assert settings.chunks_per_rank and settings.data_parallel
+    request = Request.checked(
+        settings.schedule,
+        settings.replica_microbatches,
+        settings.chunks_per_rank,
+        settings.activations,
+        setup.partition(settings),
+        settings.memory_budget,
+    )
+    with ranks_started(settings) as mesh, setup.autocast(settings, mesh.device):
+        data, ranks = setup.dataset(settings), world // settings.data_parallel
+        layers = layers_of(setup.model(settings, data))
+        request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
+        sample = (*setup.sample(settings, data), {})  # type: ignore[var-annotated]
+        link = Link(latency, bandwidth) if started == 1 else None
+        plan = make_plan(mesh, layers, request, setup.loss_fn(settings), sample, settings.compile, ranks=ranks, link=link)
+        if mesh.rank == 0:
+            print(json.dumps(plan.to_dict()) if given.json else plan)
+            if settings.out:
+                plan.save(settings.out)

@@ -1,0 +1,52 @@
+"""`revpipe [flags]`: one experiment, or several variants of it in one launch."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from revpipe import __version__
+from revpipe.choices import count
+from revpipe.cli.main import COMMANDS
+from revpipe.cli.parser import Parser, given_settings
+from revpipe.errors import ConfigError
+from revpipe.experiments.settings import Settings
+from revpipe.files import read_json
+
+MAX_VARIANTS = 10_000
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(
+        "revpipe",
+        "Train or measure a model through a reversible pipeline.\nFor several ranks: torchrun --nproc_per_node=N -m revpipe [flags]",
+        usage="revpipe [flags] | revpipe COMMAND --help",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"revpipe {__version__}")
+    parser.add_argument("--variants", metavar="FILE", help="a JSON list of settings that override the flags; each is a run")
+    parser.add_argument("--alternate", action="store_true", help="time the variants a step each in turn")
+    parser.add_settings()
+    parsed = parser.parse(arguments)
+
+    variants = _variants(Path(parsed.variants)) if parsed.variants else [{}]
+    world = int(os.environ.get("WORLD_SIZE", "1"))
+    runs = [Settings.parsed({**given_settings(parsed), **variant}).resolved(world) for variant in variants]
+    folders = [os.path.realpath(settings.out) for settings in runs if settings.out]
+    if len(set(folders)) < len(folders):
+        raise ConfigError("each variant needs an out of its own")
+    if parsed.alternate and any(settings.exp_mode != "profiling" for settings in runs):
+        raise ConfigError("--alternate is for exp-mode profiling")
+
+    from revpipe.experiments.launch import launch
+
+    launch(runs, parsed.alternate)
+
+
+def _variants(path: Path) -> list[dict[str, Any]]:
+    variants = read_json(path)
+    if not isinstance(variants, list) or not all(isinstance(variant, dict) for variant in variants):
+        raise ConfigError(f"{path} must hold a list of objects")
+    count(f"the number of variants in {path}", len(variants), MAX_VARIANTS)
+    return variants

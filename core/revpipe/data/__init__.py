@@ -1,0 +1,1 @@
+"""Data sets and their batches. They know nothing of pipelines."""

@@ -1,0 +1,77 @@
+"""The usual ImageNet augmentation, drawn from generators that the caller seeds."""
+
+import math
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from numpy.random import Generator
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor
+
+_BICUBIC, _GREY = Image.Resampling.BICUBIC, (124, 116, 104)
+
+
+def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, _BICUBIC, fillcolor=_GREY)
+
+
+# RandAugment's operations, at a strength between −1 and 1.
+_OPERATIONS: tuple[Callable[[Image.Image, float], Image.Image], ...] = (
+    lambda image, s: ImageOps.autocontrast(image),
+    lambda image, s: ImageOps.equalize(image),
+    lambda image, s: ImageOps.posterize(image, 8 - round(4 * abs(s))),
+    lambda image, s: ImageOps.solarize(image, round(256 * (1 - abs(s)))),
+    lambda image, s: ImageEnhance.Color(image).enhance(1 + 0.9 * s),
+    lambda image, s: ImageEnhance.Contrast(image).enhance(1 + 0.9 * s),
+    lambda image, s: ImageEnhance.Brightness(image).enhance(1 + 0.9 * s),
+    lambda image, s: ImageEnhance.Sharpness(image).enhance(1 + 0.9 * s),
+    lambda image, s: image.rotate(30 * s, _BICUBIC, fillcolor=_GREY),
+    lambda image, s: _affine(image, 1, 0.3 * s, 0, 0, 1, 0),
+    lambda image, s: _affine(image, 1, 0, 0, 0.3 * s, 1, 0),
+    lambda image, s: _affine(image, 1, 0, 0.45 * s * image.width, 0, 1, 0),
+    lambda image, s: _affine(image, 1, 0, 0, 0, 1, 0.45 * s * image.height),
+)
+
+
+def centre_crop(image: Image.Image, side: int, share: float = 0.875) -> Image.Image:
+    half, x, y = share * min(image.size) / 2, image.width / 2, image.height / 2
+    return image.resize((side, side), _BICUBIC, (x - half, y - half, x + half, y + half))
+
+
+def training_view(image: Image.Image, side: int, rng: Generator) -> Image.Image:
+    """A random crop of 8 to 100% of the area, a flip, and two RandAugment draws of magnitude about 9."""
+    for _ in range(10):
+        area, aspect = rng.uniform(0.08, 1) * image.width * image.height, (4 / 3) ** rng.uniform(-1, 1)
+        width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if width <= image.width and height <= image.height:
+            x, y = rng.uniform(0, image.width - width), rng.uniform(0, image.height - height)
+            box = (x, y, min(x + width, image.width), min(y + height, image.height))
+            view = image.resize((side, side), _BICUBIC, box)
+            break
+    else:
+        view = centre_crop(image, side, share=1.0)
+    if rng.random() < 0.5:
+        view = ImageOps.mirror(view)
+    for operation in rng.integers(len(_OPERATIONS), size=2):
+        if rng.random() < 0.5:
+            view = _OPERATIONS[operation](view, min(rng.normal(0.9, 0.05), 1.0) * float(rng.choice((-1, 1))))
+    return view
+
+
+def mix(
+    images: Tensor | None, labels: Tensor, classes: int, side: int, mixup: float, cutmix: float, rng: Generator
+) -> tuple[Tensor | None, Tensor]:
+    """Blend each sample with its mirror in the batch. The soft labels do not depend on the images."""
+    pasting = cutmix > 0 and (mixup == 0 or rng.random() < 0.5)
+    alpha = cutmix if pasting else mixup
+    own = float(rng.beta(alpha, alpha))
+    if pasting:
+        patch = round(side * math.sqrt(1 - own))
+        rows, columns = (slice(start, start + patch) for start in rng.integers(side - patch + 1, size=2))
+        own = 1 - (patch / side) ** 2
+        if images is not None:
+            images[..., rows, columns] = images[..., rows, columns].flip(0)
+    elif images is not None:
+        images = images.flip(0).lerp_(images, own)
+    soft = F.one_hot(labels, classes).float()
+    return images, own * soft + (1 - own) * soft.flip(0)

@@ -1,0 +1,110 @@
+"""Batches as a pure function of (seed, batch number), so that the place in the data is one integer.
+
+Training reads an endless chain of shuffled epochs. A batch is shared out among the replicas, and each
+share comes as a list of microbatches, which are also what worker processes make.
+"""
+
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from revpipe.data.augment import mix
+from revpipe.data.dataset import Dataset, Split
+from revpipe.errors import ConfigError
+
+Microbatch = tuple[Tensor | None, Tensor]
+Share = tuple[list[Tensor] | None, list[Tensor]]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng((seed, epoch, 0)).permutation(size)
+
+
+def _parts(whole: range, count: int) -> list[range]:
+    bounds = [-(-len(whole) * i // count) for i in range(count + 1)]
+    return [whole[start:end] for start, end in pairwise(bounds)]
+
+
+@dataclass(frozen=True)
+class Batches:
+    dataset: Dataset
+    batch_size: int  # over all replicas
+    microbatches: int  # of one replica
+    seed: int = 0
+    replica: int = 0
+    replicas: int = 1
+    with_inputs: bool = True  # only the first stage needs images decoded
+    workers: int = 0
+    augment: bool = False
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    pin: bool = False
+
+    def training(self, numbers: range) -> Iterator[Share]:
+        size = self.batch_size
+        return self._shares("train", range(numbers.start * size, numbers.stop * size))
+
+    def test(self, most: int | None = None) -> Iterator[Share]:
+        size = self.dataset.size("test")
+        return self._shares("test", range(min(size, most or size)))
+
+    def _cut(self, positions: range) -> Iterator[list[range]]:
+        for start in range(0, len(positions), self.batch_size):
+            own = _parts(positions[start : start + self.batch_size], self.replicas)[self.replica]
+            yield [part for part in _parts(own, self.microbatches) if part]
+
+    def _shares(self, split: Split, positions: range) -> Iterator[Share]:
+        keys = ((split, part) for parts in self._cut(positions) for part in parts)
+        made: Iterator[Microbatch | ConfigError] = map(self.__getitem__, keys)
+        if self.with_inputs and self.workers:
+            loader: DataLoader = DataLoader(
+                self,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=keys,
+                num_workers=self.workers,
+                prefetch_factor=max(2, -(-2 * self.microbatches // self.workers)),
+                pin_memory=self.pin,
+                worker_init_fn=_outlive_sigterm,
+                generator=torch.Generator(),
+            )
+            made = iter(loader)
+        for parts in self._cut(positions):
+            inputs, targets = [], []
+            for item in islice(made, len(parts)):
+                if isinstance(item, ConfigError):
+                    raise item
+                inputs += [] if item[0] is None else [item[0]]
+                targets.append(item[1])
+            yield inputs if self.with_inputs else None, targets
+
+    def __getitem__(self, key: tuple[Split, range]) -> Microbatch | ConfigError:
+        """An error is returned, since one raised in a worker arrives wrapped in a traceback."""
+        (split, positions), data = key, self.dataset
+        indices = np.array(positions)
+        if split == "train":
+            size = data.size(split)
+            indices = np.array([_shuffled(size, self.seed, p // size)[p % size] for p in positions])
+        keys = [(self.seed, p + 2**40) for p in positions] if self.augment and split == "train" else None
+        try:
+            inputs = data.inputs(split, indices, keys) if self.with_inputs else None
+        except ConfigError as error:
+            return error
+        targets = data.targets(split, indices)
+        if split == "train" and (self.mixup or self.cutmix):
+            rng = np.random.default_rng((self.seed, positions.start, 1))
+            return mix(inputs, targets, data.classes, data.shape[-1], self.mixup, self.cutmix, rng)
+        return inputs, targets
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """Slurm signals every process of a job. The rank must get to save its checkpoint first."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)

@@ -1,0 +1,1 @@
+"""The three experiments, and the run folders that they write."""

@@ -1,0 +1,100 @@
+"""The activation-error experiment: the same batch with stored and with rebuilt activations, layer by layer."""
+
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from revpipe.errors import ConfigError, DriftWarning
+from revpipe.experiments import setup, weights
+from revpipe.experiments.folder import checkpoints
+from revpipe.experiments.run import Run
+from revpipe.measure.error import Difference, inputs_seen
+from revpipe.pipeline.layers import layers_of
+
+_FP16_SCALE = 2.0**10  # keeps gradients above fp16's floor; the errors are relative, so it cancels
+
+
+class ActivationError:
+    """With `--weights RUN`, measures the initial weights and then each checkpoint that the run kept."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        settings = replace(run.settings, schedule="1f1b", chunks_per_rank=1, memory_budget=None, plan=None)
+        if settings.compile:
+            raise ConfigError("actv_err watches each branch's input, which --compile hides")
+        self._networks = [setup.model(settings, run.data) for _ in range(2)]
+        self._parameters = sum(parameter.numel() for parameter in self._networks[0].parameters())
+        stored = setup.pipeline(replace(settings, activations="store"), run.data, run.device, self._networks[0])
+        plan = replace(stored.plan, activations=("reverse",) * len(stored.layer_names))
+        self._pipes = [stored, setup.pipeline(settings, run.data, run.device, self._networks[1], plan)]
+        for pipe in self._pipes:
+            pipe.loss_scale = _FP16_SCALE if settings.precision == "fp16" else None
+
+    def __call__(self) -> None:
+        run, source = self.run, self.run.settings.weights
+        states: dict[int, Path | None] = {0: None}
+        if source:
+            saved = checkpoints(Path(source))
+            states = {0: None, **saved} if saved else {0: Path(source)}
+            weights.check_exists(Path(source))
+        if run.open(self._parameters, self._pipes[1].plan) == "finished":
+            return
+        for step, path in states.items():
+            for pipe in self._pipes if path else ():
+                weights.load(path, pipe)  # type: ignore[arg-type]
+            with warnings.catch_warnings(action="ignore", category=DriftWarning):
+                row = {"step": step, "trained": path is not None, **self._compare()}
+            run.log(row)
+        headline = ", ".join(f"{key} {row[key]:.3g}" for key in ("activation_error", "gradient_error", "gradient_cosine"))
+        run.finish(row, headline)
+
+    def _compare(self) -> dict[str, Any]:
+        run, (stored, rebuilt) = self.run, self._pipes
+        branches = [{layer.name: layer.module for layer in layers_of(n) if layer.branch} for n in self._networks]
+        inputs, targets = next(setup.batches(run.settings, run.data, stored).training(range(1)))
+        activations: dict[str, Difference] = defaultdict(Difference)
+        losses = []
+        for pipe in self._pipes:
+            pipe.zero_grad()
+        # One microbatch a call bounds what is held, and makes a branch's last calls its rebuilds.
+        for m in range(run.settings.replica_microbatches):
+            with inputs_seen(branches[0]) as true, inputs_seen(branches[1]) as found:
+                with setup.autocast(run.settings, run.device):
+                    loss = [pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes]
+            losses.append(loss[0].item())
+            for name, originals in true.items():
+                for original, again in zip(originals, found[name][-len(originals) :], strict=False):
+                    activations[name] += Difference.between(again, original)
+
+        gradients: dict[str, Difference] = defaultdict(Difference)
+        for usage in stored.weights.own():
+            if usage.is_parameter and stored.weights.leads(usage) and stored.replica == 0:
+                pair = rebuilt.weights[usage].grad, stored.weights[usage].grad
+                if pair[0] is not None and pair[1] is not None:
+                    gradients[stored.layer_names[usage.layers[0]]] += Difference.between(pair[0], pair[1])
+
+        def merged(own: dict[str, Difference]) -> dict[str, Difference]:
+            parts = run.mesh.gather(dict(own))
+            return {n: sum((p[n] for p in parts if n in p), Difference()) for n in set().union(*parts)}
+
+        activations, gradients = merged(activations), merged(gradients)
+        whole = sum((gradients[name] for name in sorted(gradients)), Difference())
+        layers = [
+            {
+                "layer": index,
+                "name": name,
+                "activation_error": activations[name].relative if name in activations else None,
+                "gradient_error": gradients[name].relative if name in gradients else None,
+                "gradient_cosine": gradients[name].cosine if name in gradients else None,
+            }
+            for index, name in enumerate(stored.layer_names)
+        ]
+        return {
+            "loss": sum(losses) / len(losses),
+            "activation_error": max(difference.relative for difference in activations.values()),
+            "gradient_error": whole.relative,
+            "gradient_cosine": whole.cosine,
+            "layers": layers,
+        }

@@ -1,0 +1,167 @@
+"""A run's folder. One process writes it; docs/formats.md describes it."""
+
+import errno
+import fcntl
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from revpipe.errors import ConfigError
+from revpipe.files import read_versioned, write_atomically, write_json
+
+FORMAT_VERSION = 1
+_OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
+_LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "checkpoints").glob("step-*"))
+    return dict(sorted((int(match[1]), run / "checkpoints" / match[0]) for match in found if match))
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or inf, so they are written as null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_summary(run: Path, summary: dict[str, Any]) -> None:
+    write_json(run / "summary.json", {"format_version": FORMAT_VERSION, "status": "finished", **finite(summary)})
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, on a full disk say, does not tell which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
+
+
+class RunFolder:
+    def __init__(self, out: str | None, experiment: str) -> None:
+        try:
+            if out is None:
+                Path("runs").mkdir(exist_ok=True)
+                out = tempfile.mkdtemp(prefix=time.strftime(f"{experiment}-%Y%m%d-%H%M%S-"), dir="runs")
+                os.chmod(out, Path("runs").stat().st_mode)
+            self.path = Path(out).expanduser()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise ConfigError(f"cannot use {out or 'runs'} as a run's folder: {error.strerror}") from None
+        self._unsaved: list[str] = []
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not self._locked():
+            if time.monotonic() > deadline:
+                raise ConfigError(f"another run is writing into {self.path}; wait for it or choose another --out")
+            time.sleep(0.1)
+
+    def _locked(self) -> bool:
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)  # some file systems have no locks
+        return True
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def claim(self, record: dict[str, Any], resume: bool, overwrite: bool) -> str:
+        """Decide what becomes of the folder's contents: "fresh", "resumed" or "finished" (nothing to do)."""
+        finished, saved = (self.path / "summary.json").exists(), bool(checkpoints(self.path))
+        if resume and (finished or saved):
+            earlier = read_versioned(self.path / "run.json", FORMAT_VERSION)
+            now = record["identity"]
+            changes = [f"{k} was {v!r} and is {now[k]!r}" for k, v in earlier["identity"].items() if now.get(k, v) != v]
+            same_code = earlier["source"]["sha256"] == record["source"]["sha256"]
+            if not changes and (same_code or not overwrite):
+                if finished:
+                    return "finished"
+                attempts = [*earlier.pop("earlier_attempts", []), {k: earlier[k] for k in ("started", "source", "ranks")}]
+                self._describe({**record, "earlier_attempts": attempts})
+                return "resumed"
+            if not overwrite:
+                raise ConfigError(f"cannot resume {self.path}: {changes[0]}; choose another --out, or --overwrite")
+        elif finished and not overwrite:
+            raise ConfigError(f"{self.path} holds a finished run; choose another --out, or --overwrite")
+        elif saved and not overwrite:
+            raise ConfigError(f"{self.path} holds an unfinished run; pass --resume, or --overwrite")
+        self._clear(keep=saved)
+        self._describe(record)
+        return "fresh"
+
+    def _clear(self, keep: bool) -> None:
+        """Checkpoints may stand for days of work, so the last run that had any is moved aside."""
+        present = [self.path / name for name in _OURS if (self.path / name).exists()]
+        if present and not (self.path / "run.json").exists():
+            raise ConfigError(f"{present[0]} is not from a revpipe run; choose another --out")
+        (self.path / "summary.json").unlink(missing_ok=True)
+        aside = self.path / ("superseded" if keep else ".discarded")
+        shutil.rmtree(aside, ignore_errors=True)
+        aside.mkdir()
+        for path in reversed(present):  # run.json goes last: it marks the rest as ours
+            if path.exists():
+                path.rename(aside / path.name)
+        if not keep:
+            shutil.rmtree(aside)
+
+    def _describe(self, record: dict[str, Any]) -> None:
+        with naming(self.path / "run.json"):
+            write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
+
+    def log(self, row: dict[str, Any]) -> None:
+        line = json.dumps(finite(row)) + "\n"
+        with naming(self.path / "metrics.jsonl"), (self.path / "metrics.jsonl").open("a") as file:
+            file.write(line)
+        self._unsaved.append(line)
+
+    def secure_rows(self) -> None:
+        """Before a checkpoint, add the rows since the last to a second copy, and force it to disk."""
+        copy = self.path / "checkpoints" / "rows.jsonl"
+        with naming(copy):
+            copy.parent.mkdir(exist_ok=True)
+            with copy.open("a") as file:
+                file.writelines(self._unsaved)
+                file.flush()
+                os.fsync(file.fileno())
+        self._unsaved = []
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Leave the rows up to `step`, from whichever copy has each, and return them."""
+        copies, rows = [self.path / "metrics.jsonl", self.path / "checkpoints" / "rows.jsonl"], {}
+        for copy in (copy for copy in copies if copy.exists()):
+            for line in copy.read_bytes().splitlines():
+                try:
+                    row = json.loads(line)
+                    rows[int(row["step"])] = row
+                except (ValueError, TypeError, KeyError):  # cut off in mid-write
+                    continue
+        kept = [rows[number] for number in sorted(rows) if number <= step]
+        for copy in (copy for copy in copies if copy.parent.exists()):
+            write_atomically(copy, "".join(json.dumps(row) + "\n" for row in kept))
+        return kept
+
+    def prune(self, keep: int, step: int) -> None:
+        """Keep the newest checkpoints up to `step`. Later ones were found damaged, and will be replaced."""
+        older = [path for number, path in checkpoints(self.path).items() if number <= step]
+        for path in older[:-keep]:
+            doomed = path.with_name(".pruned")
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(path.rename(doomed))

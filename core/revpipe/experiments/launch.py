@@ -1,0 +1,55 @@
+"""Starts this rank, runs the experiments in turn, and sees to it that a failed job ends."""
+
+import gc
+import os
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+import torch.distributed as dist
+
+from revpipe.errors import RankError
+from revpipe.experiments.actv_err import ActivationError
+from revpipe.experiments.profiling import Profiling, alternate
+from revpipe.experiments.run import Run
+from revpipe.experiments.settings import Settings
+from revpipe.experiments.training import Training
+from revpipe.pipeline.launch import init_distributed
+from revpipe.pipeline.mesh import Mesh
+
+_EXPERIMENTS = {"training": Training, "profiling": Profiling, "actv_err": ActivationError}
+
+
+@contextmanager
+def ranks_started(settings: Settings) -> Iterator[Mesh]:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    mesh = Mesh(1, init_distributed(settings.device, settings.timeout), settings.timeout)
+    processes = mesh.gather((socket.gethostname(), os.getppid(), os.getpid()))
+    try:
+        with mesh.in_step():
+            yield mesh
+    except RankError as error:
+        # A hung rank ignores torchrun's SIGTERM, and would keep the job alive for another half minute.
+        for *launcher, pid in (processes[rank] for rank in error.silent):
+            if launcher == list(processes[mesh.rank][:2]):
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+        raise
+    if mesh.world > 1:
+        mesh.gather(None)
+        dist.destroy_process_group()
+
+
+def launch(runs: Sequence[Settings], alternating: bool) -> None:
+    with ranks_started(runs[0]) as mesh:
+        mesh.agree({"the number of variants": len(runs), "--alternate": alternating})
+        gc.freeze()  # torch's own objects need not be visited by every collection
+        if alternating:
+            alternate([Profiling(Run(settings, mesh)) for settings in runs])
+            return
+        for settings in runs:
+            _EXPERIMENTS[settings.exp_mode](Run(settings, mesh))()
+            gc.collect()

@@ -1,0 +1,191 @@
+"""The profiling experiment: peak memory, time and a trace, each from steps of its own.
+
+Every step trains on the same batch, which is already in memory, and includes the optimizer.
+"""
+
+import gc
+import gzip
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from revpipe.experiments import provenance, setup
+from revpipe.experiments.folder import write_summary
+from revpipe.experiments.peers import PEERS, Contestant
+from revpipe.experiments.run import Run
+from revpipe.files import write_atomically
+from revpipe.measure.memory import is_out_of_memory, peak_bytes, peak_rss_bytes, rss_is_meaningful
+from revpipe.measure.timing import now
+from revpipe.measure.traces import trace_name
+from revpipe.pipeline.plan import Plan
+
+_DEFAULT_STEPS = 5
+
+
+class Profiling:
+    def __init__(self, run: Run) -> None:
+        self.run, self.settings, self.mesh = run, run.settings, run.mesh
+        self.steps = self.settings.steps or _DEFAULT_STEPS if "time" in self.settings.measure else 0
+        self._summary: dict[str, Any] = {}
+        self._seconds: list[float] = []
+        self._rows = 0
+        self._parameters = sum(parameter.numel() for parameter in setup.model(self.settings, run.data).parameters())
+
+    def _build(self, plan: Plan | None = None) -> None:
+        """A fresh contestant that already has gradients and optimizer state, which are not activations."""
+        run, settings = self.run, self.settings
+        network = setup.model(settings, run.data)
+        if settings.engine != "revpipe":
+            self._contestant = PEERS[settings.engine](run, network)
+        else:
+            pipe = setup.pipeline(settings, run.data, run.device, network, plan)
+            optimizer = setup.optimizer(settings, pipe.named_parameters())
+
+            def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
+                with setup.autocast(settings, run.device):
+                    loss = pipe.step(inputs, targets)
+                optimizer.step()
+                optimizer.zero_grad()
+                return loss
+
+            self._contestant = Contestant(step, optimizer, pipe)
+        for group in self._contestant.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = torch.zeros_like(parameter)
+        self._contestant.optimizer.step()
+        gc.collect()
+
+    @property
+    def _plan(self) -> Plan | None:
+        return self._contestant.pipe.plan if self._contestant.pipe else None
+
+    def prepare(self) -> bool:
+        """Everything before the timed steps. False if the run is already finished."""
+        run = self.run
+        try:
+            self._build()
+        except Exception as error:
+            if is_out_of_memory(error) and self.settings.engine == "revpipe":  # raised on all ranks alike
+                run.open(self._parameters)
+            raise
+        if run.open(self._parameters, self._plan) == "finished":
+            return False
+        share = next(setup.batches(self.settings, run.data, self._contestant.pipe).training(range(1)))
+        inputs, targets = (part and list(torch.cat(part).to(run.device).split(list(map(len, part)))) for part in share)
+        self._batch = inputs, targets
+        if "memory" in self.settings.measure:
+            self._measure_memory()
+        for _ in range(self.settings.warmup_steps if self.steps else 0):
+            self._step()
+        return True
+
+    def _step(self) -> Tensor | None:
+        return self._contestant.step(*self._batch)  # type: ignore[arg-type]
+
+    def _log(self, loss: Tensor | None, **more: float) -> None:
+        self._rows += 1
+        known = [value for value in self.mesh.gather(None if loss is None else loss.item()) if value is not None]
+        self.run.log({"step": self._rows, "loss": known[-1], **more})
+
+    def _measure_memory(self) -> None:
+        """On a contestant's very first step, so that buffers which it keeps between steps are counted."""
+        run, losses = self.run, []
+        if self.settings.compile:  # compiling runs kernels of its own
+            self._step()
+            self._build(self._plan)
+        # Held, because the CPU meter warns when it sees a tensor freed that it did not see made.
+        grads = [p.grad for group in self._contestant.optimizer.param_groups for p in group["params"]]
+        peak = peak_bytes(run.device, lambda: losses.append(self._step()))
+        del grads
+        self._summary["peak_activation_bytes"] = self.mesh.gather(peak)
+        if pipe := self._contestant.pipe:
+            self._summary["bytes_sent_per_step"] = self.mesh.gather(pipe.bytes_sent)
+        if all(self.mesh.gather(run.device.type == "cpu" and rss_is_meaningful())):
+            self._build(self._plan)  # the step before has loaded the libraries' code and workspaces
+            self._summary["peak_rss_bytes"] = self.mesh.gather(peak_rss_bytes(self._step))
+        if not self.steps:
+            self._log(losses[0])
+
+    def timed_step(self) -> None:
+        now(self.run.device)
+        self.mesh.gather(None)
+        began = now(self.run.device)
+        loss = self._step()
+        self._seconds.append(max(self.mesh.gather(now(self.run.device) - began)))
+        self._log(loss, seconds=self._seconds[-1])
+
+    def _trace(self) -> None:
+        run, mesh = self.run, self.mesh
+        # Clocks are read just after meeting. The median gap is the estimate of a host's offset.
+        readings = [mesh.gather((socket.gethostname(), time.time_ns())) for _ in range(9)][1:]
+        same_host = readings[0][mesh.rank][0] == readings[0][0][0]
+        offset = 0 if same_host else round(median(clocks[mesh.rank][1] - clocks[0][1] for clocks in readings))
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (run.device.type == "cuda")
+        with profile(activities=activities) as profiler:
+            profiler.add_metadata_json("revpipeClockOffsetNs", str(offset))
+            mesh.gather(None)
+            with record_function("ProfilerStep#0"):  # the name by which TensorBoard's plugin knows a step
+                loss = self._step()
+                now(run.device)
+        with mesh.together():
+            (run.path / "traces").mkdir(exist_ok=True)
+            raw = run.path / "traces" / f".rank{mesh.rank}.partial.json"
+            profiler.export_chrome_trace(str(raw))
+            write_atomically(raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3))
+            raw.unlink()
+        if not self._rows:
+            self._log(loss)
+
+    def finish(self) -> None:
+        if "trace" in self.settings.measure:
+            self._trace()
+        summary, headline = self._summary, []
+        if self._seconds:
+            assert self.settings.batch_size
+            summary["seconds_per_step"] = median(self._seconds)
+            summary["samples_per_second"] = self.settings.batch_size / median(self._seconds)
+            summary["oversubscribed"] = provenance.oversubscribed(self.run.ranks)
+            caveat = " (ranks share cores or GPUs, so this is not throughput)" * summary["oversubscribed"]
+            headline.append(f"{summary['samples_per_second']:.1f} samples/s{caveat}")
+        if peaks := summary.get("peak_activation_bytes"):
+            headline.append(f"peak activation MiB by rank {', '.join(f'{peak / 2**20:.1f}' for peak in peaks)}")
+        self.run.finish(summary, "; ".join(headline) or "traced")
+
+    @contextmanager
+    def out_of_memory_recorded(self, go_on: bool = True) -> Iterator[None]:
+        """Not fitting is a result. Only revpipe on gloo tells all ranks, so only then can a launch go on."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error) or not self.run.opened:
+                raise
+            write_summary(self.run.path, {"status": "out of memory"})
+            if not go_on or (self.mesh.world > 1 and (self.settings.engine != "revpipe" or self.mesh.nccl)):
+                raise
+            self.run.say(f"{self.run.path}: out of memory")
+
+    def __call__(self) -> None:
+        alternate([self])
+
+
+def alternate(profiles: Sequence[Profiling]) -> None:
+    """Time the runs a step each in turn, so that the machine's moods fall on all alike."""
+    active = []
+    for item in profiles:
+        with item.out_of_memory_recorded():
+            active += [item] if item.prepare() else []
+    for step in range(max((item.steps for item in active), default=0)):
+        for item in active[:: -1 if step % 2 else 1]:
+            if step < item.steps:
+                with item.out_of_memory_recorded(go_on=False):
+                    item.timed_step()
+    for item in active:
+        with item.out_of_memory_recorded():
+            item.finish()

@@ -1,0 +1,74 @@
+"""What the experiments share: the ranks agree on a run, and rank 0 keeps its folder."""
+
+import sys
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from revpipe.data.dataset import Dataset
+from revpipe.experiments import provenance, setup
+from revpipe.experiments.folder import RunFolder, naming, write_summary
+from revpipe.experiments.settings import Settings
+from revpipe.pipeline.mesh import Mesh
+from revpipe.pipeline.plan import Plan
+
+
+class Run:
+    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+        self.settings, self.mesh, self.device = settings, mesh, mesh.device
+        local = ("device", "threads", "workers", "data_dir", "timeout")
+        mesh.agree({key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local})
+        with mesh.together():
+            self.data: Dataset = setup.dataset(settings)
+        mesh.agree({"data": self.data.digest[:12]})
+        self.ranks = mesh.gather(provenance.hardware(self.device))
+        self.folder: RunFolder | None = None  # on rank 0
+        self.opened = False
+
+    def open(self, parameters: int, plan: Plan | None = None) -> str:
+        """Claim the folder, once the run is known to be possible. Returns what `RunFolder.claim` does."""
+        settings, state = self.settings, None
+        with self.mesh.together():
+            if self.mesh.rank == 0:
+                self.folder = RunFolder(settings.out, settings.exp_mode)
+                record = {
+                    "started": datetime.now(UTC).isoformat(timespec="seconds"),
+                    "settings": asdict(settings),
+                    "identity": {**settings.identity(), "data": self.data.digest},
+                    "architecture": {**asdict(settings.architecture), "parameters": parameters},
+                    "data": {"sha256": self.data.digest, "shape": self.data.shape, "classes": self.data.classes},
+                    **provenance.software(),
+                    "backend": dist.get_backend() if self.mesh.world > 1 else None,
+                    "ranks": self.ranks,
+                    "plan": plan and plan.to_dict(),
+                }
+                state = self.folder.claim(record, settings.resume, settings.overwrite), self.folder.path
+                if plan and state[0] != "finished":
+                    plan.save(self.folder.path / "plan.json")
+        shared = self.mesh.gather(state)[0]
+        assert shared
+        self.path: Path = shared[1]
+        self.opened = True
+        if shared[0] == "finished":
+            self.say(f"{self.path} is already finished")
+        return shared[0]
+
+    def say(self, text: str) -> None:
+        if self.mesh.rank == 0:
+            print(text, file=sys.stderr, flush=True)
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self.folder:
+            self.folder.log(row)
+
+    def finish(self, summary: dict[str, Any], headline: str) -> None:
+        self.mesh.gather(None)  # every rank's files are complete
+        with self.mesh.together():
+            if self.folder:
+                with naming(self.path / "summary.json"):
+                    write_summary(self.path, summary)
+                self.folder.close()
+                print(f"{self.path}: {headline}", flush=True)

@@ -1,0 +1,234 @@
+"""Every setting of a run. Each field is a command-line flag and a key of `config.yaml`.
+
+No torch here, so that bad settings are refused before anything loads.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
+from typing import Any
+
+from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, STREAMS, choose, count, suggestion
+from revpipe.errors import ConfigError
+from revpipe.models import architecture
+from revpipe.models.catalog import MODELS, Architecture
+from revpipe.schedule.generators import SCHEDULES, placement
+from revpipe.schedule.table import is_file
+
+Parser = Callable[[str, Any], Any]
+MEASURES = ("time", "memory", "trace")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def real(what: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not (least <= number <= most and math.isfinite(number)):
+        span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ConfigError(f"{what} must be a number {span}, not {value!r}")
+    return number
+
+
+def whole(what: str, value: Any, least: int = 1, most: int | None = 2**40) -> int:
+    try:
+        if not isinstance(value, bool) and float(value).is_integer():
+            value = int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return count(what, value, most, least)
+
+
+def switch(what: str, value: Any) -> bool:
+    truths = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return truths[choose(f"value of {what}:", value, truths)]
+
+
+def size(what: str, value: Any) -> int:
+    if not (match := re.fullmatch(r"([\d.]+(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(value).strip().lower())):
+        raise ConfigError(f"{what} must be a size such as 500MiB, 8GB or a number of bytes, not {value!r}")
+    return whole(what, round(real(what, match[1]) * _UNITS[match[2] or ""]), most=None)
+
+
+def _text(what: str, value: Any) -> str:
+    if isinstance(value, list | dict) or value == "":
+        raise ConfigError(f"{what} must be a path, not {value!r}")
+    return str(value)
+
+
+def _one_of(*options: str) -> Parser:
+    return lambda what, value: choose(what, value, options)
+
+
+def _items(value: Any) -> list[str]:
+    return [str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))]
+
+
+def _schedule(what: str, value: Any) -> str:
+    return str(value) if is_file(str(value)) else choose(what, value, (*SCHEDULES, "auto", "dualpipe-v"))
+
+
+def _measures(what: str, value: Any) -> str:
+    return ",".join(sorted({choose(what, item, MEASURES) for item in _items(value)}))
+
+
+def _flag(default: Any, parse: Parser, group: str, text: str, *, layout: bool = False) -> Any:
+    """`layout` marks what changes where and how a run is computed, but not what: a resume may change it."""
+    return field(default=default, metadata={"parse": parse, "group": group, "help": text, "layout": layout})
+
+
+_count0, _share = partial(whole, least=0), partial(real, most=1.0)
+_rate = partial(real, most=0.99)
+
+
+@dataclass(frozen=True)
+class Settings:
+    exp_mode: str = _flag("training", _one_of("training", "profiling", "actv_err"), "run", "training, profiling or actv_err")
+    out: str | None = _flag(None, _text, "run", "the run's folder (default: a new one under runs/)", layout=True)
+    resume: bool = _flag(False, switch, "run", "go on from the folder's last checkpoint, if any", layout=True)
+    overwrite: bool = _flag(False, switch, "run", "replace a run in the folder that is not resumed", layout=True)
+    seed: int = _flag(0, partial(whole, least=0, most=2**32), "run", "of the weights, the data's order and dropout")
+    timeout: float = _flag(600.0, partial(real, least=0.1, most=1e8), "run", "seconds to wait for another rank", layout=True)
+    device: str = _flag("auto", _one_of("auto", "cpu", "cuda"), "run", "auto, cpu or cuda (also ROCm)", layout=True)
+    threads: int | None = _flag(None, partial(whole, most=4096), "run", "CPU threads of each rank", layout=True)
+
+    par_mode: str = _flag("pp", _one_of("none", "dp", "pp", "dp+pp"), "parallelism", "none, dp, pp or dp+pp", layout=True)
+    data_parallel: int | None = _flag(None, whole, "parallelism", "replicas under dp+pp (default: 2)", layout=True)
+    batch_size: int | None = _flag(None, partial(whole, most=2**24), "parallelism", "samples a step, over all replicas (default: 64)")
+    microbatch_size: int | None = _flag(None, whole, "parallelism", "any two of the three sizes give the third")
+    num_microbatches: int | None = _flag(None, partial(whole, most=MAX_MICROBATCHES), "parallelism", "over all replicas (default: 4)")
+    schedule: str = _flag("1f1b", _schedule, "parallelism", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True)
+    chunks_per_rank: int | None = _flag(None, whole, "parallelism", "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True)
+    partition: str | None = _flag(None, lambda _, v: ",".join(_items(v)), "parallelism", "even, parameters, time, layers a stage (5,4,5) or the names that begin stages", layout=True)
+    activations: str = _flag("reverse", _one_of(*ACTIVATIONS, "auto"), "parallelism", "store, checkpoint, reverse or auto", layout=True)
+    memory_budget: int | None = _flag(None, size, "parallelism", "activation memory a rank, such as 500MiB", layout=True)
+    plan: str | None = _flag(None, _text, "parallelism", "follow this plan.json", layout=True)
+
+    model: str = _flag("revvit-tiny", _one_of(*MODELS), "model", ", ".join(MODELS))
+    depth: int | None = _flag(None, partial(whole, most=100_000), "model", "blocks, if not the named model's")
+    width: int | None = _flag(None, partial(whole, most=2**20), "model", "channels, if not the named model's")
+    heads: int | None = _flag(None, whole, "model", "attention heads, if not the named model's")
+    patch: int | None = _flag(None, whole, "model", "a patch's side in pixels")
+    tied: bool = _flag(True, switch, "model", "a GPT's head shares the embedding's weight")
+    dropout: float = _flag(0.0, _rate, "model", "on each branch's output")
+    drop_path: float = _flag(0.0, _rate, "model", "stochastic depth at the last block")
+    stream: str = _flag("exact", _one_of(*STREAMS), "model", ", ".join(STREAMS))
+    fraction_bits: int = _flag(16, partial(whole, least=0, most=30), "model", "of the exact stream")
+    branch_chunks: int = _flag(1, whole, "model", "run each reversible branch on this many slices of a microbatch")
+    precision: str = _flag("fp32", _one_of("fp32", "bf16", "fp16"), "model", "fp32, or bf16 or fp16 autocast")
+    compile: bool = _flag(False, switch, "model", "torch.compile each layer")
+    weights: str | None = _flag(None, _text, "model", "start from a run folder, checkpoint or safetensors file")
+
+    dataset: str | None = _flag(None, _one_of("digits", "fashion-mnist", "imagenet", "image-folder", "text"), "data", "digits, fashion-mnist, imagenet, image-folder or text (default: digits, for a GPT text)")
+    data_dir: str | None = _flag(None, _text, "data", "the data set's folder, or a text file", layout=True)
+    image_size: int = _flag(224, partial(whole, most=8192), "data", "side to which a folder's images are brought")
+    context: int = _flag(64, whole, "data", "tokens (bytes) in a sample of text")
+    workers: int | None = _flag(None, partial(whole, least=0, most=256), "data", "processes that decode a folder's images (default: 4)", layout=True)
+    augment: bool = _flag(True, switch, "data", "crop, flip and RandAugment a folder's images")
+    mixup: float = _flag(0.0, real, "data", "mixup's alpha")
+    cutmix: float = _flag(0.0, real, "data", "CutMix's alpha")
+    label_smoothing: float = _flag(0.0, _share, "data", "of the training loss on images")
+
+    steps: int | None = _flag(None, whole, "training", "optimizer steps; when profiling, timed steps (default: 5)")
+    epochs: float | None = _flag(None, partial(real, least=1e-9, most=1e9), "training", "instead of --steps (default: 20 on digits, else 1)")
+    accumulate: int = _flag(1, whole, "training", "batches in an optimizer step")
+    lr: float = _flag(2e-3, real, "training", "AdamW's peak learning rate")
+    weight_decay: float = _flag(0.05, real, "training", "on matrices and kernels")
+    warmup: float = _flag(0.1, _share, "training", "share of the steps before the cosine decay")
+    clip: float = _flag(1.0, real, "training", "limit of the global gradient norm; 0 for none")
+    eval_every: int = _flag(0, _count0, "training", "steps between evaluations; 0 for the end only")
+    eval_samples: int | None = _flag(None, whole, "training", "evaluate on at most this many samples")
+    checkpoint_every: int = _flag(0, _count0, "training", "steps between checkpoints; 0 for the end only", layout=True)
+    keep_checkpoints: int = _flag(2, whole, "training", "how many of the newest stay", layout=True)
+    stop_after: int | None = _flag(None, whole, "training", "save a checkpoint and stop at this step", layout=True)
+    time_limit: float | None = _flag(None, real, "training", "save a checkpoint and stop after this many minutes", layout=True)
+
+    measure: str = _flag("memory,time,trace", _measures, "profiling", "any of time, memory and trace")
+    warmup_steps: int = _flag(1, _count0, "profiling", "untimed steps")
+    engine: str = _flag("revpipe", _one_of("revpipe", "torch", "deepspeed", "revlib"), "profiling", "revpipe, or a peer: torch, deepspeed or revlib")
+
+    @staticmethod
+    def parsed(given: Mapping[str, Any]) -> "Settings":
+        """From values as people write them; None leaves the default."""
+        known = {item.name: item for item in fields(Settings)}
+        values = {}
+        for key, value in given.items():
+            if (name := str(key).strip().lower().replace("-", "_")) not in known:
+                raise ConfigError(f"unknown setting {key!r}; {suggestion(key, known)}")
+            if value is not None:
+                values[name] = known[name].metadata["parse"](name.replace("_", "-"), value)
+        return Settings(**values)
+
+    @property
+    def architecture(self) -> Architecture:
+        names = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path", "stream", "fraction_bits")
+        return architecture(self.model, **{name: getattr(self, name) for name in (*names, "branch_chunks")})
+
+    @property
+    def replica_microbatches(self) -> int:
+        assert self.num_microbatches and self.data_parallel
+        return -(-self.num_microbatches // self.data_parallel)
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        layout = {item.name for item in fields(self) if item.metadata["layout"]}
+        return {name: value for name, value in asdict(self).items() if name not in layout}
+
+    def resolved(self, world: int) -> "Settings":
+        """With what follows from other settings filled in, once they are found to fit together."""
+        arch = self.architecture
+        dataset = self.dataset or ("text" if arch.family == "gpt" else "digits")
+        looped = self.schedule in ("interleaved", "looped-bfs")
+        from_folder = dataset in ("imagenet", "image-folder")
+        done = replace(
+            self,
+            **self._sizes(),  # type: ignore[arg-type]
+            data_parallel=self._replicas(world),
+            dataset=dataset,
+            chunks_per_rank=self.chunks_per_rank or 1 + looped,
+            workers=4 * from_folder if self.workers is None else self.workers,
+        )
+        assert done.data_parallel and done.batch_size and done.chunks_per_rank
+        if self.schedule in SCHEDULES and self.engine == "revpipe":
+            placement(self.schedule, world // done.data_parallel, done.chunks_per_rank)
+        text, peer = dataset == "text", self.engine != "revpipe"
+        for wrong, message in (
+            (text != (arch.family == "gpt"), f"the model {self.model} cannot learn from the data set {dataset}"),
+            (from_folder and not self.data_dir, f"the data set {dataset} needs --data-dir"),
+            (text and (self.mixup or self.cutmix or self.label_smoothing), "mixup, cutmix and label-smoothing are for images"),
+            (self.steps and self.epochs, "give steps or epochs, not both"),
+            (done.batch_size < done.data_parallel, f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas"),
+            (self.resume and not self.out, "--resume needs --out, the folder of the run"),
+            (self.exp_mode == "actv_err" and not arch.reversible, f"actv_err needs a reversible model, not {self.model}"),
+            (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
+            (self.schedule == "dualpipe-v" and self.engine != "torch", "dualpipe-v is a schedule of the engine torch only"),
+        ):  # fmt: skip
+            if wrong:
+                raise ConfigError(message)
+        return done
+
+    def _sizes(self) -> dict[str, int]:
+        batch, each, number = self.batch_size, self.microbatch_size, self.num_microbatches
+        if batch and each and number and batch != each * number:
+            raise ConfigError(f"batch-size {batch} is not microbatch-size {each} × num-microbatches {number}")
+        if batch and each and batch % each:
+            raise ConfigError(f"batch-size {batch} is not a multiple of microbatch-size {each}")
+        if batch and number and number > batch:
+            raise ConfigError(f"batch-size {batch} cannot be split into num-microbatches {number}")
+        number = number or (batch // each if batch and each else min(4, batch or 4))
+        batch = batch or (each or -(-64 // number)) * number
+        count("num-microbatches", number, MAX_MICROBATCHES)
+        return {"batch_size": batch, "microbatch_size": -(-batch // number), "num_microbatches": number}
+
+    def _replicas(self, world: int) -> int:
+        replicas = {"none": 1, "pp": 1, "dp": world, "dp+pp": self.data_parallel or 2}[self.par_mode]
+        if self.par_mode == "none" and world > 1:
+            raise ConfigError(f"par-mode none is for one process, but {world} were started")
+        if self.data_parallel not in (None, replicas):
+            raise ConfigError(f"data-parallel {self.data_parallel} contradicts par-mode {self.par_mode} on {world} ranks")
+        if world % replicas:
+            raise ConfigError(f"{world} ranks cannot be divided into {replicas} replicas; set --data-parallel")
+        return replicas

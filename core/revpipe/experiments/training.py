@@ -1,0 +1,194 @@
+"""The training experiment: AdamW with warm-up and cosine decay, evaluation, and checkpoints."""
+
+import math
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from revpipe.errors import ConfigError, Stopped, StreamError
+from revpipe.experiments import setup, weights
+from revpipe.experiments.folder import checkpoint_path, checkpoints
+from revpipe.experiments.run import Run
+from revpipe.experiments.scalars import Scalars
+from revpipe.experiments.settings import Settings
+from revpipe.pipeline.checkpoint import load_checkpoint, save_checkpoint, verify
+from revpipe.pipeline.scaler import LossScaler
+
+
+def total_steps(settings: Settings, samples: int) -> int:
+    assert settings.batch_size
+    epochs = settings.epochs or (20 if settings.dataset == "digits" else 1)
+    return settings.steps or math.ceil(epochs * samples / (settings.batch_size * settings.accumulate))
+
+
+def learning_rate(settings: Settings, step: int, steps: int) -> float:
+    """For `step` from 1 to `steps`. It has no state, so a resumed run is on the same curve."""
+    warmup = round(settings.warmup * steps)
+    if step <= warmup:
+        return settings.lr * step / warmup
+    return settings.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+
+
+@contextmanager
+def _signals_noted() -> Iterator[list[str]]:
+    """Pre-emption and time limits arrive as signals. They are acted on between steps."""
+    noted: list[str] = []
+    numbers = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+    def note(number: int, _: object) -> None:
+        noted.append(signal.Signals(number).name)
+
+    before = [signal.signal(number, note) for number in numbers]
+    try:
+        yield noted
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+
+
+class Training:
+    def __init__(self, run: Run) -> None:
+        self._began = time.monotonic()
+        self.run, self.settings, self.mesh = run, run.settings, run.mesh
+        network = setup.model(self.settings, run.data)
+        self._parameters = sum(parameter.numel() for parameter in network.parameters())
+        self.pipe = setup.pipeline(self.settings, run.data, run.device, network)
+        if self.settings.weights:
+            weights.load(Path(self.settings.weights), self.pipe)
+        self.optimizer = setup.optimizer(self.settings, self.pipe.named_parameters())
+        self.scaler = LossScaler(self.pipe) if self.settings.precision == "fp16" else None
+        self._stateful: dict[str, Any] = {"scaler": self.scaler} if self.scaler else {}
+        self.batches = setup.batches(self.settings, run.data, self.pipe)
+        self.steps = total_steps(self.settings, run.data.size("train"))
+
+    def __call__(self) -> None:
+        run = self.run
+        state = run.open(self._parameters, self.pipe.plan)
+        if state == "finished":
+            return
+        done = self._resume() if state == "resumed" else 0
+        rows = run.folder.rewind(done) if run.folder else []
+        if run.folder and len(rows) < done:
+            run.say(f"{done - len(rows)} rows of metrics.jsonl are lost; training goes on")
+        bar = tqdm(
+            total=self.steps,
+            initial=done,
+            unit="step",
+            disable=self.mesh.rank > 0,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            maxinterval=60,
+        )
+        with bar, closing(Scalars(run.path / "tensorboard" if run.folder else None, done)) as scalars:
+            row, began = rows[-1] if rows else {}, time.monotonic()
+            for row in self._steps(done):
+                run.log(row)
+                scalars.add(row)
+                bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
+                bar.update()
+        scores = {key: value for key, value in row.items() if key.startswith("test_")}
+        if not self.mesh.gather(bool(scores))[0]:
+            scores = self.evaluate()
+        summary = {"steps": self.steps, "loss": row.get("loss"), **scores, "seconds": time.monotonic() - began}
+        run.finish(summary, ", ".join(f"{key} {value:.4f}" for key, value in scores.items() if value is not None))
+
+    def _steps(self, done: int) -> Iterator[dict[str, Any]]:
+        """Yields each step's row, which must be logged before the step's checkpoint is written."""
+        settings = self.settings
+        shares = self.batches.training(range(done * settings.accumulate, self.steps * settings.accumulate))
+        with _signals_noted() as signals, closing(shares):  # type: ignore[type-var]
+            for step in range(done + 1, self.steps + 1):
+                row = {"step": step, **self._step(step, shares)}
+                if step == self.steps or (settings.eval_every and step % settings.eval_every == 0):
+                    row |= self.evaluate()
+                yield row
+                reason = self._reason_to_stop(step, signals) if step < self.steps else None
+                if reason or step == self.steps or (settings.checkpoint_every and step % settings.checkpoint_every == 0):
+                    self._save(step)
+                if reason:
+                    raise Stopped(f"stopped at step {step} of {self.steps} ({reason}); go on with --resume")
+
+    def _step(self, step: int, shares: Iterator[Any]) -> dict[str, Any]:
+        settings, pipe = self.settings, self.pipe
+        rate = learning_rate(settings, step, self.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        with setup.autocast(settings, pipe.device):
+            losses = [pipe.step(*next(shares)).item() for _ in range(settings.accumulate)]
+        if settings.accumulate > 1:
+            for grad in (parameter.grad for parameter in pipe.parameters() if parameter.grad is not None):
+                grad.div_(settings.accumulate)
+        row: dict[str, Any] = {"loss": math.fsum(losses) / len(losses), "lr": rate}
+        if self.scaler:
+            row["loss_scale"] = self.scaler.scale
+            row["skipped"] = not self.scaler.step(self.optimizer, settings.clip or None)
+        else:
+            row["grad_norm"] = pipe.clip_grad_norm_(settings.clip or math.inf).item()
+            if not math.isfinite(row["loss"] + row["grad_norm"]):
+                raise StreamError(f"step {step} gave a loss or gradient that is not finite; lower the learning rate")
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return row | ({"drift": pipe.drift} if pipe.drift else {})
+
+    def evaluate(self) -> dict[str, float]:
+        pipe, text = self.pipe, self.settings.dataset == "text"
+        loss, correct, samples = 0.0, 0, 0
+        for inputs, targets in self.batches.test(self.settings.eval_samples):
+            with setup.autocast(self.settings, pipe.device):
+                result = pipe.evaluate(inputs, targets) if text else pipe.predict(inputs)
+            if pipe.is_last and targets:
+                labels = torch.cat(targets)
+                samples += len(labels)
+                if text:  # the mean over all replicas, so weighting it by each one's share restores the sum
+                    loss += result.item() * len(labels)
+                else:
+                    logits = torch.cat(result).float().cpu()
+                    loss += F.cross_entropy(logits, labels, reduction="sum").item()
+                    correct += int((logits.argmax(1) == labels).sum())
+        loss, right, seen = map(math.fsum, zip(*self.mesh.gather((loss, correct, samples)), strict=True))
+        if text:
+            return {"test_loss": loss / seen, "test_perplexity": math.exp(min(loss / seen, 700))}
+        return {"test_loss": loss / seen, "test_accuracy": right / seen}
+
+    def _reason_to_stop(self, step: int, signals: list[str]) -> str | None:
+        limit, reason = self.settings.time_limit, None
+        if signals:
+            reason = f"rank {self.mesh.rank} got {signals[0]}"
+        elif step == self.settings.stop_after:
+            reason = "--stop-after"
+        elif limit is not None and time.monotonic() - self._began > 60 * limit:
+            reason = "--time-limit"
+        return next(filter(None, self.mesh.gather(reason)), None)
+
+    def _save(self, step: int) -> None:
+        folder = self.run.folder
+        if folder:
+            folder.secure_rows()
+        path = checkpoint_path(self.run.path, step)
+        save_checkpoint(path, self.pipe, self.optimizer, extra={"step": step}, **self._stateful)
+        if folder:
+            folder.prune(self.settings.keep_checkpoints, step)
+
+    def _resume(self) -> int:
+        """From the newest checkpoint that is whole."""
+        for step, path in reversed(self.mesh.gather(checkpoints(self.run.path))[0].items()):
+            try:
+                with self.mesh.together():
+                    verify(path, self.mesh)
+            except ConfigError as error:
+                if "upgrade revpipe" in str(error):
+                    raise
+                self.run.say(f"skipping a checkpoint: {error}")
+                continue
+            load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
+            self.run.say(f"resuming after step {step}")
+            return step
+        self.run.say("no checkpoint is whole; starting from the first step")
+        return 0

@@ -1,0 +1,1 @@
+"""Memory, time, activation error and traces."""

@@ -1,0 +1,53 @@
+"""How far rebuilt activations, and the gradients made from them, are from the stored ones."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Sums over pairs of tensors, from which the relative error and the cosine of all follow."""
+
+    error: float = 0.0  # Σ (found − true)²
+    true: float = 0.0
+    found: float = 0.0
+
+    @staticmethod
+    def between(found: Tensor, true: Tensor) -> "Difference":
+        found, true = found.double(), true.double()
+        return Difference(*(tensor.square().sum().item() for tensor in (found - true, true, found)))
+
+    def __add__(self, other: "Difference") -> "Difference":
+        return Difference(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.error / self.true) if self.true else math.inf if self.error else 0.0
+
+    @property
+    def cosine(self) -> float:
+        if not self.error:
+            return 1.0
+        norms = math.sqrt(self.true * self.found)
+        return (self.true + self.found - self.error) / (2 * norms) if norms else 0.0
+
+
+@contextmanager
+def inputs_seen(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Tensor]]]:
+    """Host copies of what each module is called with, in order."""
+    seen: dict[str, list[Tensor]] = {name: [] for name in modules}
+    hooks = [
+        module.register_forward_pre_hook(
+            lambda _, args, calls=seen[name]: calls.append(args[0].detach().to("cpu", copy=True))  # type: ignore[misc]
+        )
+        for name, module in modules.items()
+    ]
+    try:
+        yield seen
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,98 @@
+"""Two independent measures of memory: the allocator's own books, and the process's resident size."""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.profiler import record_function
+
+_MARK = "revpipe.mark"
+
+
+class Reading(NamedTuple):
+    """Bytes above the level at which the meter started."""
+
+    peak: int  # since the reading before
+    level: int
+
+
+class Meter:
+    """Reads tensor memory at each `mark()` and at its end: CUDA's statistics, or the profiler's CPU events.
+
+    On CPU, tensors made before the meter started are not seen, even when they are freed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.readings: list[Reading] = []
+
+    def __enter__(self) -> "Meter":
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+            self._start = torch.cuda.memory_allocated(self._device)
+        else:
+            self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+            self._profile.__enter__()
+        return self
+
+    def mark(self) -> None:
+        if self._device.type != "cuda":
+            with record_function(_MARK):
+                return
+        peak, level = torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
+        self.readings.append(Reading(peak - self._start, level - self._start))
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+    def __exit__(self, *error: object) -> None:
+        self.mark()
+        if self._device.type == "cuda":
+            return
+        self._profile.__exit__(None, None, None)
+        results = self._profile.kineto_results
+        assert results is not None
+        peak = level = 0
+        for event in sorted((e for e in results.events() if e.name() in ("[memory]", _MARK)), key=lambda e: e.start_ns()):
+            if event.name() == _MARK:
+                self.readings.append(Reading(peak, level))
+                peak = level
+            else:
+                level += event.nbytes()
+                peak = max(peak, level)
+
+
+def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
+    with Meter(device) as meter:
+        work()
+    return meter.readings[0].peak
+
+
+def rss_is_meaningful() -> bool:
+    """Only when malloc returns freed tensors to the system does the resident size follow them."""
+    return "MALLOC_MMAP_THRESHOLD_" in os.environ and os.access("/proc/self/clear_refs", os.W_OK)
+
+
+def peak_rss_bytes(work: Callable[[], object]) -> int:
+    """How far the resident size rises during `work`, on Linux."""
+
+    def status(field: str) -> int:
+        found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+        assert found
+        return int(found[1]) * 1024
+
+    with suppress(AttributeError):  # glibc only
+        ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also for another rank's error, which arrives as text."""
+    signs = ("OutOfMemoryError", "MemoryError", "can't allocate memory", "out of memory", "bad_alloc")
+    return any(sign in f"{type(error).__name__}: {error}" for sign in signs)

@@ -1,0 +1,107 @@
+"""Reads the profiler's traces, without torch.
+
+Idle time comes from revpipe's own spans, because the profiler does not see gloo's transfers. On a GPU,
+the passes' spans on the device's timeline are used, and the time between them counts as idle.
+"""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from revpipe.errors import ConfigError
+from revpipe.files import write_atomically
+
+PARTS = ("forward", "rebuild", "backward", "transfer", "idle", "other")
+_PASSES = {"forward": "forward", "backward": "backward", "weights": "backward"}
+
+
+class Span(NamedTuple):
+    kind: str  # step, forward, backward, weights, rebuild, transfer or wait
+    label: str  # of a pass, such as 0F3
+    start: float  # seconds on the common clock, from the earliest step's start
+    end: float
+
+
+def trace_name(rank: int) -> str:
+    return f"rank{rank}.0.pt.trace.json.gz"
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """The trace, with times on rank 0's clock in microseconds since the epoch."""
+    try:
+        trace = json.loads(gzip.decompress(file.read_bytes()))
+        events = trace["traceEvents"]
+    except FileNotFoundError:
+        raise ConfigError(f"the trace {file} is missing") from None
+    except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
+        raise ConfigError(f"the trace {file} is damaged or cut off") from None
+    shift = (trace.get("baseTimeNanoseconds", 0) - trace.get("revpipeClockOffsetNs", 0)) / 1e3
+    for event in events:
+        if "ts" in event:
+            event["ts"] = float(event["ts"]) + shift
+    return trace
+
+
+def spans(folder: Path, ranks: int) -> list[list[Span]]:
+    """Each rank's spans, in order of their start."""
+    found = []
+    for rank in range(ranks):
+        file = folder / trace_name(rank)
+        ours = [e for e in _read(file)["traceEvents"] if e.get("ph") == "X" and e.get("name", "").startswith("revpipe.")]
+        if on_device := [e for e in ours if e.get("cat") == "gpu_user_annotation" and e["name"] != "revpipe.step"]:
+            steps = [e for e in ours if e["name"] == "revpipe.step" and e.get("cat") != "gpu_user_annotation"]
+            ours = steps + [e for e in on_device if e["name"] not in ("revpipe.wait", "revpipe.transfer")]
+        if not any(event["name"] == "revpipe.step" for event in ours):
+            raise ConfigError(f"the trace {file} holds no step")
+        found.append(ours)
+    origin = min(event["ts"] for ours in found for event in ours)
+
+    def span(event: dict[str, Any]) -> Span:
+        kind, _, label = event["name"].removeprefix("revpipe.").partition(" ")
+        start = (event["ts"] - origin) / 1e6
+        return Span(kind, label, start, start + event["dur"] / 1e6)
+
+    return [sorted(map(span, ours), key=lambda s: (s.start, -s.end)) for ours in found]
+
+
+def breakdown(own: Sequence[Span]) -> dict[str, float]:
+    """One rank's mean seconds a step in each of PARTS. A span's time is not its parent's too."""
+    on_host = any(span.kind == "wait" for span in own) or not any(span.kind in _PASSES for span in own)
+    parts = {**_PASSES, "rebuild": "rebuild", "transfer": "transfer", "wait": "idle"}
+    parts["step"] = "other" if on_host else "idle"
+    totals, open_spans = dict.fromkeys(PARTS, 0.0), []
+    for span in (span for span in own if span.kind in parts):
+        open_spans = [outer for outer in open_spans if outer.end > span.start]
+        if span.kind == "step" or open_spans:
+            totals[parts[span.kind]] += span.end - span.start
+            if open_spans:
+                totals[parts[open_spans[-1].kind]] -= span.end - span.start
+            open_spans.append(span)
+    steps = sum(span.kind == "step" for span in own)
+    return {part: total / steps for part, total in totals.items()}
+
+
+def merge(folder: Path, ranks: int, out: Path) -> None:
+    """One trace for Perfetto, with a process for each rank and device, on one clock."""
+    merged: list[dict[str, Any]] = []
+    for rank in range(ranks):
+        events = _read(folder / trace_name(rank))["traceEvents"]
+        own = [e for e in events if e.get("ph") in ("X", "s", "f") and e.get("cat") != "Trace"]
+        processes = {pid: 16 * rank + i for i, pid in enumerate(dict.fromkeys(e["pid"] for e in own), start=1)}
+        for index, pid in enumerate(processes.values()):
+            name = f"rank {rank}" + (f" ({index})" if index else "")
+            merged.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
+        for event in own:
+            event["pid"] = processes[event["pid"]]
+            if "id" in event:  # flow arrows are numbered within a rank
+                event["id"] = int(re.sub(r"\D", "", str(event["id"])) or 0) * ranks + rank
+        merged += own
+    origin = min(event["ts"] for event in merged if "ts" in event)
+    for event in merged:
+        if "ts" in event:
+            event["ts"] = round(event["ts"] - origin, 3)
+    write_atomically(out, gzip.compress(json.dumps({"traceEvents": merged}).encode(), compresslevel=3))

@@ -1,0 +1,33 @@
+"""Reversible models and their ordinary twins. They know nothing of pipelines."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from revpipe.choices import choose
+from revpipe.errors import ConfigError
+from revpipe.models.catalog import MODELS, Architecture
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def architecture(name: str, **changes: Any) -> Architecture:
+    """The named sizes, with those of `changes` that are not None."""
+    arch = replace(MODELS[choose("model", name, MODELS)], **{k: v for k, v in changes.items() if v is not None})
+    if arch.family != "resnet" and arch.width % arch.heads:
+        raise ConfigError(f"a width of {arch.width} cannot be divided among {arch.heads} heads")
+    return arch
+
+
+def build(arch: Architecture | str, shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000) -> "nn.Sequential":
+    """The model for samples of `shape`: (channels, side, side) for images, (context,) for text."""
+    from revpipe.models.gpt import gpt
+    from revpipe.models.resnet import resnet
+    from revpipe.models.vit import vit
+
+    arch = architecture(arch) if isinstance(arch, str) else arch
+    if len(shape) != (1 if arch.family == "gpt" else 3):
+        raise ConfigError(f"a {arch.family} cannot take samples of shape {shape}")
+    if arch.family == "gpt":
+        return gpt(arch, shape[0], classes)
+    return (vit if arch.family == "vit" else resnet)(arch, shape[0], shape[1], classes)

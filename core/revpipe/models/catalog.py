@@ -1,0 +1,36 @@
+"""The named models' sizes. No torch here, so that names are checked before anything loads."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str  # vit, gpt or resnet
+    depth: int  # blocks
+    width: int
+    heads: int = 1
+    reversible: bool = False
+    patch: int | None = None  # by default 16, or a quarter of a small image's side
+    dropout: float = 0.0
+    drop_path: float = 0.0  # at the last block; it rises linearly from 0
+    tied: bool = True
+    stream: str = "exact"
+    fraction_bits: int = 16
+    branch_chunks: int = 1
+
+
+_ORDINARY = {
+    "vit-tiny": Architecture("vit", 4, 64, 4),
+    "vit-mini": Architecture("vit", 8, 128, 4),
+    "vit-s": Architecture("vit", 12, 384, 6),
+    "vit-b": Architecture("vit", 12, 768, 12),
+    "vit-l": Architecture("vit", 24, 1024, 16),
+    "gpt-tiny": Architecture("gpt", 4, 64, 4),
+    "gpt-mini": Architecture("gpt", 8, 128, 4),
+    "gpt-s": Architecture("gpt", 12, 768, 12),
+    "resnet-tiny": Architecture("resnet", 6, 16),
+}
+MODELS = {
+    **{"rev" + name.removeprefix("res"): replace(sizes, reversible=True) for name, sizes in _ORDINARY.items()},
+    **_ORDINARY,
+}

@@ -1,0 +1,118 @@
+"""Predicts a step's time and memory by replaying the schedule data that the executor runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from revpipe.schedule.actions import Action, Pass, Schedule
+from revpipe.schedule.checker import buffer_bound
+from revpipe.schedule.lowering import lower
+from revpipe.schedule.timing import start_times
+
+_MOST_PASSES_LOWERED = 300_000
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """One stage's costs for one microbatch."""
+
+    seconds: dict[str, float]  # of each kind of pass
+    peak: dict[str, int] = field(default_factory=lambda: dict.fromkeys("FBIW", 0))  # bytes while it runs
+    held: int = 0  # from forward to backward
+    pinned: int = 0  # from I to W
+    forward_message: int = 0  # what it sends
+    backward_message: int = 0
+
+
+@dataclass(frozen=True)
+class Link:
+    latency: float = 0.0
+    bandwidth: float = float("inf")  # bytes a second
+
+    def delay(self, size: int) -> float:
+        return self.latency + size / self.bandwidth
+
+
+@dataclass(frozen=True)
+class Timeline:
+    starts: Sequence[Sequence[float]]  # laid out like the schedule's orders
+    step_time: float
+    bubble_rate: float  # 1 − a rank's mean work / the longest span of any one rank
+    idle_share: list[float]  # of the step, by rank
+
+
+def timeline(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> Timeline:
+    durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
+    forward = [link.delay(cost.forward_message) for cost in costs]
+    starts = start_times(schedule, durations, forward, [link.delay(cost.backward_message) for cost in costs])
+    work = [sum(durations[kind][stage] for stage, kind, _ in order) for order in schedule.orders]
+    ends = [s[-1] + durations[o[-1].kind][o[-1].stage] for s, o in zip(starts, schedule.orders, strict=True)]
+    span, step = max(end - began[0] for began, end in zip(starts, ends, strict=True)), max(ends)
+    return Timeline(starts, step, 1 - sum(work) / len(work) / span, [1 - busy / step for busy in work])
+
+
+def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: bool = True) -> Iterator[int]:
+    """One rank's memory at the height of each pass. It is linear in `costs[stage]`."""
+
+    def size(message: Any) -> int:
+        if message is None:
+            return 0
+        return costs[message.source].forward_message if message.forward else costs[message.source].backward_message
+
+    level = 0
+    for action in program:
+        if not isinstance(action, Pass):
+            level += {"recv": 1, "send": 0, "release": -1}[action.kind] * size(action.message)
+            continue
+        stage, kind, _ = action
+        cost = costs[stage]
+        # A pass's peak includes the message that it works on, and whatever it is about to free.
+        if messages:
+            level -= size(schedule.consumes(action))
+        if kind != "F":
+            level -= cost.pinned if kind == "W" else cost.held
+        yield level + cost.peak[kind]
+        if kind in "FI":
+            level += cost.held if kind == "F" else cost.pinned
+        if messages:
+            level += size(schedule.produces(action))
+
+
+def peak_memory(schedule: Schedule, costs: Sequence[StageCost]) -> list[int]:
+    """By rank. For very long schedules, messages in flight are counted at the checker's bound."""
+    if sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED:
+        return [max(levels(schedule, program, costs)) for program in lower(schedule)]
+    in_flight = buffer_bound(schedule) * max(max(cost.forward_message, cost.backward_message) for cost in costs)
+    return [max(levels(schedule, order, costs, messages=False)) + in_flight for order in schedule.orders]
+
+
+def uniform_costs(
+    schedule: Schedule,
+    activations: str,
+    forward: float,
+    backward_input: float,
+    backward_weight: float,
+    blocks: float = 1,
+    block_bytes: int = 0,
+    stream_bytes: int = 0,
+) -> list[StageCost]:
+    """Equal stages, from one rank's stored-activation times and its number of blocks.
+
+    A block stores `block_bytes`. `store` and `checkpoint` describe an ordinary model, with one stream;
+    `reverse` sends two forward and four tensors back. Both of the latter pay one more forward.
+    """
+    chunks = schedule.stages / schedule.ranks
+    rebuild, own = (0.0 if activations == "store" else forward), blocks / chunks
+    seconds = {"F": forward, "I": rebuild + backward_input, "W": backward_weight}
+    seconds = {kind: time / chunks for kind, time in {**seconds, "B": seconds["I"] + seconds["W"]}.items()}
+    out, back = (2 * stream_bytes, 4 * stream_bytes) if activations == "reverse" else (stream_bytes, stream_bytes)
+    stored = round(own * block_bytes)
+
+    def cost(stage: int) -> StageCost:
+        turning = out if stage == schedule.stages - 1 else 0
+        held = {"store": stored, "checkpoint": round(own * stream_bytes), "reverse": turning}[activations]
+        running = held + (0 if activations == "store" else block_bytes)
+        peak = {"F": running + out, "B": running + back, "I": stored + back, "W": stored}
+        return StageCost(seconds, peak, held, stored, out, back)
+
+    return [cost(stage) for stage in range(schedule.stages)]
