@@ -23,7 +23,7 @@ from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
 from revpipe.measure.memory import is_out_of_memory, peak_bytes, peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now
-from revpipe.measure.traces import trace_name
+from revpipe.measure.traces import merge, trace_name
 from revpipe.pipeline.plan import Plan
 
 _DEFAULT_STEPS = 5
@@ -82,7 +82,7 @@ class Profiling:
         self._batch = inputs, targets
         if "memory" in self.settings.measure:
             self._measure_memory()
-        for _ in range(self.settings.warmup_steps if self.steps else 0):
+        for _ in range(self.settings.warmup_steps if self.settings.measure != "memory" else 0):
             self._step()
         return True
 
@@ -140,6 +140,9 @@ class Profiling:
             profiler.export_chrome_trace(str(raw))
             write_atomically(raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3))
             raw.unlink()
+        with mesh.together():
+            if mesh.rank == 0:
+                merge(run.path / "traces", mesh.world, run.path / "traces" / "merged.json.gz")
         if not self._rows:
             self._log(loss)
 

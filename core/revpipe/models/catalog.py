@@ -18,6 +18,9 @@ class Architecture:
     fraction_bits: int = 16
     branch_chunks: int = 1
 
+    def patch_for(self, side: int) -> int:
+        return self.patch or (16 if side > 64 else max(side // 4, 1))
+
 
 _ORDINARY = {
     "vit-tiny": Architecture("vit", 4, 64, 4),
@@ -34,3 +37,7 @@ MODELS = {
     **{"rev" + name.removeprefix("res"): replace(sizes, reversible=True) for name, sizes in _ORDINARY.items()},
     **_ORDINARY,
 }
+
+
+def ordinary_twin(name: str) -> str:
+    return next(twin for twin, sizes in _ORDINARY.items() if sizes == replace(MODELS[name], reversible=False))

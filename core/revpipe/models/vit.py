@@ -38,7 +38,7 @@ class PooledHead(nn.Module):
 
 
 def vit(arch: Architecture, channels: int, side: int, classes: int) -> nn.Sequential:
-    patch = arch.patch or (16 if side > 64 else max(side // 4, 1))
+    patch = arch.patch_for(side)
     if side % patch:
         raise ConfigError(f"patches of {patch} pixels do not tile images of {side}")
     return nn.Sequential(

@@ -1,0 +1,228 @@
+# What runs. docs/workflow.md explains the keys; profiles/slurm/site.yaml says where.
+format_version: 1
+scale: quick  # quick, cpu or paper; reference draws the shipped results
+compare:      # a second scale to set beside it, such as reference
+
+# The thresholds of the claims table.
+claims:
+  memory_growth: 0.10
+  gradient_error: 0
+  accuracy_drop: 0.02
+  language_loss_rise: 0.03
+  throughput_share: 0.60
+
+# Assumptions of the simulated curves in the scaling figure. A scale may override them.
+simulation:
+  most_ranks: 1024
+  latency: 1e-4   # seconds
+  bandwidth: 2e9  # bytes a second
+  memory: 1GiB    # a rank, for the deepest model that fits
+
+# Bundles of settings that a sweep picks with `method`. `ordinary` takes the model's ordinary twin.
+methods:
+  store: {ordinary: true, activations: store}
+  checkpoint: {ordinary: true, activations: checkpoint}
+  reversible-store: {activations: store}
+  reverse-float: {activations: reverse, stream: fp32}
+  reverse: {activations: reverse}
+  auto: {activations: auto, schedule: auto}
+  torch-store: {ordinary: true, activations: store, engine: torch}
+  torch-checkpoint: {ordinary: true, activations: checkpoint, engine: torch}
+  data-parallel: {ordinary: true, activations: store, par_mode: dp}
+
+scales:
+  quick:
+    training:
+      vision:
+        settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
+                   steps: 240, lr: 3e-3, eval_every: 40, checkpoint_every: 60, keep_checkpoints: 4}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+        together: seed
+      language:
+        settings: {ranks: 2, model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 2,
+                   steps: 120, lr: 6e-3, eval_every: 30, eval_samples: 128}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+        together: seed
+    profiling:
+      throughput:
+        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 5}
+        sweep:
+          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [2, 4, 8],
+             method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {method: data-parallel, num_microbatches: [2, 4, 8]}
+        together: [schedule, num_microbatches, method]
+        alternate: true
+      memory:
+        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 8, num_microbatches: 6,
+                   measure: memory}
+        sweep:
+          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24]}
+          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 36]}
+          - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4], depth: 12}
+        together: [series, method, num_microbatches, depth]
+      scaling:
+        settings: {model: revvit-mini, patch: 1, microbatch_size: 4, measure: [time, memory], steps: 5}
+        sweep:
+          - {ranks: 1, depth: [3, 6], num_microbatches: 1, method: [store, checkpoint, reverse]}
+          - {ranks: 2, depth: [6, 12], num_microbatches: 2, method: [store, checkpoint, reverse]}
+        together: [depth, num_microbatches, method]
+        alternate: true
+      frontier:
+        settings: {ranks: 2, model: revvit-mini, depth: 16, patch: 1, microbatch_size: 4, num_microbatches: 4,
+                   measure: [time, memory], steps: 5}
+        sweep:
+          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {method: auto, memory_budget: [5MiB, 12MiB, 40MiB]}
+        together: [method, memory_budget]
+        alternate: true
+      timeline:
+        settings: {ranks: 2, model: revvit-mini, patch: 1, microbatch_size: 8, num_microbatches: 4, measure: trace}
+        sweep:
+          - {schedule: 1f1b, method: [store, checkpoint]}
+          - {schedule: [1f1b, gpipe, interleaved, zb-h1], method: reverse}
+        together: [schedule, method]
+    actv_err:
+      initial:
+        settings: {model: revvit-tiny, patch: 4, batch_size: 8, num_microbatches: 1}
+        sweep: {depth: [4, 12, 48], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [depth, precision, stream]
+      trained:
+        settings: {model: revvit-tiny, patch: 4, batch_size: 8, num_microbatches: 1, weights_of: vision-reverse-seed0}
+        sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [precision, stream]
+
+  cpu:
+    training:
+      vision:
+        settings: {ranks: 2, model: revvit-tiny, dataset: fashion-mnist, batch_size: 256, num_microbatches: 4,
+                   steps: 940, lr: 4e-3, eval_every: 235, checkpoint_every: 235, keep_checkpoints: 4}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+      language:
+        settings: {ranks: 2, model: revgpt-tiny, data_dir: data/docstrings.txt, context: 64, batch_size: 32,
+                   num_microbatches: 4, steps: 400, lr: 6e-3, eval_every: 100, eval_samples: 512}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+    profiling:
+      throughput:
+        settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
+                   measure: time, steps: 5}
+        sweep:
+          - {schedule: [gpipe, 1f1b, interleaved, zb-v], num_microbatches: [2, 4, 8, 16],
+             method: [store, checkpoint, reverse, torch-store]}
+          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [2, 4, 8, 16], method: torch-checkpoint}
+          - {method: data-parallel, num_microbatches: [2, 4, 8, 16]}
+        together: [schedule, num_microbatches, method]
+        alternate: true
+      memory:
+        settings: {ranks: 3, model: revvit-mini, dataset: fashion-mnist, depth: 6, patch: 4, microbatch_size: 16,
+                   num_microbatches: 6, measure: memory}
+        sweep:
+          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24, 48]}
+          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24, 60]}
+          - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4, 6], depth: 12}
+        together: [series, method, num_microbatches, depth]
+      scaling:
+        settings: {model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 16,
+                   measure: [time, memory], steps: 7}
+        sweep:
+          - {ranks: 1, depth: [4, 8], num_microbatches: 4, method: [store, checkpoint, reverse]}
+          - {ranks: 2, depth: [8, 16], num_microbatches: 8, method: [store, checkpoint, reverse]}
+        together: [depth, num_microbatches, method]
+        alternate: true
+      frontier:
+        settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, depth: 48, patch: 4, microbatch_size: 16,
+                   num_microbatches: 4, measure: [time, memory], steps: 5}
+        sweep:
+          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {method: auto, memory_budget: [14MiB, 28MiB, 100MiB, 320MiB]}
+        together: [method, memory_budget]
+        alternate: true
+      timeline:
+        settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 32,
+                   num_microbatches: 6, measure: trace}
+        sweep:
+          - {schedule: 1f1b, method: [store, checkpoint]}
+          - {schedule: [1f1b, gpipe, interleaved, zb-h1], method: reverse}
+        together: [schedule, method]
+    actv_err:
+      initial:
+        settings: {model: revvit-tiny, dataset: fashion-mnist, batch_size: 8, num_microbatches: 1}
+        sweep: {depth: [4, 12, 48, 96], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [depth, precision, stream]
+      trained:
+        settings: {model: revvit-tiny, dataset: fashion-mnist, batch_size: 8, num_microbatches: 1,
+                   weights_of: vision-reverse-seed0}
+        sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [precision, stream]
+
+  # `minutes` here are guesses to size the jobs by: this scale has not been run.
+  paper:
+    needs_gpus: true
+    simulation: {latency: 1e-5, bandwidth: 25e9, memory: 64GiB}
+    training:
+      vision:
+        settings: &imagenet
+          {ranks: 8, model: revvit-s, dataset: imagenet, workers: 48, precision: bf16, batch_size: 1024,
+           num_microbatches: 16, epochs: 300, warmup: 0.2333, lr: 1e-3, weight_decay: 0.05, drop_path: 0.1,
+           mixup: 0.8, cutmix: 1.0, label_smoothing: 0.1, eval_every: 12512, checkpoint_every: 12512,
+           keep_checkpoints: 31}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
+        minutes: 7200
+      vision-b:
+        settings: {<<: *imagenet, model: revvit-b, drop_path: 0.2}
+        sweep: {method: [store, reverse]}
+        minutes: 10080
+      vision-l:
+        settings: {<<: *imagenet, model: revvit-l, drop_path: 0.4}
+        sweep: {method: [store, reverse]}
+        minutes: 20160
+      language:
+        settings: {ranks: 8, model: revgpt-s, data_dir: data/docstrings.txt, context: 1024, precision: bf16,
+                   batch_size: 64, num_microbatches: 16, steps: 1000, lr: 6e-4, dropout: 0.1, eval_every: 100,
+                   checkpoint_every: 250}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
+        minutes: 120
+    profiling:
+      throughput:
+        settings: &profiled
+          {ranks: 8, model: revvit-l, dataset: imagenet, workers: 0, precision: bf16, depth: 48,
+           microbatch_size: 64, num_microbatches: 16, measure: [time, memory], warmup_steps: 3, steps: 20}
+        sweep:
+          - {schedule: [gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-v], num_microbatches: [8, 16, 32, 64],
+             method: [store, checkpoint, reverse, torch-store]}
+          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [8, 16, 32, 64], method: torch-checkpoint}
+          - {method: data-parallel, num_microbatches: [8, 16, 32, 64]}
+      memory:
+        settings: {<<: *profiled, measure: memory}
+        sweep:
+          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [8, 16, 32, 64, 128]}
+          - {series: blocks, method: [store, checkpoint, reverse], depth: [24, 48, 96, 192, 384]}
+          - {series: ranks, method: [store, checkpoint, reverse], ranks: [8, 16, 32, 64], depth: 128,
+             num_microbatches: 64}
+      scaling:
+        settings: *profiled
+        sweep:
+          - {ranks: 8, depth: [16, 32], num_microbatches: 32, method: [store, checkpoint, reverse]}
+          - {ranks: 16, depth: [32, 64], num_microbatches: 64, method: [store, checkpoint, reverse]}
+          - {ranks: 32, depth: [64, 128], num_microbatches: 128, method: [store, checkpoint, reverse]}
+          - {ranks: 64, depth: [128, 256], num_microbatches: 256, method: [store, checkpoint, reverse]}
+      frontier:
+        settings: {<<: *profiled, depth: 96}
+        sweep:
+          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {method: auto, memory_budget: [2GiB, 4GiB, 8GiB, 16GiB, 48GiB]}
+      timeline:
+        settings: {<<: *profiled, depth: 24, measure: trace}
+        sweep:
+          - {schedule: 1f1b, method: [store, checkpoint]}
+          - {schedule: [1f1b, gpipe, interleaved, zb-h1], method: reverse}
+    actv_err:
+      initial:
+        settings: &errors {model: revvit-s, dataset: imagenet, workers: 0, batch_size: 32, num_microbatches: 4}
+        sweep: {depth: [12, 48, 192], precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}
+        together: [precision, stream]
+        minutes: 120
+      trained:
+        settings: {<<: *errors, weights_of: vision-reverse-seed0}
+        sweep: {precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}
+        together: stream
+        minutes: 120

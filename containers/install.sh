@@ -1,0 +1,23 @@
+#!/bin/sh
+# Runs inside each image's %post. Usage: install.sh TORCH_INDEX [pip options]
+# Torch's wheels bring their own CUDA or ROCm libraries, so the images differ only in that index.
+set -eu
+index=$1
+shift
+cd /opt/source
+python3 -m venv /opt/venv
+install="/opt/venv/bin/pip install --no-cache-dir --disable-pip-version-check"
+
+# Alone and unconstrained: torch's index need not have the pinned versions of what torch depends on.
+torch=$(grep '^torch==' constraints.txt)
+if [ "$index" = default ]; then
+    $install "$@" "$torch"
+else
+    $install "$@" --index-url "$index" "$torch"
+fi
+$install "$@" --constraint constraints.txt '.[tensorboard]'
+
+cd /
+rm -rf /opt/source
+mkdir -p /mnt/run/results /mnt/input
+/opt/venv/bin/revpipe --version

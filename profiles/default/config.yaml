@@ -1,0 +1,4 @@
+# This machine. Snakemake also applies this file beside --profile, and lets it win,
+# so it holds nothing that would be wrong on a cluster.
+cores: all
+rerun-incomplete: true

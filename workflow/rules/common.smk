@@ -1,0 +1,33 @@
+from paper import commands
+from paper.catalog import FIGURES, FORMATS, TABLES, TIDY
+from paper.project import Project
+from snakemake.settings.types import DeploymentMethod
+
+from revpipe.errors import RevpipeError
+
+
+def one_line_errors(function, *arguments):
+    try:
+        return function(*arguments)
+    except RevpipeError as error:
+        raise WorkflowError(str(error)) from None
+
+
+def load_project():
+    contained = DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method
+    return Project.load(config, contained)
+
+
+def make(maker, *arguments):
+    """Plotting libraries are imported by the jobs that draw, not by every Snakemake process."""
+    from paper import outputs
+
+    one_line_errors(getattr(outputs, maker), *arguments)
+
+
+def start(name, log):
+    one_line_errors(commands.run_launch, project, project.launches[name], Path(log))
+
+
+project = one_line_errors(load_project)
+commands.remember_slurm_conf()

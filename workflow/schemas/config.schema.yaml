@@ -1,0 +1,84 @@
+$schema: https://json-schema.org/draft/2020-12/schema
+description: config.yaml together with profiles/slurm/site.yaml
+type: object
+additionalProperties: false
+required: [scale, scales, methods, claims, simulation]
+properties:
+  format_version: {type: integer, minimum: 1, maximum: 1, default: 1}
+  scale: {type: string}
+  compare: {type: string, default: null}
+  claims:
+    type: object
+    additionalProperties: false
+    properties:
+      memory_growth: {type: number, minimum: 0, default: 0.1}
+      gradient_error: {type: number, minimum: 0, default: 0}
+      accuracy_drop: {type: number, default: 0.02}
+      language_loss_rise: {type: number, default: 0.03}
+      throughput_share: {type: number, minimum: 0, default: 0.6}
+  simulation:
+    type: object
+    additionalProperties: false
+    properties:
+      most_ranks: {type: integer, minimum: 1, maximum: 2048, default: 1024}
+      latency: {type: number, minimum: 0, default: 0.0001}
+      bandwidth: {type: number, minimum: 1, default: 1.0e+9}
+      memory: {type: string, default: 1GiB}
+  methods:
+    type: object
+    additionalProperties: {$ref: "#/$defs/settings"}
+  scales:
+    type: object
+    additionalProperties:
+      type: object
+      additionalProperties: false
+      properties:
+        needs_gpus: {type: boolean, default: false}
+        simulation: {type: object, default: {}}
+        training: {$ref: "#/$defs/groups"}
+        profiling: {$ref: "#/$defs/groups"}
+        actv_err: {$ref: "#/$defs/groups"}
+
+  partition: {type: string, default: null}
+  account: {type: string, default: null}
+  accelerator: {enum: [cpu, cuda, rocm], default: cpu}
+  gpus_per_node: {type: integer, minimum: 1, default: 8}
+  gpu_type: {type: string, pattern: "^[A-Za-z0-9_.-]+$", default: null}
+  cpus_per_gpu: {type: integer, minimum: 1, default: 8}
+  cpu_ranks_per_node: {type: integer, minimum: 1, default: 32}
+  data_dir: {type: string, default: null}
+  time_limit: {type: integer, minimum: 1, default: 1440}
+  retries: {type: integer, minimum: 0, maximum: 1000, default: 3}
+  binds: {$ref: "#/$defs/words"}
+  sbatch_options: {$ref: "#/$defs/words"}
+  image: {type: string, default: null}
+  exec_options: {$ref: "#/$defs/words"}
+  build_partition: {type: string, default: null}
+  build_options: {$ref: "#/$defs/words"}
+  build_arguments: {type: object, additionalProperties: {type: string}, default: {}}
+  build_wrapper: {$ref: "#/$defs/words"}
+
+$defs:
+  words: {type: array, items: {type: string}, default: []}
+  settings:
+    description: Flags of `revpipe`, which checks them, and ranks, method, ordinary, series and weights_of
+    type: object
+    default: {}
+  groups:
+    type: object
+    default: {}
+    additionalProperties:
+      type: object
+      additionalProperties: false
+      properties:
+        settings: {$ref: "#/$defs/settings"}
+        sweep:
+          description: Every combination of one map's values is a run; a list of maps gives the runs of all
+          type: array
+          items: {type: object}
+          default: [{}]
+        together:
+          description: The swept keys whose values share one launch
+          $ref: "#/$defs/words"
+        alternate: {type: boolean, default: false}
+        minutes: {type: integer, minimum: 1, default: 30}

@@ -1,0 +1,1 @@
+"""The workflow's own code: configuration, launches, tidy tables, figures and tables."""

@@ -1,0 +1,193 @@
+"""The checked configuration, and all that the rules ask of it."""
+
+import math
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paper import config as configuration
+from paper import sweeps
+from paper.catalog import TIDY, Source
+from paper.sweeps import Launch, Run
+from revpipe.choices import choose, suggestion
+from revpipe.errors import ConfigError
+from revpipe.schedule.table import is_file
+
+REFERENCE = "reference"  # tidy tables that ship with the project; no rule makes them
+FOLDER_DATASETS = ("imagenet", "image-folder")
+_BUILD_MINUTES = 120
+
+
+@dataclass(frozen=True)
+class Project:
+    config: dict[str, Any]
+    scale: str
+    shown: list[str]  # the scales in the figures and tables
+    launches: dict[str, Launch]
+    contained: bool
+    sources: list[str]
+
+    @staticmethod
+    def load(raw: dict[str, Any], contained: bool) -> "Project":
+        config = configuration.checked(raw)
+        for name in config["scales"]:
+            if name.lower() in (REFERENCE, "logs") or sweeps.slug(name) != name.lower():
+                raise ConfigError(f"a scale cannot be called {name!r}")
+        names = [*config["scales"], REFERENCE]
+        scale = choose("scale", config["scale"], names)
+        shown = [scale] + ([choose("compare", config["compare"], names)] if config["compare"] else [])
+        own = {} if scale == REFERENCE else config["scales"][scale]["simulation"]
+        config["simulation"] = configuration.checked({**config, "simulation": {**config["simulation"], **own}})["simulation"]
+        launches = {} if scale == REFERENCE else sweeps.launches(config, scale)
+        sources = sorted(str(file) for file in Path("core/revpipe").rglob("*.py"))
+        project = Project(config, scale, list(dict.fromkeys(shown)), launches, contained, sources)
+        trained = [run.name for run in project.runs(Source("", ("training",)))]
+        for run in project.runs(TIDY["runs"]):
+            if run.weights_of and run.weights_of not in trained:
+                raise ConfigError(f"{run.name}: weights_of {run.weights_of!r} is no training run; {suggestion(run.weights_of, trained)}")
+        return project
+
+    def runs(self, source: Source) -> list[Run]:
+        launches = (launch for launch in self.launches.values() if launch.experiment in source.experiments)
+        return [run for launch in launches for run in launch.runs if source.group in (None, run.group)]
+
+    def summaries(self, source: Source) -> list[str]:
+        return [f"{run.folder}/summary.json" for run in self.runs(source)]
+
+    def own_tidy_tables(self) -> list[str]:
+        return [name for name, source in TIDY.items() if self.runs(source)]
+
+    def possible(self, artifacts: Mapping[str, tuple[str, ...]]) -> list[str]:
+        """Those for which the scale has runs."""
+        have = set(TIDY if self.scale == REFERENCE else self.own_tidy_tables())
+        return [name for name, needs in artifacts.items() if have.issuperset(needs)]
+
+    def tidy_paths(self, names: Iterable[str]) -> list[str]:
+        return [f"results/{scale}/{name}.csv" for name in names for scale in self.shown]
+
+    @property
+    def gpus(self) -> bool:
+        return self.config["accelerator"] != "cpu"
+
+    @property
+    def image(self) -> str | None:
+        if not self.contained:
+            return None
+        ready = self.config["image"]
+        return str(Path(ready).expanduser()) if ready else f"containers/{self.config['accelerator']}.sif"
+
+    def data(self, run: Run) -> str | None:
+        """The file or folder that the run reads, if it has been named."""
+        dataset, given = run.settings.dataset, run.flags.get("data_dir")
+        usual = {"fashion-mnist": "data/fashion-mnist", "text": "data/language-reference.txt"}.get(dataset or "")
+        path = given or (self.config["data_dir"] if dataset in FOLDER_DATASETS else usual)
+        return str(Path(path).expanduser()) if path else None
+
+    def weights(self, run: Run) -> str | None:
+        return f"results/{self.scale}/training/{run.weights_of}" if run.weights_of else run.flags.get("weights")
+
+    def inputs(self, launch: Launch) -> list[str]:
+        files = [self.image] if self.image else list(self.sources)
+        for run in launch.runs:
+            if run.settings.dataset not in FOLDER_DATASETS and (data := self.data(run)):
+                files.append(data)
+            if run.weights_of:
+                files.append(f"{self.weights(run)}/summary.json")
+            files += [run.settings.schedule] if is_file(run.settings.schedule) else []
+            files += [run.flags[key] for key in ("plan", "weights") if key in run.flags]
+        return list(dict.fromkeys(files))
+
+    def fingerprint(self, launch: Launch) -> list[Any]:
+        """What decides a launch's results. A change to any other setting reruns nothing."""
+        runs = [(run.name, run.flags, self.data(run), run.weights_of) for run in launch.runs]
+        return [launch.ranks, launch.alternate, self.config["accelerator"], runs]
+
+    def shape(self, launch: Launch) -> tuple[int, int]:
+        """The fewest nodes that hold equally many ranks each, and that many."""
+        most = self.config["gpus_per_node" if self.gpus else "cpu_ranks_per_node"]
+        each = max(n for n in range(1, min(most, launch.ranks) + 1) if launch.ranks % n == 0)
+        return launch.ranks // each, each
+
+    def threads_per_rank(self, launch: Launch) -> int:
+        return max(run.settings.threads or 1 for run in launch.runs)
+
+    def cpus_per_node(self, launch: Launch) -> int:
+        workers = max(run.settings.workers or 0 for run in launch.runs)
+        each = self.shape(launch)[1]
+        return each * self.config["cpus_per_gpu"] if self.gpus else each * self.threads_per_rank(launch) + workers
+
+    def local_threads(self, launch: Launch, cores: int | None) -> int:
+        """A timed launch takes every core, so that nothing runs beside it."""
+        return cores or 1 if launch.timed else launch.ranks * self.threads_per_rank(launch)
+
+    def minutes(self, launch: Launch) -> int:
+        return min(launch.minutes, self.config["time_limit"])
+
+    def retries(self, launch: Launch) -> int:
+        if launch.experiment != "training":
+            return 0
+        return self.config["retries"] + math.ceil(launch.minutes / self.minutes(launch)) - 1
+
+    def _slurm(self, partition: str | None, options: list[str]) -> dict[str, Any]:
+        extra = shlex.join([*options, *self.config["sbatch_options"]])
+        given = {"slurm_partition": partition, "slurm_account": self.config["account"], "slurm_extra": extra}
+        # As functions, because Snakemake would evaluate a string as an expression.
+        return {key: lambda wildcards, value=value: value for key, value in given.items() if value}
+
+    def resources(self, launch: Launch) -> dict[str, Any]:
+        nodes, each = self.shape(launch)
+        needs = [self._megabytes(run) for run in launch.runs]
+        wanted = {
+            **self._slurm(self.config["partition"], ["--exclusive"] * launch.timed),
+            "runtime": self.minutes(launch),
+            "mem_mb": each * (1000 + (sum if launch.alternate else max)(needs)),
+            "cpus_per_task": self.cpus_per_node(launch),
+            "nodes": nodes,
+        }
+        if self.gpus:  # `gres` is for each node; the plugin's `gpu` would be for all of them together
+            wanted |= {"gres": self.gres(launch), "tasks_per_gpu": 0}
+        if nodes > 1:  # `mpi` stops the plugin from wrapping the job in an srun of one task
+            wanted |= {"mpi": "srun", "tasks": nodes}
+        return wanted
+
+    def gres(self, launch: Launch) -> str:
+        return ":".join(filter(None, ["gpu", self.config["gpu_type"], str(self.shape(launch)[1])]))
+
+    def _megabytes(self, run: Run) -> int:
+        """A generous guess at one rank's host memory."""
+        settings, arch = run.settings, run.settings.architecture
+        assert settings.batch_size and settings.data_parallel and settings.microbatch_size
+        weights = 12 * arch.depth * arch.width**2 * 16 * settings.data_parallel / run.ranks
+        if self.gpus:
+            return round(weights / 1e6) + 6000 + 500 * (settings.workers or 0)
+        side = {"digits": 8, "fashion-mnist": 28}.get(settings.dataset or "", settings.image_size)
+        tokens = settings.context if arch.family == "gpt" else (side // arch.patch_for(side)) ** 2
+        stored = 80 * arch.width * tokens * settings.batch_size * arch.depth / run.ranks
+        return round((weights + stored) / 1e6) + 300 * (settings.workers or 0)
+
+    def build_resources(self) -> dict[str, Any]:
+        partition = self.config["build_partition"] or self.config["partition"]
+        minutes = min(_BUILD_MINUTES, self.config["time_limit"])
+        return {**self._slurm(partition, []), "runtime": minutes, "mem_mb": 16000 if self.gpus else 4000, "cpus_per_task": 2}
+
+    def check_ready(self, jobs: Iterable[Any]) -> None:
+        """Before anything is submitted, but not in a dry run: all that the pending runs need is there."""
+        pending = [self.launches[job.rule.name] for job in jobs if job.rule.name in self.launches]
+        for run in (run for launch in pending for run in launch.runs if run.settings.dataset in FOLDER_DATASETS):
+            if not (folder := self.data(run)):
+                raise ConfigError(f"{run.name} needs ImageNet; set data_dir in profiles/slurm/site.yaml")
+            if missing := [part for part in ("", "train") if not Path(folder, part).is_dir()]:
+                raise ConfigError(f"the data folder {Path(folder, missing[0])} does not exist; check data_dir")
+        if pending and self.config["scales"][self.scale]["needs_gpus"] and not self.gpus:
+            raise ConfigError(f"the scale {self.scale} needs GPUs; set accelerator in profiles/slurm/site.yaml")
+        if pending and self.contained:
+            container_program()
+
+
+def container_program() -> str:
+    if not (found := shutil.which("apptainer") or shutil.which("singularity")):
+        raise ConfigError("neither apptainer nor singularity is on PATH; load its module first")
+    return found

@@ -1,0 +1,113 @@
+"""The tidy tables that come from traces and from the simulator."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from paper.tidy import Result, Rows
+from revpipe.experiments.settings import size
+from revpipe.measure import traces
+from revpipe.schedule.actions import Schedule
+from revpipe.schedule.checker import buffer_bound
+from revpipe.schedule.generators import generate
+from revpipe.schedule.simulator import Link, StageCost, levels, timeline, uniform_costs
+from revpipe.schedule.table import resolve
+
+_BYTES_PER_PARAMETER = 16  # weight, gradient and AdamW's two moments, in fp32
+
+
+def _spans(result: Result) -> list[list[traces.Span]]:
+    return traces.spans(Path(result.run.folder, "traces"), result.run.ranks) if result.finished else []
+
+
+def breakdown(result: Result) -> Rows:
+    for rank, spans in enumerate(_spans(result)):
+        for part, seconds in traces.breakdown(spans).items():
+            yield {**result.label("schedule", "ranks"), "rank": rank, "part": part, "seconds": seconds}
+
+
+def passes(result: Result) -> Rows:
+    """The traced passes, and the simulator's given only each kind's mean length on each stage."""
+    label, plan = result.label("schedule", "ranks"), result.record["plan"]
+    traced = [(rank, span) for rank, spans in enumerate(_spans(result)) for span in spans if span.label]
+    if not traced:
+        return
+    settings = result.run.settings
+    ranks = result.run.ranks // (settings.data_parallel or 1)
+    schedule = resolve(plan["schedule"], ranks, settings.replica_microbatches, plan["chunks_per_rank"])
+    known = {str(action): action for order in schedule.orders for action in order}
+    origin, lengths = min(span.start for _, span in traced), defaultdict(list)
+    for rank, span in traced:
+        action = known[span.label]
+        lengths[action.stage, action.kind].append(span.end - span.start)
+        yield {**label, "source": "measured", "rank": rank, **action._asdict(), "start": span.start - origin, "end": span.end - origin}
+    costs = [StageCost({kind: fmean(lengths[stage, kind] or [0]) for kind in "FBIW"}) for stage in range(schedule.stages)]
+    for rank, (order, starts) in enumerate(zip(schedule.orders, timeline(schedule, costs, Link()).starts, strict=True)):
+        for action, start in zip(order, starts, strict=True):
+            end = start + costs[action.stage].seconds[action.kind]
+            yield {**label, "source": "simulated", "rank": rank, **action._asdict(), "start": start, "end": end}
+
+
+def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
+    """Depth growing with ranks under 1F1B, with each method's costs taken from its runs on the fewest ranks.
+
+    Rows whose source is "measured" put a line through the peaks measured at two or more depths.
+    """
+    done = [result for result in results if result.finished and "peak_activation_bytes" in result.summary]
+    budget, link = size("simulation.memory", settings["memory"]), Link(settings["latency"], settings["bandwidth"])
+    groups: dict[tuple[str, int], list[Result]] = defaultdict(list)
+    for result in sorted(done, key=lambda r: (r.run.ranks, r.record["architecture"]["depth"])):
+        groups[result.run.method, result.run.ranks].append(result)
+    if not done:
+        return
+    weights = _BYTES_PER_PARAMETER * 12 * done[0].record["architecture"]["width"] ** 2  # of a block
+
+    def row(result: Result, source: str, ranks: int, slope: float, fixed: float, efficiency: float | None) -> dict[str, Any]:
+        deepest = ranks * max(math.floor((budget - fixed) / (weights + slope)), 0)
+        figures = {"efficiency": efficiency, "budget_bytes": budget, "deepest": deepest}
+        return {**result.label(), "source": source, "ranks": ranks, **figures}
+
+    bases: dict[str, Result] = {}
+    slopes: dict[str, float] = {}
+    for (method, ranks), group in groups.items():
+        bases.setdefault(method, group[0])
+        blocks = [result.record["architecture"]["depth"] / ranks for result in group]
+        if len(set(blocks)) > 1:
+            slope, fixed = np.polyfit(blocks, [max(r.summary["peak_activation_bytes"]) for r in group], 1)
+            in_flight = min(ranks, group[0].run.settings.replica_microbatches)
+            slopes.setdefault(group[0].run.settings.activations, slope / in_flight)
+            yield row(group[0], "measured", ranks, max(slope, 0), fixed, None)
+
+    stream = _stream_bytes(done[0])
+    block = round(slopes.get("store", 16 * stream))
+    first = done[0].run
+    for ranks in (2**n for n in range(settings["most_ranks"].bit_length()) if 2**n >= first.ranks):
+        schedule = generate("1f1b", ranks, max(first.settings.replica_microbatches * ranks // first.ranks, 1))
+        for base in bases.values():
+            mode, blocks_a_rank = base.run.settings.activations, base.record["architecture"]["depth"] / base.run.ranks
+            one, two = (_first_rank_peak(schedule, mode, n, block, stream) for n in (1, 2))
+            efficiency = None
+            if "seconds_per_step" in base.summary and not base.summary["oversubscribed"]:
+                slots = base.run.settings.replica_microbatches + base.run.ranks - 1
+                unit = base.summary["seconds_per_step"] / slots / (3 + (mode != "store"))
+                costs = uniform_costs(schedule, mode, unit, unit, unit, blocks_a_rank, block, stream)
+                per_microbatch = base.summary["seconds_per_step"] / base.run.settings.replica_microbatches
+                efficiency = per_microbatch * schedule.microbatches / timeline(schedule, costs, link).step_time
+            yield row(base, "simulated", ranks, two - one, 2 * one - two, efficiency)
+
+
+def _stream_bytes(result: Result) -> int:
+    arch, shape = result.record["architecture"], result.record["data"]["shape"]
+    tokens = shape[0] if arch["family"] == "gpt" else (shape[1] // result.run.settings.architecture.patch_for(shape[1])) ** 2
+    return 4 * arch["width"] * tokens * result.record["settings"]["microbatch_size"]
+
+
+def _first_rank_peak(schedule: Schedule, mode: str, blocks: int, block: int, stream: int) -> int:
+    """Under 1F1B no rank holds more. Messages in flight are counted at the checker's bound."""
+    costs = uniform_costs(schedule, mode, 1, 1, 1, blocks, block, stream)
+    in_flight = buffer_bound(schedule) * costs[0].forward_message * (schedule.ranks > 1)
+    return max(levels(schedule, schedule.orders[0], costs, messages=False)) + in_flight

@@ -1,0 +1,152 @@
+"""The one style of all figures. The colours are Okabe and Ito's, and each method also has its own marker."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F0E442"
+GREY, BLACK, WINE = "#999999", "#000000", "#882255"
+MIB = 2**20
+
+METHODS = {
+    "store": ("ordinary, stored", ORANGE, "s"),
+    "checkpoint": ("ordinary, checkpointed", GREEN, "^"),
+    "reversible-store": ("reversible, stored", SKY, "D"),
+    "reverse-float": ("float reversal", RED, "v"),
+    "reverse": ("exact reversal", BLUE, "o"),
+    "auto": ("planner", PURPLE, "*"),
+    "torch-store": ("torch, stored", GREY, "P"),
+    "torch-checkpoint": ("torch, checkpointed", BLACK, "X"),
+    "data-parallel": ("data parallel", WINE, "d"),
+}
+STREAMS = {"exact": (BLUE, "o"), "fp64": (GREY, "s"), "fp32": (RED, "v"), "fp16": (WINE, "d"), "bf16": (BLACK, "^")}
+PASSES = {"F": ("forward", SKY), "B": ("backward", GREEN), "I": ("input gradient", ORANGE), "W": ("weight gradient", PURPLE)}
+
+
+@contextmanager
+def canvas(out: Path, size: tuple[float, float], parts: int) -> Iterator[list[SubFigure]]:
+    settings = {
+        **sns.axes_style("whitegrid"),
+        **sns.plotting_context("paper", font_scale=0.85),
+        "font.family": "DejaVu Sans",
+        "pdf.fonttype": 42,  # embedded TrueType, not Type 3
+        "grid.color": "0.92",
+        "legend.frameon": False,
+        "lines.markersize": 4,
+        "lines.markeredgewidth": 0.4,
+    }
+    with mpl.rc_context(settings):
+        figure = Figure((size[0], size[1] * parts), layout="constrained")
+        yield list(np.atleast_1d(figure.subfigures(parts)))
+        figure.savefig(out, metadata={"CreationDate": None})
+
+
+def text(value: object) -> str:
+    """Keeps a user's dollar signs from being read as mathematics."""
+    return str(value).replace("$", r"\$")
+
+
+def provenance(figure: SubFigure, scale: str, table: pd.DataFrame) -> None:
+    hardware = ", ".join(table["hardware"].unique())
+    figure.supxlabel(text(f"scale: {scale}; measured on: {hardware}"), x=0.995, ha="right", fontsize=6, color="0.35")
+
+
+def look(method: str) -> dict[str, Any]:
+    spare = sns.color_palette("colorblind")[zlib.crc32(method.encode()) % 10]
+    _, colour, marker = METHODS.get(method, ("", spare, "h"))
+    return {"label": text(name(method)), "color": colour, "marker": marker}
+
+
+def name(method: str) -> str:
+    return METHODS[method][0] if method in METHODS else method or "revpipe"
+
+
+def by_method(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    found = list(table["method"].unique())
+    for method in [m for m in METHODS if m in found] + [m for m in found if m not in METHODS]:
+        yield method, table[table["method"] == method]
+
+
+def per_run(table: pd.DataFrame) -> pd.DataFrame:
+    """One row a run, with its fullest rank's memory."""
+    peaks = ["peak_activation_bytes", "peak_rss_bytes"]
+    return table.drop_duplicates("run").drop(columns=peaks).join(table.groupby("run")[peaks].max(), on="run")
+
+
+def out_of_memory(axes: Axes, rows: pd.DataFrame, x: str, colour: Any, lane: int = 0) -> None:
+    """Runs that did not fit are crosses along the top edge."""
+    places = rows.loc[rows["status"] != "finished", x]
+    if len(places):
+        heights = [0.97 - 0.04 * lane] * len(places)
+        axes.plot(places, heights, "x", color=colour, mew=1.4, transform=axes.get_xaxis_transform(), label="out of memory")
+
+
+def nothing(axes: Axes, reason: str) -> None:
+    axes.text(0.5, 0.5, reason, ha="center", va="center", transform=axes.transAxes, color="0.35")
+    axes.grid(False)
+
+
+def counted_x(axes: Axes, values: Iterable[float]) -> None:
+    """A logarithmic axis, ticked at the counts that were tried."""
+    ticks = sorted(set(values))
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def plain_log(axis: Any) -> None:
+    """Ticks of a logarithmic axis as ordinary numbers."""
+    low, high = axis.get_data_interval()
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else range(1, 10)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def log_with_zero(axes: Axes, values: pd.Series) -> None:
+    """A logarithmic y axis with a place for exact zeros below its smallest decade."""
+    positive = values[(values > 0) & np.isfinite(values)]
+    low, high = (int(np.floor(np.log10(positive.min()))), int(np.ceil(np.log10(positive.max())))) if len(positive) else (-8, 0)
+    step = -(-(high - low + 1) // 6)
+    axes.set_yscale("symlog", linthresh=10.0**low, linscale=step)
+    axes.set_yticks([0, *(10.0**power for power in range(high, low - 1, -step))])
+    axes.set_ylim(-0.4 * 10.0**low, 2 * 10.0**high)
+
+
+def legend(figure: SubFigure, extra: Iterable[Line2D | Patch] = (), columns: int = 4) -> None:
+    handles = {}
+    for axes in figure.axes:
+        found, labels = axes.get_legend_handles_labels()
+        handles |= dict(zip(labels, found, strict=True))
+    handles |= {str(handle.get_label()): handle for handle in extra}
+    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=columns)
+
+
+def draw_passes(axes: Axes, passes: pd.DataFrame, ranks: int, numbered: bool) -> None:
+    """A row a rank. A rank's later stages are paler."""
+    for rank, own in passes.groupby("rank"):
+        stages = sorted(own["stage"].unique())
+        for row in own.itertuples():
+            alpha = 1 - 0.55 * stages.index(row.stage) / max(len(stages) - 1, 1)
+            axes.barh(rank, row.end - row.start, 0.86, row.start, color=PASSES[row.kind][1], alpha=alpha, ec="white", lw=0.3)
+            if numbered:
+                axes.text((row.start + row.end) / 2, rank, row.microbatch, ha="center", va="center", fontsize=4.5)
+    axes.set_yticks(range(0, ranks, -(-ranks // 4)))
+    axes.set_ylim(ranks - 0.5, -0.5)
+    axes.tick_params(axis="y", labelsize=6)
+    axes.grid(False)
+
+
+def pass_legend(figure: SubFigure) -> None:
+    legend(figure, [Patch(color=colour, label=label) for label, colour in PASSES.values()])

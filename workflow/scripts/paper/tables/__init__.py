@@ -1,0 +1,1 @@
+"""One module a table. `rows(tables, config)` gives its cells as text."""

@@ -1,0 +1,29 @@
+"""Held-out scores after training: mean ± standard deviation over the seeds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from paper import style
+
+
+def _spread(values: pd.Series, form: str) -> str:
+    if values.isna().all():
+        return "–"
+    return format(values.mean(), form) + (f" ± {values.std():{form}}" if len(values) > 1 else "")
+
+
+def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[dict[str, str]]:
+    for _, task in tables["training"].groupby("group", sort=False):
+        for method, runs in style.by_method(task):
+            yield {
+                "Data": runs["dataset"].iloc[0],
+                "Model": runs["model"].iloc[0],
+                "Method": style.name(method),
+                "Seeds": str(len(runs)),
+                "Steps": f"{runs['steps'].iloc[0]:,}",
+                "Test loss": _spread(runs["test_loss"], ".4f"),
+                "Accuracy (%)": _spread(100 * runs["test_accuracy"], ".2f"),
+                "Perplexity": _spread(runs["test_perplexity"], ".3f"),
+            }

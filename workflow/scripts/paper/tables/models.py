@@ -1,0 +1,21 @@
+"""The models that were trained, and the ImageNet sizes, with parameters counted from the modules."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import torch
+
+from revpipe import models
+
+
+def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[dict[str, str]]:
+    found = tables["training"].drop_duplicates(["model", "dataset", "depth", "width"]).to_dict("records")
+    for name in (f"{kind}-{size}" for size in "sbl" for kind in ("revvit", "vit")):
+        if not any(row["model"] == name and row["dataset"] == "imagenet" for row in found):
+            with torch.device("meta"):
+                count = sum(parameter.numel() for parameter in models.build(name).parameters())
+            found.append({**vars(models.architecture(name)), "model": name, "dataset": "imagenet (not trained)", "parameters": count})
+    for row in found:
+        sizes = {"Blocks": row["depth"], "Width": row["width"], "Heads": row["heads"], "Parameters": row["parameters"]}
+        yield {"Model": row["model"], "Data": row["dataset"], **{key: f"{value:,}" for key, value in sizes.items()}}

@@ -1,0 +1,115 @@
+"""Run folders as tidy tables. results/README.md describes the columns."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paper.sweeps import Run
+from revpipe.errors import ConfigError
+from revpipe.experiments.folder import FORMAT_VERSION
+from revpipe.files import read_text, read_versioned
+
+Rows = Iterator[dict[str, Any]]
+_CURVE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Run
+    record: dict[str, Any]
+    summary: dict[str, Any]
+
+    @staticmethod
+    def of(run: Run) -> "Result":
+        return Result(run, *(read_versioned(Path(run.folder, f"{name}.json"), FORMAT_VERSION) for name in ("run", "summary")))
+
+    @property
+    def finished(self) -> bool:
+        return self.summary["status"] == "finished"
+
+    def metrics(self) -> list[dict[str, Any]]:
+        file = Path(self.run.folder, "metrics.jsonl")
+        try:
+            return [json.loads(line) for line in read_text(file).splitlines()] if self.finished else []
+        except json.JSONDecodeError:
+            raise ConfigError(f"{file} is damaged or cut short") from None
+
+    def label(self, *settings: str) -> dict[str, Any]:
+        """The columns that say which run a row is from."""
+        known = {**self.record["settings"], **self.record["architecture"], "ranks": len(self.record["ranks"])}
+        first = self.record["ranks"][0]
+        hardware = first["device_name"] if first["gpu"] else f"{first['device_name']} CPU"
+        names = {"run": self.run.name, "group": self.run.group, "method": self.run.method, "hardware": hardware}
+        return {**names, **{name: known[name] for name in settings}}
+
+
+def _profile(result: Result) -> Rows:
+    summary, plan = result.summary, result.record["plan"] or {}
+    sizes = ("depth", "width", "parameters", "ranks", "num_microbatches", "batch_size", "memory_budget")
+    label = result.label("model", "engine", "schedule", "activations", *sizes)
+    rates = [label["batch_size"] / row["seconds"] for row in result.metrics() if "seconds" in row]
+    low, high = np.percentile(rates, [25, 75]) if rates else (None, None)
+    for rank in range(label["ranks"]):
+        by_rank = ("peak_activation_bytes", "peak_rss_bytes", "bytes_sent_per_step")
+        yield {
+            **label,
+            "series": result.run.series,
+            "planned_schedule": plan.get("schedule"),
+            "status": summary["status"],
+            "oversubscribed": summary.get("oversubscribed", False),
+            "samples_per_second": summary.get("samples_per_second"),
+            "samples_per_second_q1": low,
+            "samples_per_second_q3": high,
+            "rank": rank,
+            **{key: summary[key][rank] if key in summary else None for key in by_rank},
+        }
+
+
+throughput = memory = scaling = frontier = _profile
+
+
+def training(result: Result) -> Rows:
+    label = result.label("model", "dataset", "depth", "width", "heads", "parameters", "ranks", "seed")
+    yield label | {key: result.summary.get(key) for key in ("steps", "test_loss", "test_accuracy", "test_perplexity")}
+
+
+def curves(result: Result) -> Rows:
+    """Each row's loss is the mean since the row before, so a long run gives no more rows than a short one."""
+    rows, label, losses = result.metrics(), result.label("dataset", "seed"), []
+    stride = -(-len(rows) // _CURVE_POINTS)
+    for row in rows:
+        losses += [row["loss"]] if row["loss"] is not None else []
+        if row["step"] % stride == 0 or "test_loss" in row:
+            scores = {key: row.get(key) for key in ("test_loss", "test_accuracy", "test_perplexity")}
+            yield {**label, "step": row["step"], "loss": np.mean(losses) if losses else None, **scores}
+            losses = []
+
+
+def errors(result: Result) -> Rows:
+    label = result.label("stream", "precision", "depth")
+    for row in result.metrics():
+        whole = {"layer": None, "name": "all", **{k: row[k] for k in ("activation_error", "gradient_error", "gradient_cosine")}}
+        for layer in (whole, *row["layers"]):
+            yield {**label, "step": row["step"], "trained": row["trained"], **layer}
+
+
+def runs(result: Result) -> Rows:
+    record = result.record
+    yield {
+        **result.label("exp_mode", "ranks"),
+        "folder": result.run.folder,
+        "status": result.summary["status"],
+        "started": record["started"],
+        "cores": record["ranks"][0]["cores"],
+        "nodes": len({rank["slurm_node"] or rank["host"] for rank in record["ranks"]}),
+        "backend": record["backend"],
+        **{name: record["packages"][name] for name in ("python", "torch", "revpipe")},
+        "revision": record["source"]["revision"],
+        "source_sha256": record["source"]["sha256"],
+        "image_digest": record["image_digest"],
+        "data_sha256": record["data"]["sha256"],
+    }
