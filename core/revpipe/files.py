@@ -1,6 +1,7 @@
 """Reading files as people save them, and writing files that are whole or absent."""
 
 import codecs
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -38,6 +39,13 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     if found > version:
         raise ConfigError(f"{path} has format version {found}, newer than {version}; upgrade revpipe")
     return record
+
+
+def source_digest(package: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(package.rglob("*.py")):
+        digest.update(file.relative_to(package).as_posix().encode() + b"\0" + file.read_bytes())
+    return digest.hexdigest()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

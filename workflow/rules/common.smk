@@ -1,9 +1,10 @@
 from paper import commands
 from paper.catalog import FIGURES, FORMATS, TABLES, TIDY
-from paper.project import Project
+from paper.project import SOURCE_DIGEST, Project
 from snakemake.settings.types import DeploymentMethod
 
 from revpipe.errors import RevpipeError
+from revpipe.files import source_digest
 
 
 def one_line_errors(function, *arguments):

@@ -1,7 +1,19 @@
+rule source:
+    output:
+        digest=SOURCE_DIGEST,
+    log:
+        "results/logs/source.log",
+    params:
+        digest=source_digest(Path("core/revpipe")),
+    localrule: True
+    run:
+        Path(output.digest).write_text(f"{params.digest}\n")
+
+
 rule container:
     input:
         recipe="containers/{accelerator}.def",
-        contents=["containers/install.sh", "constraints.txt", "pyproject.toml", *project.sources],
+        contents=["containers/install.sh", "constraints.txt", "pyproject.toml", SOURCE_DIGEST],
     output:
         image="containers/{accelerator}.sif",
     log:

@@ -16,6 +16,7 @@ from revpipe.experiments.profiling import Profiling, alternate
 from revpipe.experiments.run import Run
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.training import Training
+from revpipe.measure.resident import keep_freed_memory
 from revpipe.pipeline.launch import init_distributed
 from revpipe.pipeline.mesh import Mesh
 
@@ -24,6 +25,7 @@ _EXPERIMENTS = {"training": Training, "profiling": Profiling, "actv_err": Activa
 
 @contextmanager
 def ranks_started(settings: Settings) -> Iterator[Mesh]:
+    keep_freed_memory()
     if settings.threads:
         torch.set_num_threads(settings.threads)
     mesh = Mesh(1, init_distributed(settings.device, settings.timeout), settings.timeout)
@@ -43,13 +45,16 @@ def ranks_started(settings: Settings) -> Iterator[Mesh]:
         dist.destroy_process_group()
 
 
+def run_all(runs: Sequence[Settings], mesh: Mesh, alternating: bool = False) -> None:
+    mesh.agree({"the number of variants": len(runs), "--alternate": alternating})
+    if alternating:
+        alternate([Profiling(Run(settings, mesh)) for settings in runs])
+        return
+    for settings in runs:
+        _EXPERIMENTS[settings.exp_mode](Run(settings, mesh))()
+
+
 def launch(runs: Sequence[Settings], alternating: bool) -> None:
     with ranks_started(runs[0]) as mesh:
-        mesh.agree({"the number of variants": len(runs), "--alternate": alternating})
         gc.freeze()  # torch's own objects need not be visited by every collection
-        if alternating:
-            alternate([Profiling(Run(settings, mesh)) for settings in runs])
-            return
-        for settings in runs:
-            _EXPERIMENTS[settings.exp_mode](Run(settings, mesh))()
-            gc.collect()
+        run_all(runs, mesh, alternating)

@@ -16,7 +16,7 @@ from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run
 from revpipe.models.blocks import ResidualBlock
-from revpipe.pipeline.layers import Layer, layers_of
+from revpipe.pipeline.layers import Layer, compiled, layers_of
 from revpipe.pipeline.materialize import materialize
 from revpipe.pipeline.partition import even
 from revpipe.pipeline.pipeline import Pipeline
@@ -76,7 +76,7 @@ def _check(run: Run, network: nn.Module, reversible: bool, modes: tuple[str, ...
 def _prepare(run: Run, layers: list[Layer]) -> None:
     materialize(layers, run.device, run.settings.seed)
     for layer in layers if run.settings.compile else ():
-        layer.module.compile(dynamic=False)
+        compiled(layer)
 
 
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
@@ -90,10 +90,8 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     def wrapped(module: nn.Module) -> nn.Module:
         return _Checkpointed(module) if settings.activations == "checkpoint" and isinstance(module, ResidualBlock) else module
 
-    # Blocks are shared out evenly; the embedding and the head are cheap and ride along.
-    inner = even(layers[1:-1], len(places))[1:-1]  # indices in the whole model
     stages, own = [], []
-    for index, (start, end) in enumerate(pairwise((0, *inner, len(layers)))):
+    for index, (start, end) in enumerate(pairwise(even(layers, len(places)))):
         if places[index] == mesh.rank:
             _prepare(run, layers[start:end])
             own += layers[start:end]

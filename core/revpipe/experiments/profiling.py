@@ -21,7 +21,8 @@ from revpipe.experiments.folder import write_summary
 from revpipe.experiments.peers import PEERS, Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
-from revpipe.measure.memory import is_out_of_memory, peak_bytes, peak_rss_bytes, rss_is_meaningful
+from revpipe.measure.memory import is_out_of_memory, peak_bytes
+from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now
 from revpipe.measure.traces import merge, trace_name
 from revpipe.pipeline.plan import Plan

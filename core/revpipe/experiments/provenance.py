@@ -1,6 +1,5 @@
 """What a run records about the code and the machine that made it."""
 
-import hashlib
 import os
 import platform
 import re
@@ -14,16 +13,10 @@ from typing import Any
 import torch
 
 import revpipe
+from revpipe.files import source_digest
 from revpipe.measure.timing import usable_cores
 
 _PACKAGE = Path(revpipe.__file__).parent
-
-
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(file.relative_to(_PACKAGE).as_posix().encode() + b"\0" + file.read_bytes())
-    return digest.hexdigest()
 
 
 def revision() -> str | None:
@@ -41,7 +34,7 @@ def software() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return {
-        "source": {"revision": revision(), "sha256": source_digest(), "path": str(_PACKAGE)},
+        "source": {"revision": revision(), "sha256": source_digest(_PACKAGE), "path": str(_PACKAGE)},
         "packages": versions,
         "image_digest": os.environ.get("REVPIPE_IMAGE_DIGEST") or None,
     }

@@ -1,11 +1,6 @@
-"""Two independent measures of memory: the allocator's own books, and the process's resident size."""
+"""Memory by the allocator's own books. `resident.py` has an independent measure."""
 
-import ctypes
-import os
-import re
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -69,27 +64,6 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     with Meter(device) as meter:
         work()
     return meter.readings[0].peak
-
-
-def rss_is_meaningful() -> bool:
-    """Only when malloc returns freed tensors to the system does the resident size follow them."""
-    return "MALLOC_MMAP_THRESHOLD_" in os.environ and os.access("/proc/self/clear_refs", os.W_OK)
-
-
-def peak_rss_bytes(work: Callable[[], object]) -> int:
-    """How far the resident size rises during `work`, on Linux."""
-
-    def status(field: str) -> int:
-        found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-        assert found
-        return int(found[1]) * 1024
-
-    with suppress(AttributeError):  # glibc only
-        ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def is_out_of_memory(error: BaseException) -> bool:

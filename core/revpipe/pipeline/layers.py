@@ -93,6 +93,12 @@ class Usage:
         return self.names[0]
 
 
+def compiled(layer: Layer) -> Layer:
+    """Compiles the module in place, and has the stream's arithmetic fused."""
+    layer.module.compile(dynamic=False)
+    return replace(layer, stream=layer.stream and replace(layer.stream, fused=True))
+
+
 def usages(layers: list[Layer]) -> list[Usage]:
     """Every parameter and buffer once, in the uncut model's order."""
     found: dict[int, tuple[list[str], dict[int, None], bool]] = {}

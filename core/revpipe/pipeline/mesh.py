@@ -4,6 +4,7 @@ Rank r is place `r % ranks` of replica `r // ranks`. Tensors travel on the devic
 losses and verdicts travel on a gloo group between the hosts, so they never stall a GPU.
 """
 
+import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from torch.profiler import record_function
 
 from revpipe.choices import count
 from revpipe.errors import ConfigError, RankError, RevpipeError
+from revpipe.pipeline.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
 from revpipe.pipeline.watch import EVERYONE, Watch
 
 T = TypeVar("T")
@@ -41,7 +43,7 @@ class Mesh:
         self._closing: list[Any] = []
         if self.world > 1:
             # Ranks reach this point after unequal start-up work, which a short timeout must not cut off.
-            self.control: Any = dist.new_group(backend="gloo", timeout=max(self.timeout, timedelta(seconds=60)))
+            self.control: Any = _new_group(None, max(self.timeout, timedelta(seconds=60)), "gloo")
             self._watch = Watch(self.control.get_group_store(), self.rank, self.world)
             self._closing.append(self.control)
             weakref.finalize(self, _close, self._watch, self._closing)
@@ -69,7 +71,7 @@ class Mesh:
             # NCCL's watchdog aborts the process, so it must not fire before a culprit is named.
             backend, timeout = ("nccl", self.timeout + timedelta(seconds=8)) if self.nccl else ("gloo", self.timeout)
             with self.waiting_for():
-                group = dist.new_group(ranks, timeout, backend)
+                group = _new_group(ranks, timeout, backend)
                 if self.rank in ranks and self.nccl:  # NCCL needs a collective before point-to-point calls
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             if self.rank in ranks and not self.nccl:
@@ -81,10 +83,19 @@ class Mesh:
         """Every rank's `item`, on every rank."""
         if self.world == 1:
             return [item]
-        items: list[Any] = [None] * self.world
+        # Most items are small, and then one round does where all_gather_object takes two.
+        message = framed(item)
+        parts = self._gather_bytes(message[:FRAME_BYTES])
+        if longest := max(map(overflow, parts)):
+            rests = self._gather_bytes(message[FRAME_BYTES:].ljust(longest, b"\0"))
+            parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
+        return list(map(unframed, parts))
+
+    def _gather_bytes(self, own: bytearray) -> list[bytearray]:
+        parts = [bytearray(len(own)) for _ in range(self.world)]
         with self.waiting_for():
-            dist.all_gather_object(items, item, self.control)
-        return items
+            dist.all_gather(list(map(as_tensor, parts)), as_tensor(own), self.control)
+        return parts
 
     def agree(self, what: dict[str, Any]) -> None:
         """Raise on all ranks unless they all hold the same `what`."""
@@ -167,6 +178,23 @@ class Mesh:
                     work = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
                     assert work is not None
                     work.wait(timedelta(milliseconds=1))
+
+
+def _new_group(ranks: list[int] | None, timeout: timedelta, backend: str) -> Any:
+    """Gloo's threads inherit Linux's batch policy, so that they never interrupt the thread that computes.
+
+    With a rank on every core, they otherwise stall it for milliseconds at each message.
+    """
+    polite = False
+    if backend == "gloo" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            polite = True
+    try:
+        return dist.new_group(ranks, timeout, backend)
+    finally:
+        if polite:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _close(watch: Watch, gloo_groups: list[Any]) -> None:

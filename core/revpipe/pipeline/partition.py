@@ -20,11 +20,18 @@ def check_stages(layers: int, stages: int) -> None:
 
 
 def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-    """Equal numbers of layers. Those without parameters ride along, so that no optimizer is empty."""
+    """Equal numbers of layers, where there are enough not counting those that ride along.
+
+    Layers without parameters do, so that no optimizer is empty. So do a first and a last layer unlike
+    their neighbours: an embedding or a head is seldom as costly as a block.
+    """
     check_stages(len(layers), stages)
     starts = [layer.index for layer in layers if next(layer.module.parameters(), None) is not None]
     if len(starts) < stages:
         starts = list(range(len(layers)))
+    for end, neighbour in ((0, 1), (-1, -2)):
+        if len(starts) > stages and type(layers[starts[end]].module) is not type(layers[starts[neighbour]].module):
+            del starts[end]
     inner = (starts[(2 * s * len(starts) + stages) // (2 * stages)] for s in range(1, stages))
     return (0, *inner, len(layers))
 

@@ -17,7 +17,7 @@ from revpipe.errors import ConfigError
 from revpipe.pipeline.ends import LossFn
 from revpipe.pipeline.engine import Engine, Objective, Outcome
 from revpipe.pipeline.launch import default_device
-from revpipe.pipeline.layers import Layer, layers_of, usages
+from revpipe.pipeline.layers import Layer, compiled, layers_of, usages
 from revpipe.pipeline.materialize import materialize
 from revpipe.pipeline.mesh import Mesh
 from revpipe.pipeline.plan import Plan
@@ -102,8 +102,7 @@ class Pipeline:
         with mesh.together():
             materialize(list(self._layers.values()), self.device, seed)
         if compile:
-            for layer in self._layers.values():
-                layer.module.compile(dynamic=False)
+            self._layers = {index: compiled(layer) for index, layer in self._layers.items()}
         self.weights = Weights(mesh, tensors, self._layers, places)
         named = frozenset().union(*(side_names(layer.module) for layer in layers))
         self._engine = Engine(mesh, self.weights, self._layers, objective, named)

@@ -4,7 +4,6 @@ A forward message is announced by a header with its shapes, so they may change a
 tensor travels as it is, without packing, and a buffer lives no longer than its message.
 """
 
-import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from revpipe.pipeline.flow import Flow, Spec, spec_of
+from revpipe.pipeline.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
 from revpipe.pipeline.mesh import Mesh
 
-_HEADER_BYTES, _LENGTH_BYTES, _HEADER_TAG = 512, 8, 1
+_HEADER_TAG = 1
 
 
 @dataclass
@@ -47,11 +47,9 @@ class Transport:
 
     def send_flow(self, flow: Flow, place: int) -> Pending:
         peer = self._mesh.rank_of(place)
-        body = pickle.dumps((spec_of(flow.tensors), flow.needs_grad, flow.skeleton, flow.working_dtype))
-        framed = (len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_HEADER_BYTES, b"\0")
-        header = torch.frombuffer(bytearray(framed), dtype=torch.uint8)
+        header = framed((spec_of(flow.tensors), flow.needs_grad, flow.skeleton, flow.working_dtype))
         with self._mesh.waiting_for(peer, "transfer"):
-            parts = [part for part in (header[:_HEADER_BYTES], header[_HEADER_BYTES:]) if len(part)]
+            parts = [as_tensor(part) for part in (header[:FRAME_BYTES], header[FRAME_BYTES:]) if part]
             works = [dist.isend(part, peer, self._mesh.control, _HEADER_TAG) for part in parts]
         pending = self.send(flow.tensors, place)
         pending.host_works += works
@@ -59,11 +57,10 @@ class Transport:
 
     def receive_flow(self, place: int) -> tuple[Flow, Pending]:
         """Waits for the header. The Flow's tensors are what `wait` returns."""
-        framed = self._receive_bytes(_HEADER_BYTES, place)
-        missing = int.from_bytes(framed[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - _HEADER_BYTES
-        if missing > 0:
-            framed += self._receive_bytes(missing, place)
-        spec, *rest = pickle.loads(framed[_LENGTH_BYTES:])
+        header = self._receive_bytes(FRAME_BYTES, place)
+        if missing := overflow(header):
+            header = header + self._receive_bytes(missing, place)
+        spec, *rest = unframed(header)
         return Flow([], *rest), self.receive(spec, place)
 
     def wait(self, pending: Pending) -> list[Tensor]:
@@ -81,10 +78,10 @@ class Transport:
     def _receive_bytes(self, size: int, place: int) -> bytearray:
         peer, buffer = self._mesh.rank_of(place), bytearray(size)
         with self._mesh.waiting_for(peer):
-            work = dist.irecv(torch.frombuffer(buffer, dtype=torch.uint8), peer, self._mesh.control, _HEADER_TAG)
+            work = dist.irecv(as_tensor(buffer), peer, self._mesh.control, _HEADER_TAG)
             assert work is not None
             work.wait(self._mesh.timeout)
-        return bytearray(buffer)
+        return buffer
 
     def _start(self, operation: Any, tensors: list[Tensor], place: int) -> Pending:
         peer = self._mesh.rank_of(place)

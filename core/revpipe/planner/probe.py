@@ -18,7 +18,7 @@ from revpipe.measure.memory import Meter
 from revpipe.measure.timing import now, seconds
 from revpipe.pipeline.flow import Flow, spec_of
 from revpipe.pipeline.graph import Postponed
-from revpipe.pipeline.layers import Layer, usages
+from revpipe.pipeline.layers import Layer, compiled, usages
 from revpipe.pipeline.materialize import materialize
 from revpipe.pipeline.mesh import Mesh
 from revpipe.pipeline.ops import BranchOp, Context, LayerOp, ReplayOp
@@ -60,9 +60,7 @@ def _copied(layer: Layer, device: torch.device, compile: bool) -> Layer:
     module = copy.deepcopy(layer.module)
     layer = replace(layer, module=module, branch=layer.branch and replace(layer.branch, module=module))
     materialize([layer], device, seed=0)
-    if compile:
-        module.compile(dynamic=False)
-    return layer
+    return compiled(layer) if compile else layer
 
 
 def _op(layer: Layer, mode: str, last: bool) -> Op:
@@ -156,4 +154,5 @@ def measure_link(mesh: Mesh, transport: Transport, size: int) -> Link:
     small, large = (
         median(seconds(mesh.device, partial(round_trip, n)) / 2 for _ in range(2 * _REPEATS)) for n in (1, size)
     )
-    return mesh.gather(Link(2 * small, size / max(large - small, 1e-9)))[0]  # a header precedes a message
+    latency = 3 * small  # a message is a header or up to four tensors, each with a handshake of its own
+    return mesh.gather(Link(latency, size / max(large - small, 1e-9), occupies=not mesh.nccl))[0]

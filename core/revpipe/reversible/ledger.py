@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from revpipe.errors import DriftWarning
+from revpipe.reversible import kernels
 from revpipe.reversible.stream import Stream
 
 DRIFT_LIMIT = 0.01
@@ -61,9 +62,8 @@ class Account:
         """Note the magnitudes of a sum, since the conversion to int32 hides NaN, inf and overflow."""
         if not self.stream.exact or not update.numel():
             return
-        extremes = [*torch.aminmax(update.detach())]
-        extremes += torch.aminmax(state) if state is not None else [update.new_zeros(())] * 2
-        peaks = torch.stack([extreme.double() for extreme in extremes]).abs_()
+        state = update.new_zeros((), dtype=torch.int32) if state is None else state
+        peaks = self.stream.run(kernels.magnitudes, update.detach(), state)
         known = self.entries.get("peaks")
         self.entries["peaks"] = peaks if known is None else torch.maximum(known, peaks)
 
@@ -79,8 +79,7 @@ class Account:
 
     def _mark(self, state: Tensor) -> Tensor:
         if self.stream.exact:
-            # x + x², wrapping: unlike in a plain sum, errors of +1 and −1 do not cancel.
-            return torch.addcmul(state, state, state).sum(dtype=torch.int32)
+            return self.stream.run(kernels.checksum, state)
         flat = state.reshape(-1)
         sample = flat[:: (flat.numel() // _SAMPLES) | 1][:_SAMPLES].double()
         return torch.nn.functional.pad(sample, (0, _SAMPLES - len(sample)))
@@ -94,7 +93,7 @@ class Account:
             return Fault("non-finite", self.position, f"{self.name} gave NaN or inf; {advice}")
         bits = self.stream.fraction_bits
         reach, limit = max(peaks[:2]) + max(peaks[2:]) / self.stream.scale, 2 ** (31 - bits)
-        if reach * self.stream.scale < 2**31 - 1:
+        if reach * self.stream.scale < 2**31 - 256:  # the magnitudes were rounded to fp32
             return None
         message = (
             f"{self.name} overflows the exact stream: values reach {reach:.6g} and fraction_bits={bits} "

@@ -4,12 +4,15 @@ Float subtraction does not undo float addition; integer subtraction does. The ex
 fixed point, and gradients treat its rounding as the identity.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from revpipe.choices import STREAMS, choose, count
+from revpipe.reversible import kernels
 
 _STORAGE = {
     "exact": torch.int32,
@@ -24,6 +27,7 @@ _STORAGE = {
 class Stream:
     name: str
     fraction_bits: int = 16
+    fused: bool = False
 
     @staticmethod
     def named(name: str, fraction_bits: int) -> "Stream":
@@ -41,28 +45,34 @@ class Stream:
     def scale(self) -> float:
         return float(2**self.fraction_bits)
 
+    def run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        return (kernels.fused(kernel) if self.fused else kernel)(*arguments)
+
     def encode(self, value: Tensor) -> Tensor:
         """`value` in the stream's format: a new contiguous tensor outside any graph."""
         value = value.detach()
         if not self.exact:
             return value.to(self.storage, copy=True, memory_format=torch.contiguous_format)
-        scaled = value.to(torch.promote_types(value.dtype, torch.float32)) * self.scale
-        return scaled.round_().to(torch.int32, memory_format=torch.contiguous_format)
+        return kernels.encode(value, self.scale)
 
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
         """A new contiguous float tensor, which a branch may overwrite."""
         if not self.exact:
             return state.to(dtype, copy=True, memory_format=torch.contiguous_format)
-        wide = state.to(torch.promote_types(dtype, torch.float32), memory_format=torch.contiguous_format)
-        return wide.mul_(1 / self.scale).to(dtype)
+        return self.run(kernels.decode, state, self.scale, dtype)
 
     def advanced(self, state: Tensor, update: Tensor) -> Tensor:
         """`state + update`, leaving `state` as it is."""
-        return self.encode(update).add_(state)
+        if not self.exact:
+            return self.encode(update).add_(state)
+        return self.run(kernels.add, state, update.detach(), self.scale)
 
     def rewind(self, state: Tensor, update: Tensor) -> None:
         """Take `update` off `state` in place."""
-        state.sub_(self.encode(update))
+        if self.exact:
+            self.run(kernels.subtract_, state, update.detach(), self.scale)
+        else:
+            state.sub_(self.encode(update))
 
 
 def working_dtype(value: Tensor) -> torch.dtype:

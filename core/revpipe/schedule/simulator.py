@@ -28,6 +28,7 @@ class StageCost:
 class Link:
     latency: float = 0.0
     bandwidth: float = float("inf")  # bytes a second
+    occupies: bool = False  # the ranks' own processors do the copying, at both ends
 
     def delay(self, size: int) -> float:
         return self.latency + size / self.bandwidth
@@ -44,7 +45,14 @@ class Timeline:
 def timeline(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> Timeline:
     durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
     forward = [link.delay(cost.forward_message) for cost in costs]
-    starts = start_times(schedule, durations, forward, [link.delay(cost.backward_message) for cost in costs])
+    backward = [link.delay(cost.backward_message) for cost in costs]
+    for stage in range(schedule.stages - 1) if link.occupies else ():
+        if schedule.placement[stage] != schedule.placement[stage + 1]:
+            for end in (stage, stage + 1):
+                durations["F"][end] += forward[stage]
+                durations["B"][end] += backward[stage + 1]
+                durations["I"][end] += backward[stage + 1]
+    starts = start_times(schedule, durations, forward, backward)
     work = [sum(durations[kind][stage] for stage, kind, _ in order) for order in schedule.orders]
     ends = [s[-1] + durations[o[-1].kind][o[-1].stage] for s, o in zip(starts, schedule.orders, strict=True)]
     span, step = max(end - began[0] for began, end in zip(starts, ends, strict=True)), max(ends)

@@ -10,7 +10,8 @@ from paper import style
 
 def stream_look(stream: str) -> dict[str, Any]:
     colour, marker = style.STREAMS[stream]
-    return {"color": colour, "marker": marker, "ms": 3}
+    # The exact stream lies on the zero line, often with fp64, so it is drawn larger.
+    return {"color": colour, "marker": marker, **({"ms": 5, "lw": 2.2} if stream == "exact" else {"ms": 2.5, "lw": 1})}
 
 
 def states(errors: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:

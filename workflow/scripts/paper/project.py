@@ -17,6 +17,7 @@ from revpipe.errors import ConfigError
 from revpipe.schedule.table import is_file
 
 REFERENCE = "reference"  # tidy tables that ship with the project; no rule makes them
+SOURCE_DIGEST = "results/source.sha256"  # stands for all of core/ among a run's inputs
 FOLDER_DATASETS = ("imagenet", "image-folder")
 _BUILD_MINUTES = 120
 
@@ -28,7 +29,6 @@ class Project:
     shown: list[str]  # the scales in the figures and tables
     launches: dict[str, Launch]
     contained: bool
-    sources: list[str]
 
     @staticmethod
     def load(raw: dict[str, Any], contained: bool) -> "Project":
@@ -42,8 +42,7 @@ class Project:
         own = {} if scale == REFERENCE else config["scales"][scale]["simulation"]
         config["simulation"] = configuration.checked({**config, "simulation": {**config["simulation"], **own}})["simulation"]
         launches = {} if scale == REFERENCE else sweeps.launches(config, scale)
-        sources = sorted(str(file) for file in Path("core/revpipe").rglob("*.py"))
-        project = Project(config, scale, list(dict.fromkeys(shown)), launches, contained, sources)
+        project = Project(config, scale, list(dict.fromkeys(shown)), launches, contained)
         trained = [run.name for run in project.runs(Source("", ("training",)))]
         for run in project.runs(TIDY["runs"]):
             if run.weights_of and run.weights_of not in trained:
@@ -90,7 +89,7 @@ class Project:
         return f"results/{self.scale}/training/{run.weights_of}" if run.weights_of else run.flags.get("weights")
 
     def inputs(self, launch: Launch) -> list[str]:
-        files = [self.image] if self.image else list(self.sources)
+        files = [self.image] if self.image else [SOURCE_DIGEST]
         for run in launch.runs:
             if run.settings.dataset not in FOLDER_DATASETS and (data := self.data(run)):
                 files.append(data)

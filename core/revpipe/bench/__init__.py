@@ -1,0 +1,1 @@
+"""The benchmark beside the peers. It starts profiling runs and reads their folders."""

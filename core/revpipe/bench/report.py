@@ -1,0 +1,81 @@
+"""A contest's scores as Markdown. A ratio of speed is taken round by round, and given with its range."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from revpipe.bench.setups import BASELINES
+
+_MIB = 2**20
+
+
+@dataclass
+class Score:
+    seconds: list[float] = field(default_factory=list)  # of each round
+    peak_bytes: int = 0  # of the fullest rank, by the allocator
+    rss_bytes: int | None = None
+    bytes_sent: int | None = None
+    plan: dict[str, Any] | None = None
+    oversubscribed: bool = False
+
+    def peaks(self) -> list[int]:
+        return [peak for peak in (self.peak_bytes, self.rss_bytes) if peak]
+
+
+def speed_ratio(ours: Score, theirs: Score) -> str:
+    ratios = [other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
+def _table(rows: list[dict[str, str]]) -> list[str]:
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return ["| " + " | ".join(cells) + " |" for cells in lines]
+
+
+def _rival(name: str, scores: dict[str, Score]) -> str | None:
+    """The peer that a contestant of ours is there to be compared with."""
+    peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
+    if not peers or name in peers:
+        return None
+    if "-within-" in name:
+        return name.partition("-within-")[2]
+    if name.endswith("1f1b") or ("reverse" in name and BASELINES[1] in peers):
+        return BASELINES["reverse" in name]
+    return min(peers, key=lambda peer: median(scores[peer].seconds))
+
+
+def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
+    score, rival = scores[name], _rival(name, scores)
+    plan = score.plan or {}
+    predicted = plan.get("predicted_seconds")
+    return {
+        "Contestant": name,
+        "Plan": f"{plan['schedule']}, {len(plan['bounds']) - 1} stages" if predicted else "",
+        "s a step": f"{median(score.seconds):.3g}" if score.seconds else "",
+        "Speed against": f"{speed_ratio(score, scores[rival])} × {rival}" if rival else "",
+        "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
+        "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
+        "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",
+        "Predicted time, peak": (
+            f"{predicted / median(score.seconds) - 1:+.0%}, {max(plan['predicted_bytes']) / score.peak_bytes - 1:+.0%}"
+            if predicted
+            else ""
+        ),
+    }
+
+
+def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
+    settings, ranks = record["settings"], record["ranks"]
+    lines = [
+        f"### {name}",
+        "",
+        f"{settings['depth']} blocks of width {settings['width']}, {settings['num_microbatches']} microbatches of "
+        f"{settings['microbatch_size']} × {settings['context']} tokens, {settings['precision']}"
+        f"{', compiled' * settings['compile']}; {len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
+        "",
+        *_table([_row(contestant, scores) for contestant in scores]),
+    ]
+    if any(score.oversubscribed for score in scores.values()):
+        lines += ["", "Ranks shared cores or GPUs, so these times are not throughput."]
+    return "\n".join(lines) + "\n"

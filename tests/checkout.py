@@ -1,0 +1,52 @@
+"""A scratch copy of the project, for tests that run Snakemake."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from launching import ROOT
+
+PARTS = ("Snakefile", "config.yaml", "pyproject.toml", "constraints.txt", "README.md", "LICENSE")
+FOLDERS = ("core", "workflow", "profiles", "containers", "results/reference")
+
+
+class Checkout:
+    def __init__(self, path, small=True):
+        self.path = Path(path)
+        for folder in (folder for folder in FOLDERS if (ROOT / folder).exists()):
+            shutil.copytree(ROOT / folder, self.path / folder, ignore=shutil.ignore_patterns("*.sif", "__pycache__"))
+        for part in PARTS:
+            shutil.copy(ROOT / part, self.path)
+        if small:
+            scale = yaml.safe_load((ROOT / "tests" / "small.yaml").read_text())
+            self.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+
+    def edit(self, file, change):
+        content = yaml.safe_load((self.path / file).read_text())
+        change(content)
+        (self.path / file).write_text(yaml.safe_dump(content, sort_keys=False))
+
+    def start(self, *arguments):
+        environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(["snakemake", *arguments], cwd=self.path, env=environment, **pipes)
+
+    def finish(self, process, check=True):
+        try:
+            output = process.communicate()[0]
+        finally:
+            process.kill()
+        logs = (f"== {log}\n{log.read_text()[-2500:]}" for log in self.path.rglob("*.log") if "snakemake.log" not in log.name)
+        assert (process.returncode == 0) == check, output[-4000:] + "\n".join(logs)
+        return output
+
+    def snakemake(self, *arguments, check=True):
+        return self.finish(self.start(*arguments), check)
+
+    def pending(self, *arguments):
+        """The rules that would run."""
+        return set(re.findall(r"^(?:local)?rule (\w+):", self.snakemake("--dry-run", *arguments), re.MULTILINE)) - {"all"}

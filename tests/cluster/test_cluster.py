@@ -1,0 +1,160 @@
+"""The headline command on real Slurm, in a real container. Run with `make test-cluster`."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from checkout import Checkout
+from launching import rows, run_here
+from slurm import ask, private_slurm, wait_until
+
+pytestmark = pytest.mark.cluster
+HEADLINE = ("--profile", "profiles/slurm", "all")
+SITE = "profiles/slurm/site.yaml"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with private_slurm() as folder:
+        yield folder
+
+
+def works(*command):
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def site():
+    """This machine's settings: no image registry, the host's pip configuration, and maybe no privileges."""
+    base = os.environ["REVPIPE_BASE_IMAGE"]
+    ways = ([], ["--userns"], ["--userns", "--unsquash"])
+    exec_options = next(way for way in ways if works("apptainer", "exec", *way, base, "true"))
+    pip = dict(re.findall(r"\.([\w-]+)='(.*)'", ask(sys.executable, "-m", "pip", "config", "list")))
+    options, binds = [], []
+    for key in ("cert", "find-links", "index-url"):
+        for value in pip.get(key, "").split():
+            if os.path.exists(value):
+                binds += ["--bind", f"{value}:/mnt/{key}:ro"]
+            options.append(f"--{key}={f'/mnt/{key}' if os.path.exists(value) else value}")
+    index = {"TORCH_INDEX": "default"} if "find-links" in pip else {}
+    return {
+        "cpu_ranks_per_node": 2,
+        "exec_options": exec_options,
+        "build_wrapper": ["unshare", "-r"] if exec_options else [],
+        "build_options": [*binds, "--mksquashfs-args", "-comp zstd -Xcompression-level 1"],
+        "build_arguments": {"BOOTSTRAP": "localimage", "BASE": base, "PIP_OPTIONS": " ".join(["--quiet", *options]), **index},
+    }
+
+
+def prepared(path, site):
+    checkout = Checkout(path)
+    checkout.edit(SITE, lambda settings: settings.update(site))
+    polling = {"slurm-init-seconds-before-status-checks": 2, "seconds-between-status-checks": 2}
+    checkout.edit("profiles/slurm/config.yaml", lambda profile: profile.update(polling))
+    return checkout
+
+
+def widen_training(config):
+    config["scales"]["quick"]["training"]["vision"]["settings"]["ranks"] = 4
+
+
+@pytest.fixture(scope="module")
+def reproduced(slurm, site, tmp_path_factory):
+    checkout = prepared(tmp_path_factory.mktemp("cluster") / "my prøject", site)
+    checkout.edit("config.yaml", widen_training)
+    checkout.snakemake(*HEADLINE)
+    return checkout
+
+
+def jobs(rule):
+    found = ask("scontrol", "--oneliner", "show", "jobs").splitlines()
+    return [job for job in found if f"Comment=rule_{rule}" in job]
+
+
+def test_the_headline_command_builds_the_image_runs_in_it_and_draws(reproduced):
+    (build,) = jobs("container")
+    assert "JobState=COMPLETED" in build
+    digest = hashlib.sha256((reproduced.path / "containers" / "cpu.sif").read_bytes()).hexdigest()
+    records = [json.loads(file.read_text()) for file in reproduced.path.glob("results/quick/*/*/run.json")]
+    assert {record["settings"]["exp_mode"] for record in records} == {"training", "profiling", "actv_err"}
+    for record in records:
+        assert record["image_digest"] == f"sha256:{digest}"
+        assert record["source"]["path"].startswith("/opt/venv/")
+        if record["settings"]["exp_mode"] == "training":
+            assert [rank["slurm_node"] for rank in record["ranks"]] == ["n1", "n1", "n2", "n2"]
+    assert "OverSubscribe=NO" in jobs("profiling_throughput")[0]
+    for name in ("throughput", "training", "activation_error"):
+        assert (reproduced.path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert not reproduced.pending(*HEADLINE)
+
+
+def test_losses_equal_the_local_profiles(reproduced, tmp_path):
+    local = Checkout(tmp_path)
+    local.snakemake("results/quick/training.csv")
+    for run in ("vision-store", "vision-reverse"):
+        assert rows(local.path / "results/quick/training" / run) == rows(reproduced.path / "results/quick/training" / run)
+
+
+@pytest.fixture
+def with_image(reproduced, site, tmp_path):
+    return prepared(tmp_path / "project", {**site, "image": str(reproduced.path / "containers" / "cpu.sif")})
+
+
+def test_a_cancelled_job_is_retried_resumes_and_ends_with_the_same_losses(with_image, tmp_path):
+    text = tmp_path / "it's \"a\" tëxt, $(touch pwned).txt"
+    text.write_text("The quick brown fox jumps over the lazy dog.\n" * 200)
+    settings = {"model": "revgpt-tiny", "depth": 2, "width": 16, "context": 8, "batch_size": 4, "dropout": 0.1}
+    settings |= {"num_microbatches": 2, "steps": 500, "data_dir": str(text)}
+    scale = {"training": {"long": {"settings": {**settings, "ranks": 2}}}}
+    with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    run = with_image.path / "results/quick/training/long"
+
+    snakemake = with_image.start("--profile", "profiles/slurm", "results/quick/training/long/summary.json")
+    metrics = run / "metrics.jsonl"
+    wait_until(lambda: snakemake.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 100), "training")
+    ask("scancel", "--user=root")
+    with_image.finish(snakemake)
+
+    assert [re.search(r"JobState=(\w+)", job)[1] for job in jobs("training_long")] == ["CANCELLED", "COMPLETED"]
+    logs = (with_image.path / "results/quick/logs/training_long.log").read_text()
+    assert 100 < int(re.search(r"resuming after step (\d+)", logs)[1]) < 500
+    run_here(out=tmp_path / "whole", **settings)
+    assert rows(run) == rows(tmp_path / "whole")
+    assert not list(tmp_path.rglob("pwned"))
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (4, 2)])
+def test_a_gpu_rule_gets_its_gpus_and_one_launcher_a_node(with_image, tmp_path, monkeypatch, ranks, nodes):
+    # There is no GPU to run on, so a program under Apptainer's other name notes each start and fails.
+    (tmp_path / "bin").mkdir()
+    recorder = tmp_path / "bin" / "singularity"
+    recorder.write_text(f'#!/bin/sh\necho "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $*" >> {tmp_path}/starts\nsleep 2\nexit 1\n')
+    recorder.chmod(0o755)
+    others = [folder for folder in os.environ["PATH"].split(os.pathsep) if not shutil.which("apptainer", path=folder)]
+    monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "bin"), *others]))
+    gpus = {"accelerator": "cuda", "gpus_per_node": 2, "cpus_per_gpu": 2, "partition": "gpu-nodes"}
+    with_image.edit(SITE, lambda settings: settings.update(gpus))
+    scale = {"actv_err": {f"gpus{ranks}": {"settings": {"ranks": ranks}}}}
+    with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    with_image.snakemake("--profile", "profiles/slurm", "results/quick/errors.csv", check=False)
+
+    (job,) = jobs(f"actv_err_gpus{ranks}")
+    for wanted in ("TresPerNode=gres.gpu:2", f"NumNodes={nodes}", "Partition=gpu-nodes"):
+        assert re.search(wanted, job), job
+    starts = sorted(line.split() for line in (tmp_path / "starts").read_text().splitlines())
+    assert len({words[0] for words in starts}) == len(starts) == nodes
+    for words in starts:
+        assert words[1] == "0,1"
+        assert {"--nv", "--nproc_per_node=2", f"--nnodes={nodes}", "--device=cuda"} <= set(words)
+
+
+def test_the_local_profile_can_use_the_container(with_image):
+    with_image.snakemake("results/quick/errors.csv", "--sdm", "apptainer")
+    record = json.loads((with_image.path / "results/quick/actv_err/initial-exact/run.json").read_text())
+    assert record["image_digest"]
+    assert record["ranks"][0]["slurm_node"] is None

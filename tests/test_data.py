@@ -1,0 +1,142 @@
+"""Data sets, as they are found in the wild."""
+
+import functools
+import gzip
+import http.server
+import struct
+import threading
+
+import numpy as np
+import pytest
+import torch
+from launching import TINY, flags, rows, run_here, torchrun
+from PIL import Image
+
+from revpipe import ConfigError
+from revpipe.data import fashion
+from revpipe.data.batches import Batches
+from revpipe.data.dataset import sha256
+from revpipe.data.digits import digits
+from revpipe.data.folder import ImageFolder
+from revpipe.data.text import text
+
+
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    images, labels = digits().samples["test"]
+    assert np.array_equal(images[:, 0], load_digits().images[::5])
+    assert np.array_equal(labels, load_digits().target[::5])
+
+
+def test_replicas_see_each_sample_once_an_epoch_and_a_batch_depends_only_on_its_number(tmp_path):
+    (tmp_path / "t.txt").write_bytes(bytes(range(32, 127)))
+    data = text(tmp_path / "t.txt", 1)  # each sample is its own byte: 85 to train on
+    shares = [list(Batches(data, 17, 2, replica=r, replicas=3).training(range(10))) for r in range(3)]
+    epochs = [torch.cat([x for own in shares for xs, _ in own[e : e + 5] for x in xs]).flatten() for e in (0, 5)]
+    assert sorted(epochs[0].tolist()) == sorted(epochs[1].tolist()) == list(range(32, 117))
+    assert not torch.equal(*epochs)
+    later = next(Batches(data, 17, 2, replica=1, replicas=3).training(range(7, 8)))
+    torch.testing.assert_close(later, shares[1][7])
+
+
+def test_text_is_the_same_however_it_was_saved(tmp_path):
+    content, digests = "Grüße aus Köln\nzweite Zeile\n" * 9, set()
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+        (tmp_path / "t.txt").write_text(content, encoding, newline=newline)
+        digests.add(text(tmp_path / "t.txt", 8).digest)
+    assert digests == {sha256(content.encode())}
+    with pytest.raises(ConfigError, match="a context of 999 needs"):
+        text(tmp_path / "t.txt", 999)
+    (tmp_path / "t.txt").write_text(content, "latin-1")
+    with pytest.raises(ConfigError, match=r"t\.txt is not UTF-8"):
+        text(tmp_path / "t.txt", 8)
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    """A local server with a tiny Fashion-MNIST of our own making."""
+    served, digests = tmp_path / "served", {}
+    served.mkdir()
+    for name in fashion.DIGESTS:
+        array = np.arange(3, dtype=np.uint8) if "labels" in name else np.full((3, 28, 28), 73, np.uint8)
+        raw = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+        (served / f"{name}.gz").write_bytes(gzip.compress(raw))
+        digests[name] = sha256(raw)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", digests
+        server.shutdown()
+
+
+def test_fashion_mnist_is_downloaded_checked_and_read(mirror, tmp_path):
+    url, digests = mirror
+    with pytest.raises(ConfigError, match="expected SHA-256"):
+        fashion.download(tmp_path / "cache", url)
+    assert not list((tmp_path / "cache").iterdir())
+    with pytest.raises(ConfigError, match="cannot download"):
+        fashion.download(tmp_path / "cache", f"{url}/gone", digests)
+    fashion.download(tmp_path / "cache", url, digests)
+    data = fashion.fashion_mnist(tmp_path / "cache")
+    assert (data.shape, data.targets("test", np.arange(3)).tolist()) == ((1, 28, 28), [0, 1, 2])
+    file = tmp_path / "cache" / "train-images-idx3-ubyte.gz"
+    file.write_bytes(file.read_bytes()[:30])
+    with pytest.raises(ConfigError, match=f"{file.name} is damaged"):
+        fashion.fashion_mnist(tmp_path / "cache")
+
+
+@pytest.mark.skipif(not fashion.DEBIAN.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_debians_fashion_mnist_has_the_digests_that_a_download_must_have():
+    for name, digest in fashion.DIGESTS.items():
+        assert sha256(gzip.decompress((fashion.DEBIAN / f"{name}.gz").read_bytes())) == digest
+    assert fashion.fashion_mnist(None).size("train") == 60_000
+
+
+@pytest.fixture
+def images(tmp_path):
+    root = tmp_path / "it's a földer"
+    kinds = [("a.JPEG", "RGB", "JPEG"), ("grey.jpg", "L", "JPEG"), ("cmyk.JPEG", "CMYK", "JPEG"), ("png.JPEG", "RGBA", "PNG")]
+    for split in ("train", "val"):
+        for name, grey in (("dark", 40), ("light", 200)):
+            (root / split / name).mkdir(parents=True)
+            (root / split / name / "._junk.JPEG").write_text("from macOS")
+            for index, (file, mode, form) in enumerate(kinds):
+                Image.new("RGB", (30 + 150 * index, 90), (grey,) * 3).convert(mode).save(root / split / name / file, form)
+    return root
+
+
+def test_every_kind_of_imagenet_file_decodes_to_the_same_colour(images):
+    data = ImageFolder(images, 224)
+    pixels = data.inputs("test", np.arange(8), None)
+    assert pixels.shape == (8, 3, 224, 224)
+    assert data.targets("test", np.arange(8)).tolist() == [0] * 4 + [1] * 4
+    red = pixels[:, 0].mean((1, 2)) * 58.395 + 123.675
+    assert red.tolist() == pytest.approx([40] * 4 + [200] * 4, abs=2)
+
+
+def test_the_imagenet_recipe_gives_the_same_bits_with_workers_and_on_two_ranks(images, tmp_path):
+
+
+    recipe = {"mixup": 0.8, "cutmix": 1, "label_smoothing": 0.1, "drop_path": 0.1, "dataset": "imagenet", "steps": 4}
+    options = {**TINY, **recipe, "patch": 16, "data_dir": images}
+    run_here(out=tmp_path / "plain", workers=0, **options)
+    torchrun(2, "-m", "revpipe", *flags({**options, "out": tmp_path / "workers", "workers": 2}))
+    assert rows(tmp_path / "workers") == rows(tmp_path / "plain")
+
+
+def test_a_damaged_image_is_named_and_only_by_ranks_that_need_images(images):
+    file = images / "train" / "dark" / "a.JPEG"
+    file.write_bytes(file.read_bytes()[:-200])
+    data = ImageFolder(images, 32)
+    assert next(Batches(data, 8, 2, with_inputs=False).training(range(1)))[0] is None
+    for workers in (0, 1):
+        with pytest.raises(ConfigError, match=r"^cannot decode the image .*dark/a\.JPEG"):
+            next(Batches(data, 8, 2, workers=workers).training(range(1)))
+
+
+@pytest.mark.parametrize("blend", [{"mixup": 1.0}, {"cutmix": 1.0}])
+def test_soft_labels_tell_each_images_share(images, blend):
+    for inputs, targets in Batches(ImageFolder(images, 32), 8, 1, **blend).training(range(5)):
+        light = (inputs[0][:, 0].mean((1, 2)) * 58.395 + 123.675 - 40) / 160
+        torch.testing.assert_close(light, targets[0][:, 1], atol=0.02, rtol=0)

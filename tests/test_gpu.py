@@ -1,0 +1,81 @@
+"""`pytest -m gpu`: these need torch and pytest only. Several ranks share one GPU over gloo."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import Ranks
+from reference import MODES, SCHEDULES, assert_matches, assert_same_bits, batch, classifier, gradients, pipeline, reference
+
+from revpipe import LossScaler, load_checkpoint, save_checkpoint
+from revpipe.measure.memory import peak_bytes
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+def device():
+    return torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+
+
+def against_autograd(schedule, replicas=1):
+    x, y = batch(12)
+    for mode in MODES:
+        pipe = pipeline(classifier(), 3, schedule, activations=mode, device=device(), data_parallel=replicas)
+        pipe.step(x.chunk(replicas)[pipe.replica], y.chunk(replicas)[pipe.replica])
+        assert_matches(pipe, reference(classifier(), x, y)[1], tolerance=2e-3)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("world", [1, 3])
+def test_gradients_over_gloo(ranks, world, schedule):
+    ranks(world).run(against_autograd, schedule)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_gradients_over_nccl():
+    pool = Ranks(2, "nccl")
+    try:
+        for schedule in SCHEDULES:
+            pool.run(against_autograd, schedule)
+        pool.run(against_autograd, ("1f1b", 1), replicas=2)
+    finally:
+        pool.close()
+
+
+def same_bits(compiled):
+    found = []
+    for mode in ("store", "reverse"):
+        pipe = pipeline(classifier(48, dropout=0.2), activations=mode, device=device(), compile=compiled, timeout=200)
+        with torch.autocast("cuda", torch.bfloat16):
+            pipe.step(*batch(8))
+        found.append(gradients(pipe))
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_reverse_gives_stores_bits_under_bf16_with_dropout(ranks, compiled):
+    ranks(2).run(same_bits, compiled)
+
+
+def scaled_and_saved(path):
+    pipes = [pipeline(classifier(seed=seed), device=device()) for seed in (0, 1)]
+    optimizer, scaler = torch.optim.AdamW(pipes[0].parameters()), LossScaler(pipes[0], 128.0)
+    with torch.autocast("cuda", torch.float16):
+        pipes[0].step(*batch(8))
+    assert scaler.step(optimizer, max_norm=1.0)
+    save_checkpoint(path, pipes[0], optimizer)
+    load_checkpoint(path, pipes[1], torch.optim.AdamW(pipes[1].parameters()))
+    assert_same_bits(pipes[0].state_dict(), pipes[1].state_dict())
+
+
+def test_fp16_and_checkpoints(ranks, tmp_path):
+    ranks(2).run(scaled_and_saved, tmp_path / "saved")
+
+
+def peak(blocks):
+    pipe, (x, y) = pipeline(classifier(blocks), device=device()), batch(2**18)
+    pipe.step(x, y)
+    return peak_bytes(device(), lambda: pipe.step(x, y))
+
+
+def test_memory_is_flat_in_depth(ranks):
+    assert ranks(3).run(peak, 60) == pytest.approx(ranks(3).run(peak, 6), rel=0.1)

@@ -1,0 +1,80 @@
+"""Memory is flat, by two meters."""
+
+import os
+
+import pytest
+import torch
+from ranks import Ranks
+from reference import SCHEDULES, pipeline
+from torch import nn
+
+from revpipe import ChunkedCrossEntropy, ReversibleBlock, ReversibleSequence
+from revpipe.measure.memory import peak_bytes
+from revpipe.measure.resident import peak_rss_bytes
+
+CPU, ROWS, WIDTH = torch.device("cpu"), 8192, 8  # a stream of 256 KiB, with little arithmetic
+
+
+def model(blocks, chunks=1):
+    def branch():
+        return nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH))
+
+    torch.manual_seed(0)
+    body = ReversibleSequence(ReversibleBlock(branch(), branch(), chunks=chunks) for _ in range(blocks))
+    return nn.Sequential(nn.Linear(2, WIDTH), body, nn.Linear(2 * WIDTH, 2))
+
+
+def peaks(blocks, microbatches, schedule=("1f1b", 1), mode="reverse", chunks=1, rows=ROWS, rss=False):
+    pipe = pipeline(model(blocks, chunks), microbatches, schedule, activations=mode)
+    x, y = torch.randn(microbatches * rows, 2), torch.zeros(microbatches * rows, dtype=torch.long)
+    for parameter in pipe.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    ours = peak_bytes(CPU, lambda: pipe.step(x, y))
+    return (ours, peak_rss_bytes(lambda: pipe.step(x, y))) if rss else ours
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak RSS")
+def test_under_1f1b_every_ranks_peak_is_flat_in_microbatches_and_depth(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")
+    pool = Ranks(3)
+    try:
+        base, *others = (pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 48), (60, 6)))
+    finally:
+        pool.close()
+    for other in others:
+        for rank in range(3):
+            assert other[rank] == pytest.approx(base[rank], rel=0.1)
+    for ours, resident in base:
+        assert resident == pytest.approx(ours, rel=0.15)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule[0])
+def test_the_middle_ranks_peak_does_not_grow_with_microbatches(ranks, schedule):
+    # Schedules with a longer warm-up need more than 4 microbatches to fill the pipeline once.
+    few = 4 if schedule[0] in ("gpipe", "1f1b", "looped-bfs", "zb-h1") else 9
+    small, large = (ranks(3).run(peaks, 3, count, schedule, rows=512)[1] for count in (few, 64))
+    assert large <= 1.1 * small
+
+
+def test_the_other_modes_do_grow_with_depth_and_chunks_shrink_a_rebuild():
+    for mode in ("store", "checkpoint"):
+        assert peaks(24, 1, mode=mode) > 2 * peaks(3, 1, mode=mode)
+    assert peaks(3, 1, chunks=4) < 0.6 * peaks(3, 1)
+
+
+def test_a_sequence_alone_is_flat_in_depth():
+    def peak(blocks):
+        network, x = model(blocks), torch.randn(ROWS, 2)
+        return peak_bytes(CPU, lambda: network(x).sum().backward())
+
+    assert peak(24) == pytest.approx(peak(3), rel=0.1)
+
+
+def test_a_chunked_loss_never_holds_all_the_logits():
+    head, x = nn.Sequential(nn.Linear(WIDTH, 2048)), torch.randn(1, 2048, WIDTH)
+    pipe = pipeline(head, 1, loss_fn=ChunkedCrossEntropy(tokens=64))
+    assert peak_bytes(CPU, lambda: pipe.step(x, torch.zeros(1, 2048, dtype=torch.long))) < 4 * 2048 * 2048 / 4
+
+
+def test_the_meter_sees_a_known_allocation():
+    assert peak_bytes(CPU, lambda: [torch.empty(1000).sum().item() for _ in range(5)]) == pytest.approx(4000, abs=8)

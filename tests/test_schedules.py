@@ -1,0 +1,135 @@
+"""Schedules as data: no processes, and no torch."""
+
+import json
+import random
+import subprocess
+import sys
+from itertools import combinations, pairwise
+
+import pytest
+
+from revpipe import ConfigError
+from revpipe.cli.main import main
+from revpipe.pipeline.partition import balanced
+from revpipe.schedule.actions import Pass, Schedule, Transfer
+from revpipe.schedule.checker import buffer_bound, check_passes, check_programs
+from revpipe.schedule.generators import LOOPED, SCHEDULES, forward_only, generate
+from revpipe.schedule.lowering import lower, lower_naively
+from revpipe.schedule.table import from_csv, resolve, to_csv
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_every_size_completes_without_buffering_within_its_bound(name):
+    for ranks in (1, 2, 3, 4, 5, 8):
+        for microbatches in (1, 2, 3, 5, 8, 17):
+            for chunks in (1, 2, 3) if name in LOOPED else (1,):
+                schedule = generate(name, ranks, microbatches, chunks)
+                check_passes(schedule)
+                assert max(check_programs(schedule, lower(schedule))) <= buffer_bound(schedule)
+                evaluation = forward_only(schedule.placement, microbatches)
+                assert max(check_programs(evaluation, lower(evaluation))) <= ranks + 2
+
+
+def test_random_valid_orders_lower_safely():
+    for seed in range(200):
+        rng = random.Random(seed)
+        ranks, microbatches = rng.randint(2, 4), rng.randint(1, 5)
+        places = [*range(ranks), *(rng.randrange(ranks) for _ in range(rng.randint(0, 4)))]
+        rng.shuffle(places)
+        path = [(s, "F") for s in range(len(places))] + [(s, "B") for s in reversed(range(len(places)))]
+        left, orders = {m: path[:] for m in range(microbatches)}, [[] for _ in range(ranks)]
+        while waiting := [m for m in left if left[m]]:
+            stage, kind = left[m := rng.choice(waiting)].pop(0)
+            orders[places[stage]].append(Pass(stage, kind, m))
+        schedule = Schedule("random", tuple(map(tuple, orders)), tuple(places), microbatches)
+        assert len(check_programs(schedule, lower(schedule))) == ranks
+
+
+def test_the_checker_catches_the_naive_order_a_wrong_message_and_too_many_buffers():
+    schedule = generate("1f1b", 2, 4)
+    with pytest.raises(ConfigError, match="deadlock"):
+        check_programs(schedule, lower_naively(schedule))
+    first, second = lower(schedule)
+    swapped = [a._replace(message=a.message._replace(microbatch=9)) if isinstance(a, Transfer) else a for a in second]
+    with pytest.raises(ConfigError, match="pairs microbatch"):
+        check_programs(schedule, [first, swapped])
+    with pytest.raises(ConfigError, match="more than 1 messages"):
+        check_programs(schedule, [first, second], bound=1)
+
+
+def test_schedules_and_help_need_no_torch():
+    code = "import sys, revpipe.schedule.simulator, revpipe.cli.run, revpipe.cli.simulate; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_csv_round_trips_as_a_spreadsheet_saves_it(name, tmp_path):
+    schedule = generate(name, 3, 4, 1 + (name in LOOPED))
+    text = to_csv(schedule).lower().replace(",", '";;" ').replace("\n", ";\r\n")
+    (tmp_path / "s.csv").write_text(text + "\r\n", encoding="utf-8-sig")
+    read = resolve(tmp_path / "s.csv", 3, 4)
+    assert (read.orders, read.placement) == (schedule.orders, schedule.placement)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0F0,0B0,0F1,0B1\n1F1,1B1,1F0,1B0", "deadlock: rank 0 at 0B0, rank 1 at 1F1"),
+        ("0F0,0B0\n1F0", "misses the pass 1B0"),
+        ("0F0,0I0", "misses the pass 0W0"),
+        ("0B0,0F0", "0B0 of rank 0 needs 0F0"),
+        ("0F0,0B0,0I0", "0I0 of rank 0 repeats"),
+        ("0F0,0B0\n0F1", "0F1 of rank 1: that stage is on rank 0"),
+        ("0F0,0X0", "'0X0' in line 1, column 2"),
+        ("0F0,9F0", "misses the pass 1F0"),
+        ("0F999999999", "above the limit"),
+        ("", "no passes"),
+    ],
+)
+def test_a_bad_csv_is_refused_with_the_cell_named(text, message):
+    with pytest.raises(ConfigError, match=message):
+        from_csv(text, "s.csv")
+
+
+def simulate(capsys, **flags):
+    main(["simulate", "--json", *(f"--{key.replace('_', '-')}={value}" for key, value in flags.items())])
+    return json.loads(capsys.readouterr().out)
+
+
+# Profiled times (Table 9) and bubble rates (Table 5) of Qi et al., arXiv 2401.10241, on 8 ranks.
+@pytest.mark.parametrize(
+    ("microbatches", "times", "rates"),
+    [
+        (24, (18.522, 18.086, 9.337, 0.601), (0.2431, 0.1585, 0.1083)),
+        (32, (18.513, 18.086, 9.331, 0.626), (0.1985, 0.1242, 0.0837)),
+        (64, (18.546, 18.097, 9.321, 0.762), (0.1240, 0.0674, 0.0444)),
+        (24, (29.718, 29.444, 19.927, 0.527), (0.2347, 0.1323, 0.0698)),
+        (32, (29.802, 29.428, 19.530, 0.577), (0.1898, 0.1045, 0.0559)),
+        (64, (29.935, 29.621, 19.388, 0.535), (0.1091, 0.0554, 0.0294)),
+    ],
+)
+def test_the_simulator_gives_the_published_bubble_rates(capsys, microbatches, times, rates):
+    costs = dict(zip(("forward", "backward_input", "backward_weight", "latency"), times, strict=True))
+    for name, rate in zip(("1f1b", "zb-h1", "zb-h2"), rates, strict=True):
+        assert round(simulate(capsys, schedule=name, ranks=8, num_microbatches=microbatches, **costs)["bubble_rate"], 4) == rate
+
+
+def test_the_simulator_gives_the_textbook_times_and_memory(capsys):
+    sizes = {"ranks": 4, "num_microbatches": 8}
+    assert simulate(capsys, schedule="gpipe", **sizes)["step_time"] == 3 * (8 + 3)
+    assert simulate(capsys, schedule="interleaved", **sizes)["step_time"] == 3 * (8 + 3 / 2)
+    assert simulate(capsys, activations="reverse", **sizes)["step_time"] == 4 * (8 + 3)
+    assert simulate(capsys, schedule="zb-v", **sizes)["bubble_rate"] == 0
+    assert simulate(capsys, block_bytes=10, blocks=5, **sizes)["peak_activation_bytes"] == [200, 150, 100, 50]
+
+
+def test_balanced_cuts_are_as_good_as_exhaustive_search():
+
+
+    for seed in range(200):
+        rng = random.Random(seed)
+        costs = [rng.choice([0, 1, 2, 9, rng.random()]) for _ in range(rng.randint(1, 9))]
+        stages = rng.randint(1, len(costs))
+        cuts = [(0, *inner, len(costs)) for inner in combinations(range(1, len(costs)), stages - 1)]
+        worst = {cut: max(sum(costs[a:b]) for a, b in pairwise(cut)) for cut in cuts}
+        assert worst[balanced(costs, stages)] == pytest.approx(min(worst.values()))
