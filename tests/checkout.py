@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import yaml
+
 from launching import ROOT
 
 PARTS = ("Snakefile", "config.yaml", "pyproject.toml", "constraints.txt", "README.md", "LICENSE")
@@ -18,7 +19,9 @@ class Checkout:
     def __init__(self, path, small=True):
         self.path = Path(path)
         for folder in (folder for folder in FOLDERS if (ROOT / folder).exists()):
-            shutil.copytree(ROOT / folder, self.path / folder, ignore=shutil.ignore_patterns("*.sif", "__pycache__"))
+            shutil.copytree(
+                ROOT / folder, self.path / folder, ignore=shutil.ignore_patterns("*.sif", "__pycache__")
+            )
         for part in PARTS:
             shutil.copy(ROOT / part, self.path)
         if small:
@@ -40,7 +43,11 @@ class Checkout:
             output = process.communicate()[0]
         finally:
             process.kill()
-        logs = (f"== {log}\n{log.read_text()[-2500:]}" for log in self.path.rglob("*.log") if "snakemake.log" not in log.name)
+        logs = (
+            f"== {log}\n{log.read_text()[-2500:]}"
+            for log in self.path.rglob("*.log")
+            if "snakemake.log" not in log.name
+        )
         assert (process.returncode == 0) == check, output[-4000:] + "\n".join(logs)
         return output
 
@@ -49,4 +56,6 @@ class Checkout:
 
     def pending(self, *arguments):
         """The rules that would run."""
-        return set(re.findall(r"^(?:local)?rule (\w+):", self.snakemake("--dry-run", *arguments), re.MULTILINE)) - {"all"}
+        return set(
+            re.findall(r"^(?:local)?rule (\w+):", self.snakemake("--dry-run", *arguments), re.MULTILINE)
+        ) - {"all"}

@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from ranks import Ranks
 
 torch.set_num_threads(1)

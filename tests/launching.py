@@ -7,7 +7,15 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TINY = {"depth": 2, "width": 16, "heads": 2, "patch": 4, "batch_size": 8, "num_microbatches": 2, "eval_samples": 16}
+TINY = {
+    "depth": 2,
+    "width": 16,
+    "heads": 2,
+    "patch": 4,
+    "batch_size": 8,
+    "num_microbatches": 2,
+    "eval_samples": 16,
+}
 
 
 def flags(settings):
@@ -15,7 +23,13 @@ def flags(settings):
 
 
 def command(ranks, *arguments):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc_per_node={ranks}",
+    ]
     return [sys.executable, *launcher, *map(str, arguments)]
 
 
@@ -25,20 +39,21 @@ def environment():
 
 
 def torchrun(ranks, *arguments, cwd=None, check=True):
-    done = subprocess.run(command(ranks, *arguments), capture_output=True, text=True, env=environment(), cwd=cwd, timeout=400)
+    done = subprocess.run(
+        command(ranks, *arguments), capture_output=True, text=True, env=environment(), cwd=cwd, timeout=400
+    )
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done
 
 
 def run_here(**settings):
     """On the calling process, which may be one rank of a pool."""
+    import torch
     import torch.distributed as dist
 
     from revpipe.experiments.launch import run_all
     from revpipe.experiments.settings import Settings
     from revpipe.pipeline.mesh import Mesh
-
-    import torch
 
     world = dist.get_world_size() if dist.is_initialized() else 1
     run_all([Settings.parsed(settings).resolved(world)], Mesh(1, torch.device("cpu"), 60))

@@ -28,13 +28,17 @@ def branch(dropout=0.0, width=WIDTH):
 
 
 def sequence(blocks, dropout=0.0, width=WIDTH, chunks=1, **options):
-    made = [ReversibleBlock(branch(dropout, width), branch(dropout, width), chunks=chunks) for _ in range(blocks)]
+    made = [
+        ReversibleBlock(branch(dropout, width), branch(dropout, width), chunks=chunks) for _ in range(blocks)
+    ]
     return ReversibleSequence(made, **options)
 
 
 def classifier(blocks=4, dropout=0.0, seed=0, **options):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(6, WIDTH), sequence(blocks, dropout, **options), nn.Linear(2 * WIDTH, CLASSES))
+    return nn.Sequential(
+        nn.Linear(6, WIDTH), sequence(blocks, dropout, **options), nn.Linear(2 * WIDTH, CLASSES)
+    )
 
 
 def batch(size, seed=1):
@@ -73,7 +77,12 @@ def pipeline(model, microbatches=4, schedule=("1f1b", 1), loss_fn=F.cross_entrop
     name, chunks = schedule
     options.setdefault("timeout", 60)
     return Pipeline(
-        model, loss_fn=loss_fn, num_microbatches=microbatches, schedule=name, chunks_per_rank=chunks, **options
+        model,
+        loss_fn=loss_fn,
+        num_microbatches=microbatches,
+        schedule=name,
+        chunks_per_rank=chunks,
+        **options,
     )
 
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
+
 from reference import (
     CLASSES,
     MODES,
@@ -23,8 +25,6 @@ from reference import (
     reference,
     sequence,
 )
-from torch import nn
-
 from revpipe import ChunkedCrossEntropy, LossScaler, ReversibleBlock, ReversibleSequence, models
 
 VOCABULARY = 11
@@ -33,7 +33,10 @@ VOCABULARY = 11
 def language_model(blocks=4, tied=False):
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Embedding(VOCABULARY, WIDTH), sequence(blocks), nn.Linear(2 * WIDTH, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        nn.Embedding(VOCABULARY, WIDTH),
+        sequence(blocks),
+        nn.Linear(2 * WIDTH, WIDTH),
+        nn.Linear(WIDTH, VOCABULARY),
     )
     if tied:
         model[3].weight = model[0].weight
@@ -91,7 +94,9 @@ def masked_loss(schedule):
     x = tokens(3, 7)
     y = x.clone()
     y[0, 1:] = y[2] = -100
-    check_step(language_model(), x, y, 3, schedule, loss_fn=masked_mean, loss_weight=lambda t: (t != -100).sum())
+    check_step(
+        language_model(), x, y, 3, schedule, loss_fn=masked_mean, loss_weight=lambda t: (t != -100).sum()
+    )
 
 
 def chunked_loss(schedule):
@@ -99,7 +104,9 @@ def chunked_loss(schedule):
     y[0, 1:] = -100
     loss, expected = reference(language_model(tied=True), x, y, token_loss)
     for mode in MODES:
-        pipe = pipeline(language_model(tied=True), 2, schedule, chunked, loss_weight=chunked.weight, activations=mode)
+        pipe = pipeline(
+            language_model(tied=True), 2, schedule, chunked, loss_weight=chunked.weight, activations=mode
+        )
         torch.testing.assert_close(pipe.step(x, y), loss, rtol=1e-4, atol=1e-4)
         assert_matches(pipe, expected)
 
@@ -130,7 +137,10 @@ def fp16(schedule):
     optimizer, scaler = torch.optim.SGD(pipe.parameters(), 1.0), LossScaler(pipe, 256.0)
     before = {name: parameter.detach().clone() for name, parameter in pipe.named_parameters()}
     x, y = batch(4)
-    for inputs, poisoned, scale in ((x, True, 128.0), (x * 1e6, False, 64.0)):  # in a gradient, then in a forward
+    for inputs, poisoned, scale in (
+        (x, True, 128.0),
+        (x * 1e6, False, 64.0),
+    ):  # in a gradient, then in a forward
         with torch.autocast("cpu", torch.float16):
             pipe.step(inputs, y)
         if poisoned and dist.get_rank() == 1:
@@ -152,7 +162,9 @@ def replicas(schedule):
     options = {"data_parallel": 2, "loss_weight": lambda t: (t != -100).sum()}
     model = language_model(tied=True)
     with torch.no_grad():
-        model[2].weight += dist.get_rank() // (dist.get_world_size() // 2)  # replicas must start from the first
+        model[2].weight += dist.get_rank() // (
+            dist.get_world_size() // 2
+        )  # replicas must start from the first
     pipe = pipeline(model, 2, schedule, token_loss, **options)
     for cut in (3, 7):  # unequal shares, then an empty one, accumulated
         own = slice(cut) if pipe.replica == 0 else slice(cut, None)
@@ -173,7 +185,12 @@ class Pack(nn.Linear):
 class Carry(nn.Linear):
     def forward(self, packed):
         hidden, index, mask, table, nothing, options = packed
-        assert (index.dtype, mask.dtype, table.requires_grad, nothing) == (torch.int64, torch.bool, False, None)
+        assert (index.dtype, mask.dtype, table.requires_grad, nothing) == (
+            torch.int64,
+            torch.bool,
+            False,
+            None,
+        )
         assert table.abs().min() > 0, "a made-up input"
         mixed = super().forward(hidden) * mask + table * hidden.gather(1, index[:, None])
         return hidden + options["scale"] * mixed, index, mask, table, nothing, options
@@ -187,7 +204,9 @@ class Unpack(nn.Linear):
 def boundaries(schedule):
     for mode in MODES:
         torch.manual_seed(0)
-        model = nn.Sequential(Pack(6, WIDTH), *(Carry(WIDTH, WIDTH) for _ in range(5)), Unpack(WIDTH, CLASSES))
+        model = nn.Sequential(
+            Pack(6, WIDTH), *(Carry(WIDTH, WIDTH) for _ in range(5)), Unpack(WIDTH, CLASSES)
+        )
         check_step(model, *batch(6), 3, schedule, activations=mode)
 
 
@@ -226,7 +245,10 @@ class Attending(nn.Linear):
 def context(schedule):
     for mode in MODES:
         torch.manual_seed(0)
-        blocks = [ReversibleBlock(nn.Sequential(nn.Tanh(), Attending(WIDTH, WIDTH)), branch(), chunks=n) for n in (1, 2, 1)]
+        blocks = [
+            ReversibleBlock(nn.Sequential(nn.Tanh(), Attending(WIDTH, WIDTH)), branch(), chunks=n)
+            for n in (1, 2, 1)
+        ]
         model = nn.Sequential(nn.Linear(6, WIDTH), ReversibleSequence(blocks), nn.Linear(2 * WIDTH, CLASSES))
         (x, y), mask = batch(8), torch.rand(8, WIDTH) > 0.3
         source, encoder = torch.randn(8, 3), nn.Linear(3, WIDTH)

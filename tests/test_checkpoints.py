@@ -7,9 +7,18 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from reference import SCHEDULES, assert_matches, assert_same_bits, batch, classifier, pipeline, plain_forward, reference
 from torch import nn
 
+from reference import (
+    SCHEDULES,
+    assert_matches,
+    assert_same_bits,
+    batch,
+    classifier,
+    pipeline,
+    plain_forward,
+    reference,
+)
 from revpipe import ChunkedCrossEntropy, ConfigError, load_checkpoint, models, save_checkpoint
 from revpipe.cli.main import main
 from revpipe.pipeline.checkpoint import read_model

@@ -9,9 +9,9 @@ import threading
 import numpy as np
 import pytest
 import torch
-from launching import TINY, flags, rows, run_here, torchrun
 from PIL import Image
 
+from launching import TINY, flags, rows, run_here, torchrun
 from revpipe import ConfigError
 from revpipe.data import fashion
 from revpipe.data.batches import Batches
@@ -33,7 +33,9 @@ def test_replicas_see_each_sample_once_an_epoch_and_a_batch_depends_only_on_its_
     (tmp_path / "t.txt").write_bytes(bytes(range(32, 127)))
     data = text(tmp_path / "t.txt", 1)  # each sample is its own byte: 85 to train on
     shares = [list(Batches(data, 17, 2, replica=r, replicas=3).training(range(10))) for r in range(3)]
-    epochs = [torch.cat([x for own in shares for xs, _ in own[e : e + 5] for x in xs]).flatten() for e in (0, 5)]
+    epochs = [
+        torch.cat([x for own in shares for xs, _ in own[e : e + 5] for x in xs]).flatten() for e in (0, 5)
+    ]
     assert sorted(epochs[0].tolist()) == sorted(epochs[1].tolist()) == list(range(32, 117))
     assert not torch.equal(*epochs)
     later = next(Batches(data, 17, 2, replica=1, replicas=3).training(range(7, 8)))
@@ -96,13 +98,20 @@ def test_debians_fashion_mnist_has_the_digests_that_a_download_must_have():
 @pytest.fixture
 def images(tmp_path):
     root = tmp_path / "it's a földer"
-    kinds = [("a.JPEG", "RGB", "JPEG"), ("grey.jpg", "L", "JPEG"), ("cmyk.JPEG", "CMYK", "JPEG"), ("png.JPEG", "RGBA", "PNG")]
+    kinds = [
+        ("a.JPEG", "RGB", "JPEG"),
+        ("grey.jpg", "L", "JPEG"),
+        ("cmyk.JPEG", "CMYK", "JPEG"),
+        ("png.JPEG", "RGBA", "PNG"),
+    ]
     for split in ("train", "val"):
         for name, grey in (("dark", 40), ("light", 200)):
             (root / split / name).mkdir(parents=True)
             (root / split / name / "._junk.JPEG").write_text("from macOS")
             for index, (file, mode, form) in enumerate(kinds):
-                Image.new("RGB", (30 + 150 * index, 90), (grey,) * 3).convert(mode).save(root / split / name / file, form)
+                Image.new("RGB", (30 + 150 * index, 90), (grey,) * 3).convert(mode).save(
+                    root / split / name / file, form
+                )
     return root
 
 
@@ -117,8 +126,14 @@ def test_every_kind_of_imagenet_file_decodes_to_the_same_colour(images):
 
 def test_the_imagenet_recipe_gives_the_same_bits_with_workers_and_on_two_ranks(images, tmp_path):
 
-
-    recipe = {"mixup": 0.8, "cutmix": 1, "label_smoothing": 0.1, "drop_path": 0.1, "dataset": "imagenet", "steps": 4}
+    recipe = {
+        "mixup": 0.8,
+        "cutmix": 1,
+        "label_smoothing": 0.1,
+        "drop_path": 0.1,
+        "dataset": "imagenet",
+        "steps": 4,
+    }
     options = {**TINY, **recipe, "patch": 16, "data_dir": images}
     run_here(out=tmp_path / "plain", workers=0, **options)
     torchrun(2, "-m", "revpipe", *flags({**options, "out": tmp_path / "workers", "workers": 2}))

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from launching import ROOT, TINY, environment, flags, rows, run_here, summary, torchrun
 
+from launching import ROOT, TINY, environment, flags, rows, run_here, summary, torchrun
 from revpipe import ConfigError, models
 from revpipe.cli.main import main
 from revpipe.errors import Stopped
@@ -17,7 +17,9 @@ from revpipe.experiments.folder import checkpoints
 from revpipe.experiments.settings import Settings
 from revpipe.measure import traces
 
-DESIGN_LINE = "--par-mode=pp --batch-size=1024 --microbatch-size=64 --num-microbatches=16 --exp-mode=profiling"
+DESIGN_LINE = (
+    "--par-mode=pp --batch-size=1024 --microbatch-size=64 --num-microbatches=16 --exp-mode=profiling"
+)
 
 
 def test_the_papers_command_line_runs_on_eight_ranks(tmp_path):
@@ -29,7 +31,9 @@ def test_the_papers_command_line_runs_on_eight_ranks(tmp_path):
         assert {"forward", "backward", "rebuild", "wait"} <= {span.kind for span in spans}
         assert sum(span.kind == "forward" for span in spans) == 16
     merged = json.loads(gzip.decompress((folder / "traces" / "merged.json.gz").read_bytes()))
-    assert {e["args"]["name"] for e in merged["traceEvents"] if e["ph"] == "M"} == {f"rank {r}" for r in range(8)}
+    assert {e["args"]["name"] for e in merged["traceEvents"] if e["ph"] == "M"} == {
+        f"rank {r}" for r in range(8)
+    }
 
 
 def test_a_small_revvit_on_two_ranks_learns_the_digits(ranks, tmp_path):
@@ -53,14 +57,24 @@ def test_the_reversible_gpt_learns_as_well_as_its_twin(ranks, tmp_path):
 @pytest.mark.parametrize("model", ["revvit-tiny", "revgpt-tiny", "revnet-tiny"])
 def test_a_runs_rows_are_the_same_bits_on_one_two_and_three_ranks(ranks, tmp_path, model):
     for world, schedule in ((1, "1f1b"), (2, "zb-v"), (3, "interleaved")):
-        options = {**TINY, "depth": 3, "context": 8, "dropout": 0.2, "drop_path": 0.1, "steps": 4, "accumulate": 2}
+        options = {
+            **TINY,
+            "depth": 3,
+            "context": 8,
+            "dropout": 0.2,
+            "drop_path": 0.1,
+            "steps": 4,
+            "accumulate": 2,
+        }
         ranks(world).run(run_here, out=tmp_path / str(world), model=model, schedule=schedule, **options)
     assert rows(tmp_path / "1") == rows(tmp_path / "2") == rows(tmp_path / "3")
 
 
 def test_replicas_share_the_batch_and_learn_what_one_process_learns(ranks, tmp_path):
     for world, mode in ((1, "none"), (3, "dp"), (4, "dp+pp")):
-        ranks(world).run(run_here, out=tmp_path / mode, par_mode=mode, steps=4, **{**TINY, "eval_samples": 17})
+        ranks(world).run(
+            run_here, out=tmp_path / mode, par_mode=mode, steps=4, **{**TINY, "eval_samples": 17}
+        )
         for row, expected in zip(rows(tmp_path / mode), rows(tmp_path / "none"), strict=True):
             assert row == pytest.approx(expected, rel=1e-3)
 
@@ -130,29 +144,56 @@ def test_errors_are_measured_at_each_checkpoint_of_a_run(tmp_path):
 
 def test_torchs_pipelining_as_a_contestant_has_our_losses(ranks, tmp_path):
     for engine in ("torch", "revpipe"):
-        options = {**TINY, "exp_mode": "profiling", "model": "vit-tiny", "activations": "checkpoint", "measure": "time"}
+        options = {
+            **TINY,
+            "exp_mode": "profiling",
+            "model": "vit-tiny",
+            "activations": "checkpoint",
+            "measure": "time",
+        }
         ranks(2).run(run_here, out=tmp_path / engine, engine=engine, **options)
     theirs, ours = ([row["loss"] for row in rows(tmp_path / engine)] for engine in ("torch", "revpipe"))
     assert theirs == pytest.approx(ours, rel=1e-4)
 
 
 def test_running_out_of_memory_is_a_result_and_the_next_variant_runs(tmp_path):
-    huge = {"activations": "store", "depth": 64, "width": 64, "patch": 1, "batch_size": 40_000, "num_microbatches": 1}
+    huge = {
+        "activations": "store",
+        "depth": 64,
+        "width": 64,
+        "patch": 1,
+        "batch_size": 40_000,
+        "num_microbatches": 1,
+    }
     (tmp_path / "v.json").write_text(json.dumps([{**huge, "out": "huge"}, {"out": "small"}]))
     subprocess.run(
-        [sys.executable, "-m", "revpipe", "--exp-mode=profiling", "--measure=time", "--variants=v.json", *flags(TINY)],
+        [
+            sys.executable,
+            "-m",
+            "revpipe",
+            "--exp-mode=profiling",
+            "--measure=time",
+            "--variants=v.json",
+            *flags(TINY),
+        ],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30,) * 2),
         cwd=tmp_path,
         env=environment(),
         check=True,
     )
-    assert (summary(tmp_path / "huge")["status"], summary(tmp_path / "small")["status"]) == ("out of memory", "finished")
+    assert (summary(tmp_path / "huge")["status"], summary(tmp_path / "small")["status"]) == (
+        "out of memory",
+        "finished",
+    )
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--batch-size=100 --microbatch-size=8 --num-microbatches=4", "batch-size 100 is not microbatch-size 8"),
+        (
+            "--batch-size=100 --microbatch-size=8 --num-microbatches=4",
+            "batch-size 100 is not microbatch-size 8",
+        ),
         ("--batch-size=10 --microbatch-size=4", "not a multiple"),
         ("--batch-size=2 --num-microbatches=4", "cannot be split"),
         ("--model=revit-s", "did you mean 'revvit-s'"),
@@ -189,12 +230,16 @@ def test_a_plan_from_the_plan_command_is_followed(ranks, tmp_path):
     assert (tmp_path / "run" / "plan.json").read_text() == (tmp_path / "plan.json").read_text()
 
 
-@pytest.mark.parametrize(("name", "millions"), [("revvit-s", 22), ("revvit-b", 87), ("revvit-l", 305), ("vit-s", 22)])
+@pytest.mark.parametrize(
+    ("name", "millions"), [("revvit-s", 22), ("revvit-b", 87), ("revvit-l", 305), ("vit-s", 22)]
+)
 def test_the_published_parameter_counts(name, millions):
     import torch
 
     with torch.device("meta"):
-        assert round(sum(parameter.numel() for parameter in models.build(name).parameters()) / 1e6) == millions
+        assert (
+            round(sum(parameter.numel() for parameter in models.build(name).parameters()) / 1e6) == millions
+        )
 
 
 def test_the_example_is_short_and_learns(tmp_path):
@@ -203,7 +248,9 @@ def test_the_example_is_short_and_learns(tmp_path):
     assert float(torchrun(2, example, cwd=tmp_path).stdout.split()[-1]) > 0.9
 
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests" / "fixtures").glob("run-v*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests" / "fixtures").glob("run-v*")), ids=lambda path: path.name
+)
 def test_a_stored_run_of_each_format_version_opens_whole(fixture, tmp_path):
     folder = shutil.copytree(fixture, tmp_path / "run")
     settings = {**json.loads((folder / "run.json").read_text())["settings"], "out": folder, "resume": True}

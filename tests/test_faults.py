@@ -13,12 +13,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from launching import TINY, command, environment, flags, rows, run_here, torchrun
 
+from launching import TINY, command, environment, flags, rows, run_here, torchrun
 from revpipe import ConfigError
 from revpipe.experiments.folder import checkpoints
 
-SETTINGS = {**TINY, "model": "revgpt-tiny", "depth": 3, "context": 8, "dropout": 0.1, "steps": 12, "eval_every": 5}
+SETTINGS = {
+    **TINY,
+    "model": "revgpt-tiny",
+    "depth": 3,
+    "context": 8,
+    "dropout": 0.1,
+    "steps": 12,
+    "eval_every": 5,
+}
 TIMEOUT = 4
 CAUSES = {
     "kill": r"rank +: {rank} .*\n.*exitcode +: -9|rank {rank} stopped answering",
@@ -39,7 +47,9 @@ def uninterrupted(tmp_path_factory):
 
 
 def survivors(marker):
-    alive = (p for p in psutil.process_iter(["cmdline", "status"]) if p.info["status"] != psutil.STATUS_ZOMBIE)
+    alive = (
+        p for p in psutil.process_iter(["cmdline", "status"]) if p.info["status"] != psutil.STATUS_ZOMBIE
+    )
     return [process for process in alive if any(marker in word for word in process.info["cmdline"] or ())]
 
 
@@ -53,7 +63,9 @@ def test_a_job_ends_names_the_cause_and_resumes_to_the_same_rows(ranks, uninterr
     fault = [kind, str(rank), site, str(moment), str(tmp_path / "struck")]
     arguments = flags({**SETTINGS, "out": out, "timeout": TIMEOUT, "checkpoint_every": every})
     script = Path(__file__).with_name("faulty_rank.py")
-    done = subprocess.run(command(3, script, *fault, *arguments), capture_output=True, text=True, env=environment(), timeout=120)
+    done = subprocess.run(
+        command(3, script, *fault, *arguments), capture_output=True, text=True, env=environment(), timeout=120
+    )
 
     # A limit of the product, not of the machine's speed: it is what torch's own 30 minutes are cut to.
     assert time.time() - (tmp_path / "struck").stat().st_mtime < TIMEOUT + 10

@@ -3,9 +3,19 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks
-from reference import MODES, SCHEDULES, assert_matches, assert_same_bits, batch, classifier, gradients, pipeline, reference
 
+from ranks import Ranks
+from reference import (
+    MODES,
+    SCHEDULES,
+    assert_matches,
+    assert_same_bits,
+    batch,
+    classifier,
+    gradients,
+    pipeline,
+    reference,
+)
 from revpipe import LossScaler, load_checkpoint, save_checkpoint
 from revpipe.measure.memory import peak_bytes
 
@@ -44,7 +54,9 @@ def test_gradients_over_nccl():
 def same_bits(compiled):
     found = []
     for mode in ("store", "reverse"):
-        pipe = pipeline(classifier(48, dropout=0.2), activations=mode, device=device(), compile=compiled, timeout=200)
+        pipe = pipeline(
+            classifier(48, dropout=0.2), activations=mode, device=device(), compile=compiled, timeout=200
+        )
         with torch.autocast("cuda", torch.bfloat16):
             pipe.step(*batch(8))
         found.append(gradients(pipe))

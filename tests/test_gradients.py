@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
+
 from reference import (
     CLASSES,
     MODES,
@@ -20,8 +22,6 @@ from reference import (
     pipeline,
     sequence,
 )
-from torch import nn
-
 from revpipe import Plan
 from revpipe.pipeline.layers import layers_of
 from revpipe.schedule.generators import placement
@@ -58,7 +58,9 @@ def deep_bits(schedule):
 def test_48_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any_ranks(ranks, schedule):
     (expected,) = ranks(1).run(deep_bits, ("1f1b", 1))
     for world in (2, 3, 4):
-        assert_same_bits({k: v for part in ranks(world).run(deep_bits, schedule) for k, v in part.items()}, expected)
+        assert_same_bits(
+            {k: v for part in ranks(world).run(deep_bits, schedule) for k, v in part.items()}, expected
+        )
 
 
 def random_case(seed):

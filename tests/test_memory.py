@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from ranks import Ranks
-from reference import SCHEDULES, pipeline
 from torch import nn
 
+from ranks import Ranks
+from reference import SCHEDULES, pipeline
 from revpipe import ChunkedCrossEntropy, ReversibleBlock, ReversibleSequence
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.resident import peak_rss_bytes
@@ -17,7 +17,9 @@ CPU, ROWS, WIDTH = torch.device("cpu"), 8192, 8  # a stream of 256 KiB, with lit
 
 def model(blocks, chunks=1):
     def branch():
-        return nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH))
+        return nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     torch.manual_seed(0)
     body = ReversibleSequence(ReversibleBlock(branch(), branch(), chunks=chunks) for _ in range(blocks))
@@ -38,7 +40,9 @@ def test_under_1f1b_every_ranks_peak_is_flat_in_microbatches_and_depth(monkeypat
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")
     pool = Ranks(3)
     try:
-        base, *others = (pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 48), (60, 6)))
+        base, *others = (
+            pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 48), (60, 6))
+        )
     finally:
         pool.close()
     for other in others:
@@ -77,4 +81,6 @@ def test_a_chunked_loss_never_holds_all_the_logits():
 
 
 def test_the_meter_sees_a_known_allocation():
-    assert peak_bytes(CPU, lambda: [torch.empty(1000).sum().item() for _ in range(5)]) == pytest.approx(4000, abs=8)
+    assert peak_bytes(CPU, lambda: [torch.empty(1000).sum().item() for _ in range(5)]) == pytest.approx(
+        4000, abs=8
+    )

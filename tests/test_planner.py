@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from reference import SCHEDULES, assert_same_bits, gradients, pipeline
 
+from reference import SCHEDULES, assert_same_bits, gradients, pipeline
 from revpipe import ConfigError, Plan, models
 from revpipe.measure.memory import peak_bytes
 from revpipe.schedule.generators import generate
@@ -32,7 +32,9 @@ def merged(pipe):
 
 def within_budgets(name, path):
     def auto(budget):
-        return pipeline(network(name), 4, ("auto", 1), activations="auto", memory_budget=budget, sample=(X, Y))
+        return pipeline(
+            network(name), 4, ("auto", 1), activations="auto", memory_budget=budget, sample=(X, Y)
+        )
 
     with pytest.raises(ConfigError, match="smallest that can") as refusal:
         auto(1000)
@@ -61,7 +63,9 @@ def test_plans_meet_their_budget_from_the_smallest_up_with_the_same_bits(ranks, 
 
 def predicted(schedule):
     for mode in ("store", "checkpoint", "reverse"):
-        pipe = pipeline(network(), 4, schedule, activations=mode, partition="even", memory_budget=2**30, sample=(X, Y))
+        pipe = pipeline(
+            network(), 4, schedule, activations=mode, partition="even", memory_budget=2**30, sample=(X, Y)
+        )
         assert pipe.plan.predicted_bytes[pipe.mesh.rank] == pytest.approx(measured(pipe), rel=0.1), mode
 
 
@@ -71,7 +75,10 @@ def test_memory_is_predicted_within_a_tenth(ranks, schedule):
 
 
 def planned_by_the_first_step():
-    pipe, plain = pipeline(network(), 4, ("auto", 1), activations="auto", memory_budget=4e6), pipeline(network(), 4)
+    pipe, plain = (
+        pipeline(network(), 4, ("auto", 1), activations="auto", memory_budget=4e6),
+        pipeline(network(), 4),
+    )
     owned = list(map(id, pipe.parameters()))
     pipe.step(X if pipe.is_first else None, Y if pipe.is_last else None)
     plain.step(X, Y)

@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from reference import WIDTH, batch, check_step, classifier, pipeline
 from torch import nn
 
+from reference import WIDTH, batch, check_step, classifier, pipeline
 from revpipe import ConfigError, DriftWarning, RankError, StreamError
 
 
@@ -25,7 +25,10 @@ def wrong_branch(fault, mode):
     change, message = {
         "nan": (lambda x: x / 0, "gave NaN or inf; lower"),
         "overflow": (lambda x: x * 1e7, "overflows the exact stream.*lower fraction_bits"),
-        "rerun": (lambda x: x + torch.rand(WIDTH, generator=generator), "gave other bits when rerun.*deterministic"),
+        "rerun": (
+            lambda x: x + torch.rand(WIDTH, generator=generator),
+            "gave other bits when rerun.*deterministic",
+        ),
     }[fault]
     model[1][2].f = Sometimes(change)
     pipe = pipeline(model, activations=mode)

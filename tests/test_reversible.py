@@ -5,9 +5,19 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import MODES, WIDTH, assert_same_bits, batch, branch, classifier, gradients, reference, sequence
 from torch import nn
 
+from reference import (
+    MODES,
+    WIDTH,
+    assert_same_bits,
+    batch,
+    branch,
+    classifier,
+    gradients,
+    reference,
+    sequence,
+)
 from revpipe import ConfigError, DriftWarning, ReversibleBlock, ReversibleSequence, StreamError
 
 
@@ -104,7 +114,11 @@ class Times(nn.Module):
 
 @pytest.mark.parametrize(
     ("factor", "message"),
-    [(float("nan"), "blocks.1.f gave NaN"), (float("inf"), "blocks.1.f gave NaN"), (1e6, "blocks.1.f overflows")],
+    [
+        (float("nan"), "blocks.1.f gave NaN"),
+        (float("inf"), "blocks.1.f gave NaN"),
+        (1e6, "blocks.1.f overflows"),
+    ],
 )
 def test_what_int32_would_hide_is_an_error(factor, message):
     model = sequence(3)
@@ -136,7 +150,10 @@ def test_a_branch_that_differs_when_rerun_is_named(mode):
         (lambda: sequence(1, stream="exat"), "did you mean 'exact'"),
         (lambda: sequence(0), "at least one block"),
         (lambda: ReversibleSequence([nn.Linear(1, 1)]), "not a ReversibleBlock"),
-        (lambda: ReversibleSequence([ReversibleBlock(nn.Linear(2, 1), nn.ReLU())])(torch.ones(2)), "keep its input"),
+        (
+            lambda: ReversibleSequence([ReversibleBlock(nn.Linear(2, 1), nn.ReLU())])(torch.ones(2)),
+            "keep its input",
+        ),
         (lambda: sequence(1)(torch.ones(WIDTH, dtype=torch.long)), "floating-point"),
         (lambda: sequence(1)(torch.ones(WIDTH), mask=1), "side input 'mask'"),
     ],

@@ -37,7 +37,7 @@ def test_random_valid_orders_lower_safely():
         places = [*range(ranks), *(rng.randrange(ranks) for _ in range(rng.randint(0, 4)))]
         rng.shuffle(places)
         path = [(s, "F") for s in range(len(places))] + [(s, "B") for s in reversed(range(len(places)))]
-        left, orders = {m: path[:] for m in range(microbatches)}, [[] for _ in range(ranks)]
+        left, orders = dict.fromkeys(range(microbatches), path[:]), [[] for _ in range(ranks)]
         while waiting := [m for m in left if left[m]]:
             stage, kind = left[m := rng.choice(waiting)].pop(0)
             orders[places[stage]].append(Pass(stage, kind, m))
@@ -50,7 +50,9 @@ def test_the_checker_catches_the_naive_order_a_wrong_message_and_too_many_buffer
     with pytest.raises(ConfigError, match="deadlock"):
         check_programs(schedule, lower_naively(schedule))
     first, second = lower(schedule)
-    swapped = [a._replace(message=a.message._replace(microbatch=9)) if isinstance(a, Transfer) else a for a in second]
+    swapped = [
+        a._replace(message=a.message._replace(microbatch=9)) if isinstance(a, Transfer) else a for a in second
+    ]
     with pytest.raises(ConfigError, match="pairs microbatch"):
         check_programs(schedule, [first, swapped])
     with pytest.raises(ConfigError, match="more than 1 messages"):
@@ -111,7 +113,15 @@ def simulate(capsys, **flags):
 def test_the_simulator_gives_the_published_bubble_rates(capsys, microbatches, times, rates):
     costs = dict(zip(("forward", "backward_input", "backward_weight", "latency"), times, strict=True))
     for name, rate in zip(("1f1b", "zb-h1", "zb-h2"), rates, strict=True):
-        assert round(simulate(capsys, schedule=name, ranks=8, num_microbatches=microbatches, **costs)["bubble_rate"], 4) == rate
+        assert (
+            round(
+                simulate(capsys, schedule=name, ranks=8, num_microbatches=microbatches, **costs)[
+                    "bubble_rate"
+                ],
+                4,
+            )
+            == rate
+        )
 
 
 def test_the_simulator_gives_the_textbook_times_and_memory(capsys):
@@ -124,7 +134,6 @@ def test_the_simulator_gives_the_textbook_times_and_memory(capsys):
 
 
 def test_balanced_cuts_are_as_good_as_exhaustive_search():
-
 
     for seed in range(200):
         rng = random.Random(seed)

@@ -5,15 +5,22 @@ import json
 import time
 
 import pytest
-from launching import TINY, run_here
 
+from launching import TINY, run_here
 from revpipe import ConfigError
 from revpipe.measure import traces
 
 
 def write(folder, rank, spans, base=0, offset=0, category="user_annotation"):
     events = [
-        {"ph": "X", "pid": 7, "tid": 1, "name": f"revpipe.{name}", "ts": start * 1e6, "dur": (end - start) * 1e6}
+        {
+            "ph": "X",
+            "pid": 7,
+            "tid": 1,
+            "name": f"revpipe.{name}",
+            "ts": start * 1e6,
+            "dur": (end - start) * 1e6,
+        }
         | {"cat": "user_annotation" if name == "step" else category}
         for name, start, end in spans
     ]
@@ -21,14 +28,28 @@ def write(folder, rank, spans, base=0, offset=0, category="user_annotation"):
     (folder / traces.trace_name(rank)).write_bytes(gzip.compress(json.dumps(trace).encode()))
 
 
-STEP = [("step", 0, 20), ("forward 0F0", 1, 3), ("transfer", 3, 4), ("wait", 4, 11), ("backward 0B0", 11, 19), ("rebuild", 12, 15)]
+STEP = [
+    ("step", 0, 20),
+    ("forward 0F0", 1, 3),
+    ("transfer", 3, 4),
+    ("wait", 4, 11),
+    ("backward 0B0", 11, 19),
+    ("rebuild", 12, 15),
+]
 
 
 def test_known_idle_time_is_recovered_and_clocks_are_aligned(tmp_path):
     write(tmp_path, 0, [*STEP, ("wait", 21, 30)], base=10**9)  # the last wait is outside the step
     write(tmp_path, 1, STEP, base=6 * 10**9, offset=3 * 10**9)
     first, second = traces.spans(tmp_path, 2)
-    assert traces.breakdown(first) == {"forward": 2, "rebuild": 3, "backward": 5, "transfer": 1, "idle": 7, "other": 2}
+    assert traces.breakdown(first) == {
+        "forward": 2,
+        "rebuild": 3,
+        "backward": 5,
+        "transfer": 1,
+        "idle": 7,
+        "other": 2,
+    }
     assert second[0].start - first[0].start == 2
 
 
@@ -54,7 +75,9 @@ def with_a_slow_head(out):
 
     forward = PooledHead.forward
     with mock.patch.object(PooledHead, "forward", lambda *arguments: time.sleep(0.2) or forward(*arguments)):
-        run_here(out=out, exp_mode="profiling", measure="trace", warmup_steps=0, **{**TINY, "num_microbatches": 1})
+        run_here(
+            out=out, exp_mode="profiling", measure="trace", warmup_steps=0, **{**TINY, "num_microbatches": 1}
+        )
 
 
 def test_a_real_trace_shows_one_ranks_delay_as_the_others_idle_time(ranks, tmp_path):

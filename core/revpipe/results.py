@@ -12,7 +12,9 @@ _LABELS = ("run", "group", "method", "series")
 _TEXT = (*_LABELS, "python", "torch", "revpipe", "revision", "source_sha256", "image_digest", "data_sha256")
 
 
-def load(*scales: str, tables: Iterable[str] | None = None, root: str | Path | None = None) -> dict[str, pd.DataFrame]:
+def load(
+    *scales: str, tables: Iterable[str] | None = None, root: str | Path | None = None
+) -> dict[str, pd.DataFrame]:
     """The tidy tables by name, with a `scale` column: `load("quick", "reference")["memory"]`.
 
     With no scales, all that have tables. `root` is by default the nearest `results` folder at or above
@@ -22,13 +24,21 @@ def load(*scales: str, tables: Iterable[str] | None = None, root: str | Path | N
     root = Path(root) if root else next((folder for folder in folders if folder.is_dir()), Path("results"))
     found: dict[str, list[pd.DataFrame]] = {}
     for scale in scales or sorted({file.parent.name for file in root.glob("*/*.csv")}):
-        files = sorted((root / scale).glob("*.csv")) if tables is None else [root / scale / f"{n}.csv" for n in tables]
+        files = (
+            sorted((root / scale).glob("*.csv"))
+            if tables is None
+            else [root / scale / f"{n}.csv" for n in tables]
+        )
         if (tables is None and not files) or not all(file.exists() for file in files):
-            raise ConfigError(f"{root / scale} lacks tidy tables; run `snakemake --config scale={scale}` first")
+            raise ConfigError(
+                f"{root / scale} lacks tidy tables; run `snakemake --config scale={scale}` first"
+            )
         for file in files:
             frame = pd.read_csv(file, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""])
             if "format_version" not in frame or (frame.pop("format_version") > FORMAT_VERSION).any():
                 raise ConfigError(f"{file} is not a tidy table of format version {FORMAT_VERSION} or older")
             frame.insert(0, "scale", scale)
-            found.setdefault(file.stem, []).append(frame.fillna({name: "" for name in _LABELS if name in frame}))
+            found.setdefault(file.stem, []).append(
+                frame.fillna({name: "" for name in _LABELS if name in frame})
+            )
     return {name: pd.concat(frames, ignore_index=True) for name, frames in found.items()}

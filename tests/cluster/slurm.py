@@ -75,8 +75,18 @@ def private_slurm():
     for index in range(2):
         os.mknod(folder / f"gpu{index}", 0o20666, os.makedev(1, 3))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-    files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
-    munged = ["munged", "--foreground", "--force", *(f"--{flag}={folder / name}" for flag, name in files.items())]
+    files = {
+        "socket": "munge.socket",
+        "key-file": "munge.key",
+        "pid-file": "munge.pid",
+        "seed-file": "munge.seed",
+    }
+    munged = [
+        "munged",
+        "--foreground",
+        "--force",
+        *(f"--{flag}={folder / name}" for flag, name in files.items()),
+    ]
 
     daemons = []
     with pytest.MonkeyPatch.context() as patch, (folder / "daemons.log").open("w") as log:
@@ -84,10 +94,19 @@ def private_slurm():
             patch.delenv(name)
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         try:
-            for command in (munged, ["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
+            for command in (
+                munged,
+                ["slurmctld", "-D"],
+                ["slurmd", "-D", "-N", "n1"],
+                ["slurmd", "-D", "-N", "n2"],
+            ):
                 daemons.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=folder))
                 wait_until((folder / "munge.socket").exists, "munged")
-            wait_until(lambda: ask("sinfo", "-h", "-p", "main", "-o", "%t %D").strip() == "idle 2", "two idle nodes", 60)
+            wait_until(
+                lambda: ask("sinfo", "-h", "-p", "main", "-o", "%t %D").strip() == "idle 2",
+                "two idle nodes",
+                60,
+            )
             yield folder
             ask("scancel", "--user=root")
             wait_until(lambda: not ask("squeue", "-h"), "the last jobs to end")

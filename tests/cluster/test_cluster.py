@@ -9,9 +9,10 @@ import subprocess
 import sys
 
 import pytest
+from slurm import ask, private_slurm, wait_until
+
 from checkout import Checkout
 from launching import rows, run_here
-from slurm import ask, private_slurm, wait_until
 
 pytestmark = pytest.mark.cluster
 HEADLINE = ("--profile", "profiles/slurm", "all")
@@ -47,7 +48,12 @@ def site():
         "exec_options": exec_options,
         "build_wrapper": ["unshare", "-r"] if exec_options else [],
         "build_options": [*binds, "--mksquashfs-args", "-comp zstd -Xcompression-level 1"],
-        "build_arguments": {"BOOTSTRAP": "localimage", "BASE": base, "PIP_OPTIONS": " ".join(["--quiet", *options]), **index},
+        "build_arguments": {
+            "BOOTSTRAP": "localimage",
+            "BASE": base,
+            "PIP_OPTIONS": " ".join(["--quiet", *options]),
+            **index,
+        },
     }
 
 
@@ -97,7 +103,9 @@ def test_losses_equal_the_local_profiles(reproduced, tmp_path):
     local = Checkout(tmp_path)
     local.snakemake("results/quick/training.csv")
     for run in ("vision-store", "vision-reverse"):
-        assert rows(local.path / "results/quick/training" / run) == rows(reproduced.path / "results/quick/training" / run)
+        assert rows(local.path / "results/quick/training" / run) == rows(
+            reproduced.path / "results/quick/training" / run
+        )
 
 
 @pytest.fixture
@@ -106,9 +114,16 @@ def with_image(reproduced, site, tmp_path):
 
 
 def test_a_cancelled_job_is_retried_resumes_and_ends_with_the_same_losses(with_image, tmp_path):
-    text = tmp_path / "it's \"a\" tëxt, $(touch pwned).txt"
+    text = tmp_path / 'it\'s "a" tëxt, $(touch pwned).txt'
     text.write_text("The quick brown fox jumps over the lazy dog.\n" * 200)
-    settings = {"model": "revgpt-tiny", "depth": 2, "width": 16, "context": 8, "batch_size": 4, "dropout": 0.1}
+    settings = {
+        "model": "revgpt-tiny",
+        "depth": 2,
+        "width": 16,
+        "context": 8,
+        "batch_size": 4,
+        "dropout": 0.1,
+    }
     settings |= {"num_microbatches": 2, "steps": 500, "data_dir": str(text)}
     scale = {"training": {"long": {"settings": {**settings, "ranks": 2}}}}
     with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
@@ -116,11 +131,17 @@ def test_a_cancelled_job_is_retried_resumes_and_ends_with_the_same_losses(with_i
 
     snakemake = with_image.start("--profile", "profiles/slurm", "results/quick/training/long/summary.json")
     metrics = run / "metrics.jsonl"
-    wait_until(lambda: snakemake.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 100), "training")
+    wait_until(
+        lambda: snakemake.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 100),
+        "training",
+    )
     ask("scancel", "--user=root")
     with_image.finish(snakemake)
 
-    assert [re.search(r"JobState=(\w+)", job)[1] for job in jobs("training_long")] == ["CANCELLED", "COMPLETED"]
+    assert [re.search(r"JobState=(\w+)", job)[1] for job in jobs("training_long")] == [
+        "CANCELLED",
+        "COMPLETED",
+    ]
     logs = (with_image.path / "results/quick/logs/training_long.log").read_text()
     assert 100 < int(re.search(r"resuming after step (\d+)", logs)[1]) < 500
     run_here(out=tmp_path / "whole", **settings)
@@ -133,9 +154,15 @@ def test_a_gpu_rule_gets_its_gpus_and_one_launcher_a_node(with_image, tmp_path, 
     # There is no GPU to run on, so a program under Apptainer's other name notes each start and fails.
     (tmp_path / "bin").mkdir()
     recorder = tmp_path / "bin" / "singularity"
-    recorder.write_text(f'#!/bin/sh\necho "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $*" >> {tmp_path}/starts\nsleep 2\nexit 1\n')
+    recorder.write_text(
+        f'#!/bin/sh\necho "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $*" >> {tmp_path}/starts\nsleep 2\nexit 1\n'
+    )
     recorder.chmod(0o755)
-    others = [folder for folder in os.environ["PATH"].split(os.pathsep) if not shutil.which("apptainer", path=folder)]
+    others = [
+        folder
+        for folder in os.environ["PATH"].split(os.pathsep)
+        if not shutil.which("apptainer", path=folder)
+    ]
     monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "bin"), *others]))
     gpus = {"accelerator": "cuda", "gpus_per_node": 2, "cpus_per_gpu": 2, "partition": "gpu-nodes"}
     with_image.edit(SITE, lambda settings: settings.update(gpus))

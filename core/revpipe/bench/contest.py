@@ -43,12 +43,17 @@ class Contest:
         text = report(self._name, self._scores, read_json(next(self._folder.glob("memory/*/run.json"))))
         write_atomically(self._out / f"{self._name}.md", text)
         scores = {name: vars(score) for name, score in self._scores.items()}
-        write_json(self._out / f"{self._name}.json", {"format_version": 1, "settings": self._settings, "scores": scores})
+        write_json(
+            self._out / f"{self._name}.json",
+            {"format_version": 1, "settings": self._settings, "scores": scores},
+        )
         print(text, flush=True)
 
     def _installed(self, peer: str) -> bool:
         if not find_spec(peer):
-            print(f"{peer} is not installed, so it does not compete; see `make install-peers`", file=sys.stderr)
+            print(
+                f"{peer} is not installed, so it does not compete; see `make install-peers`", file=sys.stderr
+            )
         return find_spec(peer) is not None
 
     def _against_pipelines(self) -> None:
@@ -63,7 +68,12 @@ class Contest:
         ours = setups.frugal() | setups.fast(budgets)
         self._measure_time(peers | ours)
         # Under the very plans that were timed.
-        self._measure_memory({name: {**own, "plan": str(self._folder / "time" / name / "plan.json")} for name, own in ours.items()})
+        self._measure_memory(
+            {
+                name: {**own, "plan": str(self._folder / "time" / name / "plan.json")}
+                for name, own in ours.items()
+            }
+        )
 
     def _finalists(self, peers: Entries) -> Entries:
         """The baselines, DeepSpeed, and torch's fastest schedule in each mode, found on a shallow model."""
@@ -71,7 +81,10 @@ class Contest:
         shallow = {"depth": 2 * self._ranks, "steps": _SCREENING_ROUNDS, "measure": "time"}
         self._launch("screen", tried, shallow)
         rates = {name: self._summary("screen", name)["samples_per_second"] for name in tried}
-        best = [max((name for name in tried if name.endswith(mode)), key=rates.__getitem__) for mode in ("store", "checkpoint")]
+        best = [
+            max((name for name in tried if name.endswith(mode)), key=rates.__getitem__)
+            for mode in ("store", "checkpoint")
+        ]
         return {name: own for name, own in peers.items() if name in (*BASELINES, *best) or name not in tried}
 
     def _measure_memory(self, entries: Entries) -> None:
@@ -86,7 +99,9 @@ class Contest:
         self._launch("time", entries, {"measure": "time"})
         for name in entries:
             folder, score = self._folder / "time" / name, self._scores.setdefault(name, Score())
-            score.seconds = [json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+            score.seconds = [
+                json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()
+            ]
             score.plan = read_json(folder / "run.json")["plan"]
             score.oversubscribed = self._summary("time", name)["oversubscribed"]
 
@@ -99,14 +114,26 @@ class Contest:
     def _launch(self, phase: str, entries: Entries, changes: dict[str, Any]) -> None:
         folder = self._folder / phase
         folder.mkdir(parents=True, exist_ok=True)
-        variants = [{**self._settings, **own, **changes, "out": str(folder / name)} for name, own in entries.items()]
+        variants = [
+            {**self._settings, **own, **changes, "out": str(folder / name)} for name, own in entries.items()
+        ]
         write_json(folder / "variants.json", variants)
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command += [f"--nproc_per_node={self._ranks}", "-m", "revpipe", "--exp-mode=profiling", f"--variants={folder}/variants.json"]
+        command += [
+            f"--nproc_per_node={self._ranks}",
+            "-m",
+            "revpipe",
+            "--exp-mode=profiling",
+            f"--variants={folder}/variants.json",
+        ]
         environment = {**os.environ, "OMP_NUM_THREADS": str(self._parsed.threads)}
-        environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"  # DeepSpeed's ninja
+        environment["PATH"] = (
+            f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"  # DeepSpeed's ninja
+        )
         environment |= {"MALLOC_MMAP_THRESHOLD_": "16384"} if phase == "memory" else {}
         print(f"{self._name}: {phase}, {len(entries)} contestants", file=sys.stderr, flush=True)
         with (folder / "log").open("a") as log:
-            if subprocess.call(command + ["--alternate"] * (phase != "memory"), stdout=log, stderr=log, env=environment):
+            if subprocess.call(
+                command + ["--alternate"] * (phase != "memory"), stdout=log, stderr=log, env=environment
+            ):
                 raise RevpipeError(f"a launch failed; see {folder / 'log'}")

@@ -9,7 +9,14 @@ _DEEP = {**_TRANSFORMER, "width": 128, "microbatch_size": 16, "num_microbatches"
 
 # `steps` is the number of timed rounds; with none, only memory is measured.
 SETUPS: Entries = {
-    "wide-12": {**_TRANSFORMER, "depth": 12, "width": 256, "microbatch_size": 4, "num_microbatches": 16, "steps": 5},
+    "wide-12": {
+        **_TRANSFORMER,
+        "depth": 12,
+        "width": 256,
+        "microbatch_size": 4,
+        "num_microbatches": 16,
+        "steps": 5,
+    },
     "deep-12": {**_DEEP, "depth": 12, "steps": 7},
     "deep-48": {**_DEEP, "depth": 48, "steps": 5},
     "deep-96": {**_DEEP, "depth": 96},
@@ -19,14 +26,28 @@ SETUPS: Entries = {
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")
 
 _ORDINARY, _REVERSIBLE = {"model": "gpt-tiny"}, {"model": "revgpt-tiny"}
-_TORCH_CHUNKS = {"1f1b": 1, "gpipe": 1, "interleaved": 2, "looped-bfs": 2, "zb-h1": 2, "zb-v": 2, "dualpipe-v": 2}
+_TORCH_CHUNKS = {
+    "1f1b": 1,
+    "gpipe": 1,
+    "interleaved": 2,
+    "looped-bfs": 2,
+    "zb-h1": 2,
+    "zb-v": 2,
+    "dualpipe-v": 2,
+}
 
 
 def peers(deepspeed: bool) -> Entries:
     """torch's seven schedules and DeepSpeed's one, with and without a checkpoint a block."""
     kinds = [("torch", *item) for item in _TORCH_CHUNKS.items()] + [("deepspeed", "1f1b", 1)] * deepspeed
     return {
-        f"{engine}-{schedule}-{mode}": {**_ORDINARY, "engine": engine, "schedule": schedule, "chunks_per_rank": chunks, "activations": mode}
+        f"{engine}-{schedule}-{mode}": {
+            **_ORDINARY,
+            "engine": engine,
+            "schedule": schedule,
+            "chunks_per_rank": chunks,
+            "activations": mode,
+        }
         for engine, schedule, chunks in kinds
         for mode in ("store", "checkpoint")
     }
@@ -43,7 +64,10 @@ def fast(budgets: dict[str, int]) -> Entries:
         "revpipe-store-1f1b": {**_ORDINARY, "activations": "store"},
         "revpipe-store": {**_ORDINARY, "activations": "store", "schedule": "auto"},
         "revpipe-store-exact": {**_REVERSIBLE, "activations": "store", "schedule": "auto"},
-        **{f"revpipe-auto-within-{peer}": {**planned, "memory_budget": budget} for peer, budget in budgets.items()},
+        **{
+            f"revpipe-auto-within-{peer}": {**planned, "memory_budget": budget}
+            for peer, budget in budgets.items()
+        },
     }
 
 

@@ -11,14 +11,18 @@ from revpipe.experiments.settings import whole
 def main(arguments: list[str]) -> None:
     from revpipe.bench.setups import SETUPS
 
-    parser = Parser("revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile.")
+    parser = Parser(
+        "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
+    )
     parser.add_argument("setups", nargs="*", metavar="SETUP", help=f"of {', '.join(SETUPS)} (default: all)")
     parser.add_argument("--out", type=Path, default=Path("results/bench"), help="default: results/bench")
     parser.add_argument("--ranks", default="2", metavar="X", help="default: 2")
     parser.add_argument("--rounds", metavar="X", help="timed steps of each contestant")
     parser.add_argument("--device", default="auto", metavar="X", help="auto, cpu or cuda")
     parser.add_argument("--compile", action="store_true", help="compile all contestants")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting of every run")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting of every run"
+    )
     given = parser.parse(arguments)
     names = [choose("set-up", name, SETUPS) for name in given.setups or SETUPS]
     changes = {"device": choose("device", given.device, ("auto", "cpu", "cuda")), "compile": given.compile}

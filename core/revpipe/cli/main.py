@@ -54,7 +54,11 @@ def _fail(error: Exception, status: int) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(2)
     with suppress(OSError):
-        print(f"revpipe: {'' if isinstance(error, Stopped) else 'error: '}{message}", file=sys.stderr, flush=True)
+        print(
+            f"revpipe: {'' if isinstance(error, Stopped) else 'error: '}{message}",
+            file=sys.stderr,
+            flush=True,
+        )
         sys.stdout.flush()
     if ranks > 1:
         os._exit(status)  # tearing down process groups could wait for a rank that is gone

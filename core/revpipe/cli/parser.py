@@ -19,9 +19,14 @@ class Parser(argparse.ArgumentParser):
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
-            name, flags = unknown[0].partition("=")[0], [f for action in self._actions for f in action.option_strings]
+            name, flags = (
+                unknown[0].partition("=")[0],
+                [f for action in self._actions for f in action.option_strings],
+            )
             hint = suggestion(name, flags)
-            raise ConfigError(f"unknown argument {name!r}; {hint if hint.startswith('did') else 'see --help'}")
+            raise ConfigError(
+                f"unknown argument {name!r}; {hint if hint.startswith('did') else 'see --help'}"
+            )
         return parsed
 
     def add_settings(self) -> None:
@@ -33,9 +38,15 @@ class Parser(argparse.ArgumentParser):
                 groups[title] = self.add_argument_group(title)
             if item.default is not None and item.default is not False:
                 text += f" (default: {item.default})"
-            shape = {"nargs": "?", "const": "true", "metavar": "BOOL"} if item.metadata["parse"] is switch else {"metavar": "X"}
+            shape = (
+                {"nargs": "?", "const": "true", "metavar": "BOOL"}
+                if item.metadata["parse"] is switch
+                else {"metavar": "X"}
+            )
             groups[title].add_argument(f"--{item.name.replace('_', '-')}", help=text, **shape)
 
 
 def given_settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {item.name: value for item in fields(Settings) if (value := getattr(parsed, item.name)) is not None}
+    return {
+        item.name: value for item in fields(Settings) if (value := getattr(parsed, item.name)) is not None
+    }

@@ -25,7 +25,9 @@ def main(arguments: list[str]) -> None:
     world = whole("ranks", given.ranks) if given.ranks else started
     if started not in (1, world):
         raise ConfigError(f"--ranks is {world}, but {started} were started")
-    settings = Settings.parsed({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(world)
+    settings = Settings.parsed({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(
+        world
+    )
     latency = real("latency", given.latency)
     bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
 
@@ -51,7 +53,9 @@ def main(arguments: list[str]) -> None:
         request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
         sample = (*setup.sample(settings, data), {})  # type: ignore[var-annotated]
         link = Link(latency, bandwidth) if started == 1 else None
-        plan = make_plan(mesh, layers, request, setup.loss_fn(settings), sample, settings.compile, ranks=ranks, link=link)
+        plan = make_plan(
+            mesh, layers, request, setup.loss_fn(settings), sample, settings.compile, ranks=ranks, link=link
+        )
         if mesh.rank == 0:
             print(json.dumps(plan.to_dict()) if given.json else plan)
             if settings.out:

@@ -25,7 +25,9 @@ def main(arguments: list[str]) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"revpipe {__version__}")
-    parser.add_argument("--variants", metavar="FILE", help="a JSON list of settings that override the flags; each is a run")
+    parser.add_argument(
+        "--variants", metavar="FILE", help="a JSON list of settings that override the flags; each is a run"
+    )
     parser.add_argument("--alternate", action="store_true", help="time the variants a step each in turn")
     parser.add_settings()
     parsed = parser.parse(arguments)

@@ -17,7 +17,10 @@ from revpipe.schedule.table import from_csv, is_file, resolve, to_csv
 
 
 def main(arguments: list[str]) -> None:
-    parser = Parser("revpipe simulate", f"{COMMANDS['simulate']}. Times are one rank's for one microbatch, in any one unit.")
+    parser = Parser(
+        "revpipe simulate",
+        f"{COMMANDS['simulate']}. Times are one rank's for one microbatch, in any one unit.",
+    )
     for flag, default, text in (
         ("schedule", "1f1b", f"{', '.join(SCHEDULES)} or a CSV file"),
         ("activations", "store", "store; checkpoint and reverse add a forward to each backward"),
@@ -29,12 +32,18 @@ def main(arguments: list[str]) -> None:
         ("backward-weight", "1", "time of the weight gradient"),
         ("latency", "0", "time that any message takes"),
         ("bandwidth", None, "bytes a unit of time, such as 25GB"),
-        ("stream-bytes", None, "size of one microbatch's hidden state; reversal sends two forward, four back"),
+        (
+            "stream-bytes",
+            None,
+            "size of one microbatch's hidden state; reversal sends two forward, four back",
+        ),
         ("block-bytes", None, "what a block stores for one microbatch (default: 16 × stream-bytes)"),
         ("blocks", "1", "blocks a rank"),
         ("write-csv", None, "also write the schedule to this file"),
     ):
-        parser.add_argument(f"--{flag}", default=default, metavar="X", help=text + f" (default: {default})" * bool(default))
+        parser.add_argument(
+            f"--{flag}", default=default, metavar="X", help=text + f" (default: {default})" * bool(default)
+        )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     given = parser.parse(arguments)
 
@@ -65,9 +74,22 @@ def main(arguments: list[str]) -> None:
     if given.write_csv:
         write_atomically(Path(given.write_csv), to_csv(schedule))
     if given.json:
-        shape = {"schedule": name, "activations": activations, "ranks": schedule.ranks, "microbatches": schedule.microbatches}
-        figures = {"step_time": result.step_time, "bubble_rate": result.bubble_rate, "idle_share": result.idle_share}
-        print(json.dumps({"format_version": 1, "simulated": True, **shape, **figures, "peak_activation_bytes": peaks}))
+        shape = {
+            "schedule": name,
+            "activations": activations,
+            "ranks": schedule.ranks,
+            "microbatches": schedule.microbatches,
+        }
+        figures = {
+            "step_time": result.step_time,
+            "bubble_rate": result.bubble_rate,
+            "idle_share": result.idle_share,
+        }
+        print(
+            json.dumps(
+                {"format_version": 1, "simulated": True, **shape, **figures, "peak_activation_bytes": peaks}
+            )
+        )
         return
     print(f"simulated: {name}, {activations}, {schedule.ranks} ranks, {schedule.microbatches} microbatches")
     print(f"step time {result.step_time:.6g}, bubble rate {result.bubble_rate:.4f}")

@@ -59,7 +59,13 @@ def training_view(image: Image.Image, side: int, rng: Generator) -> Image.Image:
 
 
 def mix(
-    images: Tensor | None, labels: Tensor, classes: int, side: int, mixup: float, cutmix: float, rng: Generator
+    images: Tensor | None,
+    labels: Tensor,
+    classes: int,
+    side: int,
+    mixup: float,
+    cutmix: float,
+    rng: Generator,
 ) -> tuple[Tensor | None, Tensor]:
     """Blend each sample with its mirror in the batch. The soft labels do not depend on the images."""
     pasting = cutmix > 0 and (mixup == 0 or rng.random() < 0.5)

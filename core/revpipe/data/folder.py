@@ -18,14 +18,20 @@ _MEAN, _DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted((entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name)
+        return sorted(
+            (entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name
+        )
 
 
 class ImageFolder:
     def __init__(self, root: Path, side: int) -> None:
-        held_out = next((root / name for name in ("val", "validation", "test") if (root / name).is_dir()), None)
+        held_out = next(
+            (root / name for name in ("val", "validation", "test") if (root / name).is_dir()), None
+        )
         if not (root / "train").is_dir() or held_out is None:
-            raise ConfigError(f"{root} must hold the folders train and val, each with a folder for every class")
+            raise ConfigError(
+                f"{root} must hold the folders train and val, each with a folder for every class"
+            )
         self._folders: dict[Split, Path] = {"train": root / "train", "test": held_out}
         labels = {e.name: label for label, e in enumerate(e for e in _visible(root / "train") if e.is_dir())}
         self.shape, self.classes = (3, side, side), len(labels)
@@ -55,7 +61,11 @@ class ImageFolder:
         side, views = self.shape[1], []
         for place, index in enumerate(indices):
             image = _decoded(self._folders[split] / os.fsdecode(self._files[split][index]))
-            view = training_view(image, side, np.random.default_rng(keys[place])) if keys else centre_crop(image, side)
+            view = (
+                training_view(image, side, np.random.default_rng(keys[place]))
+                if keys
+                else centre_crop(image, side)
+            )
             views.append(np.asarray(view))
         pixels = (torch.from_numpy(np.stack(views)).float() - torch.tensor(_MEAN)) / torch.tensor(_DEVIATION)
         return pixels.permute(0, 3, 1, 2).contiguous()

@@ -33,7 +33,9 @@ def docstrings(packages: tuple[str, ...] = ("numpy", "scipy", "sklearn")) -> str
             kinds = (ast.Module, ast.ClassDef, ast.FunctionDef)
             found |= dict.fromkeys(ast.get_docstring(node) or "" for node in nodes if isinstance(node, kinds))
     # In the order of their digests, so that the held-out end is like the rest.
-    return "\n\n".join(sorted((text for text in found if len(text) > 200), key=lambda t: sha256(ascii(t).encode())))
+    return "\n\n".join(
+        sorted((text for text in found if len(text) > 200), key=lambda t: sha256(ascii(t).encode()))
+    )
 
 
 def text(path: Path | None, context: int) -> Arrays:
@@ -48,7 +50,13 @@ def text(path: Path | None, context: int) -> Arrays:
     tokens = np.frombuffer(raw, np.uint8)
     windows = (len(tokens) - 1) // context
     if windows < 2:
-        raise ConfigError(f"{path or 'the text'} has {len(raw)} bytes; a context of {context} needs {2 * context + 1}")
-    inputs, targets = (tokens[shift : shift + windows * context].reshape(windows, context) for shift in (0, 1))
+        raise ConfigError(
+            f"{path or 'the text'} has {len(raw)} bytes; a context of {context} needs {2 * context + 1}"
+        )
+    inputs, targets = (
+        tokens[shift : shift + windows * context].reshape(windows, context) for shift in (0, 1)
+    )
     cut = windows - max(windows // 10, 1)
-    return Arrays({"train": (inputs[:cut], targets[:cut]), "test": (inputs[cut:], targets[cut:])}, 256, sha256(raw))
+    return Arrays(
+        {"train": (inputs[:cut], targets[:cut]), "test": (inputs[cut:], targets[cut:])}, 256, sha256(raw)
+    )

@@ -26,7 +26,9 @@ class ActivationError:
             raise ConfigError("actv_err watches each branch's input, which --compile hides")
         self._networks = [setup.model(settings, run.data) for _ in range(2)]
         self._parameters = sum(parameter.numel() for parameter in self._networks[0].parameters())
-        stored = setup.pipeline(replace(settings, activations="store"), run.data, run.device, self._networks[0])
+        stored = setup.pipeline(
+            replace(settings, activations="store"), run.data, run.device, self._networks[0]
+        )
         plan = replace(stored.plan, activations=("reverse",) * len(stored.layer_names))
         self._pipes = [stored, setup.pipeline(settings, run.data, run.device, self._networks[1], plan)]
         for pipe in self._pipes:
@@ -47,12 +49,16 @@ class ActivationError:
             with warnings.catch_warnings(action="ignore", category=DriftWarning):
                 row = {"step": step, "trained": path is not None, **self._compare()}
             run.log(row)
-        headline = ", ".join(f"{key} {row[key]:.3g}" for key in ("activation_error", "gradient_error", "gradient_cosine"))
+        headline = ", ".join(
+            f"{key} {row[key]:.3g}" for key in ("activation_error", "gradient_error", "gradient_cosine")
+        )
         run.finish(row, headline)
 
     def _compare(self) -> dict[str, Any]:
         run, (stored, rebuilt) = self.run, self._pipes
-        branches = [{layer.name: layer.module for layer in layers_of(n) if layer.branch} for n in self._networks]
+        branches = [
+            {layer.name: layer.module for layer in layers_of(n) if layer.branch} for n in self._networks
+        ]
         inputs, targets = next(setup.batches(run.settings, run.data, stored).training(range(1)))
         activations: dict[str, Difference] = defaultdict(Difference)
         losses = []
@@ -62,7 +68,9 @@ class ActivationError:
         for m in range(run.settings.replica_microbatches):
             with inputs_seen(branches[0]) as true, inputs_seen(branches[1]) as found:
                 with setup.autocast(run.settings, run.device):
-                    loss = [pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes]
+                    loss = [
+                        pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes
+                    ]
             losses.append(loss[0].item())
             for name, originals in true.items():
                 for original, again in zip(originals, found[name][-len(originals) :], strict=False):

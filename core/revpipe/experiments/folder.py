@@ -42,7 +42,9 @@ def finite(value: Any) -> Any:
 
 
 def write_summary(run: Path, summary: dict[str, Any]) -> None:
-    write_json(run / "summary.json", {"format_version": FORMAT_VERSION, "status": "finished", **finite(summary)})
+    write_json(
+        run / "summary.json", {"format_version": FORMAT_VERSION, "status": "finished", **finite(summary)}
+    )
 
 
 @contextmanager
@@ -70,7 +72,9 @@ class RunFolder:
         deadline = time.monotonic() + _LOCK_SECONDS
         while not self._locked():
             if time.monotonic() > deadline:
-                raise ConfigError(f"another run is writing into {self.path}; wait for it or choose another --out")
+                raise ConfigError(
+                    f"another run is writing into {self.path}; wait for it or choose another --out"
+                )
             time.sleep(0.1)
 
     def _locked(self) -> bool:
@@ -89,16 +93,25 @@ class RunFolder:
         if resume and (finished or saved):
             earlier = read_versioned(self.path / "run.json", FORMAT_VERSION)
             now = record["identity"]
-            changes = [f"{k} was {v!r} and is {now[k]!r}" for k, v in earlier["identity"].items() if now.get(k, v) != v]
+            changes = [
+                f"{k} was {v!r} and is {now[k]!r}"
+                for k, v in earlier["identity"].items()
+                if now.get(k, v) != v
+            ]
             same_code = earlier["source"]["sha256"] == record["source"]["sha256"]
             if not changes and (same_code or not overwrite):
                 if finished:
                     return "finished"
-                attempts = [*earlier.pop("earlier_attempts", []), {k: earlier[k] for k in ("started", "source", "ranks")}]
+                attempts = [
+                    *earlier.pop("earlier_attempts", []),
+                    {k: earlier[k] for k in ("started", "source", "ranks")},
+                ]
                 self._describe({**record, "earlier_attempts": attempts})
                 return "resumed"
             if not overwrite:
-                raise ConfigError(f"cannot resume {self.path}: {changes[0]}; choose another --out, or --overwrite")
+                raise ConfigError(
+                    f"cannot resume {self.path}: {changes[0]}; choose another --out, or --overwrite"
+                )
         elif finished and not overwrite:
             raise ConfigError(f"{self.path} holds a finished run; choose another --out, or --overwrite")
         elif saved and not overwrite:

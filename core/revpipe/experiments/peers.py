@@ -57,13 +57,18 @@ def _imported(name: str) -> Any:
         raise ConfigError(f"the engine {name} is not installed; `make install-peers` installs it") from None
 
 
-def _check(run: Run, network: nn.Module, reversible: bool, modes: tuple[str, ...], pipelined: bool) -> list[Layer]:
+def _check(
+    run: Run, network: nn.Module, reversible: bool, modes: tuple[str, ...], pipelined: bool
+) -> list[Layer]:
     settings, arch = run.settings, run.settings.architecture
     assert settings.batch_size and settings.num_microbatches
     for wrong, need in (
         (arch.reversible != reversible, "a reversible model" if reversible else "an ordinary model"),
         (settings.activations not in modes, f"activations {' or '.join(modes)}"),
-        (pipelined != (run.mesh.world > 1) or settings.data_parallel != 1, "par-mode pp" if pipelined else "one process"),
+        (
+            pipelined != (run.mesh.world > 1) or settings.data_parallel != 1,
+            "par-mode pp" if pipelined else "one process",
+        ),
         (pipelined and arch.family == "gpt" and arch.tied, "--tied=false"),
         (settings.batch_size % settings.num_microbatches, "microbatches of one size"),
         (reversible and arch.family == "resnet", "a transformer"),
@@ -85,10 +90,18 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     if settings.schedule not in _TORCH_SCHEDULES:
         raise ConfigError(f"the engine torch has the schedules {', '.join(_TORCH_SCHEDULES)}")
     pipelining, places = import_module("torch.distributed.pipelining"), list(range(mesh.world))
-    places = places + places[::-1] if settings.schedule.endswith("-v") else places * (settings.chunks_per_rank or 1)
+    places = (
+        places + places[::-1]
+        if settings.schedule.endswith("-v")
+        else places * (settings.chunks_per_rank or 1)
+    )
 
     def wrapped(module: nn.Module) -> nn.Module:
-        return _Checkpointed(module) if settings.activations == "checkpoint" and isinstance(module, ResidualBlock) else module
+        return (
+            _Checkpointed(module)
+            if settings.activations == "checkpoint" and isinstance(module, ResidualBlock)
+            else module
+        )
 
     stages, own = [], []
     for index, (start, end) in enumerate(pairwise(even(layers, len(places)))):
@@ -100,7 +113,9 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     single = settings.schedule in ("gpipe", "1f1b")
     try:
         kind = getattr(pipelining, _TORCH_SCHEDULES[settings.schedule])
-        schedule = kind(stages[0] if single else stages, settings.num_microbatches, loss_fn=setup.loss_fn(settings))
+        schedule = kind(
+            stages[0] if single else stages, settings.num_microbatches, loss_fn=setup.loss_fn(settings)
+        )
     except (ValueError, RuntimeError) as error:
         raise ConfigError(f"torch refuses this schedule: {' '.join(str(error).split())}") from None
     optimizer = setup.optimizer(settings, (named for layer in own for named in layer.named_parameters()))
@@ -146,7 +161,10 @@ def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
         "train_micro_batch_size_per_gpu": settings.microbatch_size,
         "gradient_accumulation_steps": settings.num_microbatches,
         "steps_per_print": 2**30,
-        "pipeline": {"activation_checkpoint_interval": int(settings.activations == "checkpoint"), "use_reentrant": False},
+        "pipeline": {
+            "activation_checkpoint_interval": int(settings.activations == "checkpoint"),
+            "use_reentrant": False,
+        },
     }
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
 
@@ -169,7 +187,9 @@ def revlib_sequence(run: Run, network: nn.Module) -> Contestant:
         total = torch.zeros((), device=run.device)
         for x, y in zip(inputs, targets, strict=True):
             with setup.autocast(settings, run.device):
-                loss = loss_fn(head(body(embedding(x.to(run.device)).repeat(1, 1, 2))), y.to(run.device)) / len(inputs)
+                loss = loss_fn(
+                    head(body(embedding(x.to(run.device)).repeat(1, 1, 2))), y.to(run.device)
+                ) / len(inputs)
             loss.backward()
             total += loss.detach()
         optimizer.step()

@@ -37,7 +37,9 @@ class Profiling:
         self._summary: dict[str, Any] = {}
         self._seconds: list[float] = []
         self._rows = 0
-        self._parameters = sum(parameter.numel() for parameter in setup.model(self.settings, run.data).parameters())
+        self._parameters = sum(
+            parameter.numel() for parameter in setup.model(self.settings, run.data).parameters()
+        )
 
     def _build(self, plan: Plan | None = None) -> None:
         """A fresh contestant that already has gradients and optimizer state, which are not activations."""
@@ -79,7 +81,9 @@ class Profiling:
         if run.open(self._parameters, self._plan) == "finished":
             return False
         share = next(setup.batches(self.settings, run.data, self._contestant.pipe).training(range(1)))
-        inputs, targets = (part and list(torch.cat(part).to(run.device).split(list(map(len, part)))) for part in share)
+        inputs, targets = (
+            part and list(torch.cat(part).to(run.device).split(list(map(len, part)))) for part in share
+        )
         self._batch = inputs, targets
         if "memory" in self.settings.measure:
             self._measure_memory()
@@ -92,7 +96,9 @@ class Profiling:
 
     def _log(self, loss: Tensor | None, **more: float) -> None:
         self._rows += 1
-        known = [value for value in self.mesh.gather(None if loss is None else loss.item()) if value is not None]
+        known = [
+            value for value in self.mesh.gather(None if loss is None else loss.item()) if value is not None
+        ]
         self.run.log({"step": self._rows, "loss": known[-1], **more})
 
     def _measure_memory(self) -> None:
@@ -139,7 +145,9 @@ class Profiling:
             (run.path / "traces").mkdir(exist_ok=True)
             raw = run.path / "traces" / f".rank{mesh.rank}.partial.json"
             profiler.export_chrome_trace(str(raw))
-            write_atomically(raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3))
+            write_atomically(
+                raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3)
+            )
             raw.unlink()
         with mesh.together():
             if mesh.rank == 0:
@@ -159,7 +167,9 @@ class Profiling:
             caveat = " (ranks share cores or GPUs, so this is not throughput)" * summary["oversubscribed"]
             headline.append(f"{summary['samples_per_second']:.1f} samples/s{caveat}")
         if peaks := summary.get("peak_activation_bytes"):
-            headline.append(f"peak activation MiB by rank {', '.join(f'{peak / 2**20:.1f}' for peak in peaks)}")
+            headline.append(
+                f"peak activation MiB by rank {', '.join(f'{peak / 2**20:.1f}' for peak in peaks)}"
+            )
         self.run.finish(summary, "; ".join(headline) or "traced")
 
     @contextmanager

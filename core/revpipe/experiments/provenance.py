@@ -23,13 +23,28 @@ def revision() -> str | None:
     """The checkout's commit. An image or a wheel has no checkout, so whoever starts the run may pass it."""
     if _PACKAGE.parent.name == "core":
         with suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "-C", str(_PACKAGE), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+            command = [
+                "git",
+                "-C",
+                str(_PACKAGE),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(
+                command, capture_output=True, text=True, check=True, timeout=10
+            ).stdout.strip()
     return os.environ.get("REVPIPE_REVISION") or None
 
 
 def software() -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "revpipe": revpipe.__version__, "torch": str(torch.__version__)}
+    versions = {
+        "python": platform.python_version(),
+        "revpipe": revpipe.__version__,
+        "torch": str(torch.__version__),
+    }
     for name in ("numpy", "pillow", "scikit-learn", "deepspeed", "revlib"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
@@ -61,4 +76,6 @@ def oversubscribed(ranks: list[dict[str, Any]]) -> bool:
     """Whether ranks share a core or a GPU, so that their timings are not throughput."""
     if gpus := [rank["gpu"] for rank in ranks if rank["gpu"]]:
         return len(set(gpus)) < len(gpus)
-    return any(sum(r["threads"] for r in ranks if r["host"] == rank["host"]) > rank["cores"] for rank in ranks)
+    return any(
+        sum(r["threads"] for r in ranks if r["host"] == rank["host"]) > rank["cores"] for rank in ranks
+    )

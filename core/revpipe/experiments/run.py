@@ -20,7 +20,9 @@ class Run:
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
         self.settings, self.mesh, self.device = settings, mesh, mesh.device
         local = ("device", "threads", "workers", "data_dir", "timeout")
-        mesh.agree({key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local})
+        mesh.agree(
+            {key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local}
+        )
         with mesh.together():
             self.data: Dataset = setup.dataset(settings)
         mesh.agree({"data": self.data.digest[:12]})
@@ -39,7 +41,11 @@ class Run:
                     "settings": asdict(settings),
                     "identity": {**settings.identity(), "data": self.data.digest},
                     "architecture": {**asdict(settings.architecture), "parameters": parameters},
-                    "data": {"sha256": self.data.digest, "shape": self.data.shape, "classes": self.data.classes},
+                    "data": {
+                        "sha256": self.data.digest,
+                        "shape": self.data.shape,
+                        "classes": self.data.classes,
+                    },
                     **provenance.software(),
                     "backend": dist.get_backend() if self.mesh.world > 1 else None,
                     "ranks": self.ranks,

@@ -11,7 +11,9 @@ class Scalars:
         if folder and find_spec("tensorboard"):
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1, max_queue=1000, flush_secs=30)
+            self._writer = SummaryWriter(
+                str(folder), purge_step=steps_done + 1, max_queue=1000, flush_secs=30
+            )
 
     def add(self, row: dict[str, Any]) -> None:
         for name, value in row.items() if self._writer else ():

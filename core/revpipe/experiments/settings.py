@@ -19,7 +19,17 @@ from revpipe.schedule.table import is_file
 
 Parser = Callable[[str, Any], Any]
 MEASURES = ("time", "memory", "trace")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_UNITS = {
+    "": 1,
+    "k": 10**3,
+    "m": 10**6,
+    "g": 10**9,
+    "t": 10**12,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
 
 
 def real(what: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
@@ -43,7 +53,16 @@ def whole(what: str, value: Any, least: int = 1, most: int | None = 2**40) -> in
 
 
 def switch(what: str, value: Any) -> bool:
-    truths = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    truths = {
+        "true": True,
+        "yes": True,
+        "on": True,
+        "1": True,
+        "false": False,
+        "no": False,
+        "off": False,
+        "0": False,
+    }
     return truths[choose(f"value of {what}:", value, truths)]
 
 
@@ -64,7 +83,9 @@ def _one_of(*options: str) -> Parser:
 
 
 def _items(value: Any) -> list[str]:
-    return [str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    return [
+        str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))
+    ]
 
 
 def _schedule(what: str, value: Any) -> str:
@@ -86,25 +107,67 @@ _rate = partial(real, most=0.99)
 
 @dataclass(frozen=True)
 class Settings:
-    exp_mode: str = _flag("training", _one_of("training", "profiling", "actv_err"), "run", "training, profiling or actv_err")
-    out: str | None = _flag(None, _text, "run", "the run's folder (default: a new one under runs/)", layout=True)
+    exp_mode: str = _flag(
+        "training", _one_of("training", "profiling", "actv_err"), "run", "training, profiling or actv_err"
+    )
+    out: str | None = _flag(
+        None, _text, "run", "the run's folder (default: a new one under runs/)", layout=True
+    )
     resume: bool = _flag(False, switch, "run", "go on from the folder's last checkpoint, if any", layout=True)
-    overwrite: bool = _flag(False, switch, "run", "replace a run in the folder that is not resumed", layout=True)
-    seed: int = _flag(0, partial(whole, least=0, most=2**32), "run", "of the weights, the data's order and dropout")
-    timeout: float = _flag(600.0, partial(real, least=0.1, most=1e8), "run", "seconds to wait for another rank", layout=True)
-    device: str = _flag("auto", _one_of("auto", "cpu", "cuda"), "run", "auto, cpu or cuda (also ROCm)", layout=True)
-    threads: int | None = _flag(None, partial(whole, most=4096), "run", "CPU threads of each rank", layout=True)
+    overwrite: bool = _flag(
+        False, switch, "run", "replace a run in the folder that is not resumed", layout=True
+    )
+    seed: int = _flag(
+        0, partial(whole, least=0, most=2**32), "run", "of the weights, the data's order and dropout"
+    )
+    timeout: float = _flag(
+        600.0, partial(real, least=0.1, most=1e8), "run", "seconds to wait for another rank", layout=True
+    )
+    device: str = _flag(
+        "auto", _one_of("auto", "cpu", "cuda"), "run", "auto, cpu or cuda (also ROCm)", layout=True
+    )
+    threads: int | None = _flag(
+        None, partial(whole, most=4096), "run", "CPU threads of each rank", layout=True
+    )
 
-    par_mode: str = _flag("pp", _one_of("none", "dp", "pp", "dp+pp"), "parallelism", "none, dp, pp or dp+pp", layout=True)
-    data_parallel: int | None = _flag(None, whole, "parallelism", "replicas under dp+pp (default: 2)", layout=True)
-    batch_size: int | None = _flag(None, partial(whole, most=2**24), "parallelism", "samples a step, over all replicas (default: 64)")
-    microbatch_size: int | None = _flag(None, whole, "parallelism", "any two of the three sizes give the third")
-    num_microbatches: int | None = _flag(None, partial(whole, most=MAX_MICROBATCHES), "parallelism", "over all replicas (default: 4)")
-    schedule: str = _flag("1f1b", _schedule, "parallelism", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True)
-    chunks_per_rank: int | None = _flag(None, whole, "parallelism", "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True)
-    partition: str | None = _flag(None, lambda _, v: ",".join(_items(v)), "parallelism", "even, parameters, time, layers a stage (5,4,5) or the names that begin stages", layout=True)
-    activations: str = _flag("reverse", _one_of(*ACTIVATIONS, "auto"), "parallelism", "store, checkpoint, reverse or auto", layout=True)
-    memory_budget: int | None = _flag(None, size, "parallelism", "activation memory a rank, such as 500MiB", layout=True)
+    par_mode: str = _flag(
+        "pp", _one_of("none", "dp", "pp", "dp+pp"), "parallelism", "none, dp, pp or dp+pp", layout=True
+    )
+    data_parallel: int | None = _flag(
+        None, whole, "parallelism", "replicas under dp+pp (default: 2)", layout=True
+    )
+    batch_size: int | None = _flag(
+        None, partial(whole, most=2**24), "parallelism", "samples a step, over all replicas (default: 64)"
+    )
+    microbatch_size: int | None = _flag(
+        None, whole, "parallelism", "any two of the three sizes give the third"
+    )
+    num_microbatches: int | None = _flag(
+        None, partial(whole, most=MAX_MICROBATCHES), "parallelism", "over all replicas (default: 4)"
+    )
+    schedule: str = _flag(
+        "1f1b", _schedule, "parallelism", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True
+    )
+    chunks_per_rank: int | None = _flag(
+        None, whole, "parallelism", "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True
+    )
+    partition: str | None = _flag(
+        None,
+        lambda _, v: ",".join(_items(v)),
+        "parallelism",
+        "even, parameters, time, layers a stage (5,4,5) or the names that begin stages",
+        layout=True,
+    )
+    activations: str = _flag(
+        "reverse",
+        _one_of(*ACTIVATIONS, "auto"),
+        "parallelism",
+        "store, checkpoint, reverse or auto",
+        layout=True,
+    )
+    memory_budget: int | None = _flag(
+        None, size, "parallelism", "activation memory a rank, such as 500MiB", layout=True
+    )
     plan: str | None = _flag(None, _text, "parallelism", "follow this plan.json", layout=True)
 
     model: str = _flag("revvit-tiny", _one_of(*MODELS), "model", ", ".join(MODELS))
@@ -117,23 +180,47 @@ class Settings:
     drop_path: float = _flag(0.0, _rate, "model", "stochastic depth at the last block")
     stream: str = _flag("exact", _one_of(*STREAMS), "model", ", ".join(STREAMS))
     fraction_bits: int = _flag(16, partial(whole, least=0, most=30), "model", "of the exact stream")
-    branch_chunks: int = _flag(1, whole, "model", "run each reversible branch on this many slices of a microbatch")
+    branch_chunks: int = _flag(
+        1, whole, "model", "run each reversible branch on this many slices of a microbatch"
+    )
     precision: str = _flag("fp32", _one_of("fp32", "bf16", "fp16"), "model", "fp32, or bf16 or fp16 autocast")
     compile: bool = _flag(False, switch, "model", "torch.compile each layer")
-    weights: str | None = _flag(None, _text, "model", "start from a run folder, checkpoint or safetensors file")
+    weights: str | None = _flag(
+        None, _text, "model", "start from a run folder, checkpoint or safetensors file"
+    )
 
-    dataset: str | None = _flag(None, _one_of("digits", "fashion-mnist", "imagenet", "image-folder", "text"), "data", "digits, fashion-mnist, imagenet, image-folder or text (default: digits, for a GPT text)")
+    dataset: str | None = _flag(
+        None,
+        _one_of("digits", "fashion-mnist", "imagenet", "image-folder", "text"),
+        "data",
+        "digits, fashion-mnist, imagenet, image-folder or text (default: digits, for a GPT text)",
+    )
     data_dir: str | None = _flag(None, _text, "data", "the data set's folder, or a text file", layout=True)
-    image_size: int = _flag(224, partial(whole, most=8192), "data", "side to which a folder's images are brought")
+    image_size: int = _flag(
+        224, partial(whole, most=8192), "data", "side to which a folder's images are brought"
+    )
     context: int = _flag(64, whole, "data", "tokens (bytes) in a sample of text")
-    workers: int | None = _flag(None, partial(whole, least=0, most=256), "data", "processes that decode a folder's images (default: 4)", layout=True)
+    workers: int | None = _flag(
+        None,
+        partial(whole, least=0, most=256),
+        "data",
+        "processes that decode a folder's images (default: 4)",
+        layout=True,
+    )
     augment: bool = _flag(True, switch, "data", "crop, flip and RandAugment a folder's images")
     mixup: float = _flag(0.0, real, "data", "mixup's alpha")
     cutmix: float = _flag(0.0, real, "data", "CutMix's alpha")
     label_smoothing: float = _flag(0.0, _share, "data", "of the training loss on images")
 
-    steps: int | None = _flag(None, whole, "training", "optimizer steps; when profiling, timed steps (default: 5)")
-    epochs: float | None = _flag(None, partial(real, least=1e-9, most=1e9), "training", "instead of --steps (default: 20 on digits, else 1)")
+    steps: int | None = _flag(
+        None, whole, "training", "optimizer steps; when profiling, timed steps (default: 5)"
+    )
+    epochs: float | None = _flag(
+        None,
+        partial(real, least=1e-9, most=1e9),
+        "training",
+        "instead of --steps (default: 20 on digits, else 1)",
+    )
     accumulate: int = _flag(1, whole, "training", "batches in an optimizer step")
     lr: float = _flag(2e-3, real, "training", "AdamW's peak learning rate")
     weight_decay: float = _flag(0.05, real, "training", "on matrices and kernels")
@@ -141,14 +228,25 @@ class Settings:
     clip: float = _flag(1.0, real, "training", "limit of the global gradient norm; 0 for none")
     eval_every: int = _flag(0, _count0, "training", "steps between evaluations; 0 for the end only")
     eval_samples: int | None = _flag(None, whole, "training", "evaluate on at most this many samples")
-    checkpoint_every: int = _flag(0, _count0, "training", "steps between checkpoints; 0 for the end only", layout=True)
+    checkpoint_every: int = _flag(
+        0, _count0, "training", "steps between checkpoints; 0 for the end only", layout=True
+    )
     keep_checkpoints: int = _flag(2, whole, "training", "how many of the newest stay", layout=True)
-    stop_after: int | None = _flag(None, whole, "training", "save a checkpoint and stop at this step", layout=True)
-    time_limit: float | None = _flag(None, real, "training", "save a checkpoint and stop after this many minutes", layout=True)
+    stop_after: int | None = _flag(
+        None, whole, "training", "save a checkpoint and stop at this step", layout=True
+    )
+    time_limit: float | None = _flag(
+        None, real, "training", "save a checkpoint and stop after this many minutes", layout=True
+    )
 
     measure: str = _flag("memory,time,trace", _measures, "profiling", "any of time, memory and trace")
     warmup_steps: int = _flag(1, _count0, "profiling", "untimed steps")
-    engine: str = _flag("revpipe", _one_of("revpipe", "torch", "deepspeed", "revlib"), "profiling", "revpipe, or a peer: torch, deepspeed or revlib")
+    engine: str = _flag(
+        "revpipe",
+        _one_of("revpipe", "torch", "deepspeed", "revlib"),
+        "profiling",
+        "revpipe, or a peer: torch, deepspeed or revlib",
+    )
 
     @staticmethod
     def parsed(given: Mapping[str, Any]) -> "Settings":
@@ -164,7 +262,17 @@ class Settings:
 
     @property
     def architecture(self) -> Architecture:
-        names = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path", "stream", "fraction_bits")
+        names = (
+            "depth",
+            "width",
+            "heads",
+            "patch",
+            "tied",
+            "dropout",
+            "drop_path",
+            "stream",
+            "fraction_bits",
+        )
         return architecture(self.model, **{name: getattr(self, name) for name in (*names, "branch_chunks")})
 
     @property
@@ -228,7 +336,11 @@ class Settings:
         if self.par_mode == "none" and world > 1:
             raise ConfigError(f"par-mode none is for one process, but {world} were started")
         if self.data_parallel not in (None, replicas):
-            raise ConfigError(f"data-parallel {self.data_parallel} contradicts par-mode {self.par_mode} on {world} ranks")
+            raise ConfigError(
+                f"data-parallel {self.data_parallel} contradicts par-mode {self.par_mode} on {world} ranks"
+            )
         if world % replicas:
-            raise ConfigError(f"{world} ranks cannot be divided into {replicas} replicas; set --data-parallel")
+            raise ConfigError(
+                f"{world} ranks cannot be divided into {replicas} replicas; set --data-parallel"
+            )
         return replicas

@@ -98,7 +98,11 @@ def pipeline(
     settings: Settings, data: Dataset, device: torch.device, network: nn.Module, plan: Plan | None = None
 ) -> Pipeline:
     assert settings.data_parallel and settings.chunks_per_rank
-    measures = "auto" in (settings.schedule, settings.activations) or settings.memory_budget or settings.partition == "time"
+    measures = (
+        "auto" in (settings.schedule, settings.activations)
+        or settings.memory_budget
+        or settings.partition == "time"
+    )
     with autocast(settings, device):
         return Pipeline(
             network,
@@ -122,5 +126,7 @@ def optimizer(settings: Settings, named: Iterable[tuple[str, nn.Parameter]]) -> 
     groups: dict[bool, list[nn.Parameter]] = {}
     for name, parameter in named:
         groups.setdefault(parameter.dim() > 1 and not name.endswith("position"), []).append(parameter)
-    options = [{"params": own, "weight_decay": settings.weight_decay * decays} for decays, own in groups.items()]
+    options = [
+        {"params": own, "weight_decay": settings.weight_decay * decays} for decays, own in groups.items()
+    ]
     return torch.optim.AdamW(options, settings.lr, fused=True)

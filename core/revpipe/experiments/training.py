@@ -96,8 +96,15 @@ class Training:
         scores = {key: value for key, value in row.items() if key.startswith("test_")}
         if not self.mesh.gather(bool(scores))[0]:
             scores = self.evaluate()
-        summary = {"steps": self.steps, "loss": row.get("loss"), **scores, "seconds": time.monotonic() - began}
-        run.finish(summary, ", ".join(f"{key} {value:.4f}" for key, value in scores.items() if value is not None))
+        summary = {
+            "steps": self.steps,
+            "loss": row.get("loss"),
+            **scores,
+            "seconds": time.monotonic() - began,
+        }
+        run.finish(
+            summary, ", ".join(f"{key} {value:.4f}" for key, value in scores.items() if value is not None)
+        )
 
     def _steps(self, done: int) -> Iterator[dict[str, Any]]:
         """Yields each step's row, which must be logged before the step's checkpoint is written."""
@@ -110,7 +117,11 @@ class Training:
                     row |= self.evaluate()
                 yield row
                 reason = self._reason_to_stop(step, signals) if step < self.steps else None
-                if reason or step == self.steps or (settings.checkpoint_every and step % settings.checkpoint_every == 0):
+                if (
+                    reason
+                    or step == self.steps
+                    or (settings.checkpoint_every and step % settings.checkpoint_every == 0)
+                ):
                     self._save(step)
                 if reason:
                     raise Stopped(f"stopped at step {step} of {self.steps} ({reason}); go on with --resume")
@@ -132,7 +143,9 @@ class Training:
         else:
             row["grad_norm"] = pipe.clip_grad_norm_(settings.clip or math.inf).item()
             if not math.isfinite(row["loss"] + row["grad_norm"]):
-                raise StreamError(f"step {step} gave a loss or gradient that is not finite; lower the learning rate")
+                raise StreamError(
+                    f"step {step} gave a loss or gradient that is not finite; lower the learning rate"
+                )
             self.optimizer.step()
         self.optimizer.zero_grad()
         return row | ({"drift": pipe.drift} if pipe.drift else {})

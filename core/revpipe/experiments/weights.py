@@ -37,7 +37,9 @@ def load(path: Path, pipe: Pipeline) -> None:
         saved = read(path)
         for name, tensor in pipe.state_dict().items():
             if name not in saved or saved[name].shape != tensor.shape:
-                raise ConfigError(f"{path} is of another model: it has no {name} of shape {tuple(tensor.shape)}")
+                raise ConfigError(
+                    f"{path} is of another model: it has no {name} of shape {tuple(tensor.shape)}"
+                )
             tensor.copy_(saved[name])
         if surplus := saved.keys() - {name for usage in pipe.weights.usages for name in usage.names}:
             raise ConfigError(f"{path} is of another model: it has {min(surplus)}, which this one lacks")

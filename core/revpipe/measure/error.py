@@ -22,7 +22,9 @@ class Difference:
         return Difference(*(tensor.square().sum().item() for tensor in (found - true, true, found)))
 
     def __add__(self, other: "Difference") -> "Difference":
-        return Difference(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Difference(
+            *(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True))
+        )
 
     @property
     def relative(self) -> float:

@@ -51,7 +51,9 @@ class Meter:
         results = self._profile.kineto_results
         assert results is not None
         peak = level = 0
-        for event in sorted((e for e in results.events() if e.name() in ("[memory]", _MARK)), key=lambda e: e.start_ns()):
+        for event in sorted(
+            (e for e in results.events() if e.name() in ("[memory]", _MARK)), key=lambda e: e.start_ns()
+        ):
             if event.name() == _MARK:
                 self.readings.append(Reading(peak, level))
                 peak = level

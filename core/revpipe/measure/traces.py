@@ -51,8 +51,14 @@ def spans(folder: Path, ranks: int) -> list[list[Span]]:
     found = []
     for rank in range(ranks):
         file = folder / trace_name(rank)
-        ours = [e for e in _read(file)["traceEvents"] if e.get("ph") == "X" and e.get("name", "").startswith("revpipe.")]
-        if on_device := [e for e in ours if e.get("cat") == "gpu_user_annotation" and e["name"] != "revpipe.step"]:
+        ours = [
+            e
+            for e in _read(file)["traceEvents"]
+            if e.get("ph") == "X" and e.get("name", "").startswith("revpipe.")
+        ]
+        if on_device := [
+            e for e in ours if e.get("cat") == "gpu_user_annotation" and e["name"] != "revpipe.step"
+        ]:
             steps = [e for e in ours if e["name"] == "revpipe.step" and e.get("cat") != "gpu_user_annotation"]
             ours = steps + [e for e in on_device if e["name"] not in ("revpipe.wait", "revpipe.transfer")]
         if not any(event["name"] == "revpipe.step" for event in ours):
@@ -91,7 +97,9 @@ def merge(folder: Path, ranks: int, out: Path) -> None:
     for rank in range(ranks):
         events = _read(folder / trace_name(rank))["traceEvents"]
         own = [e for e in events if e.get("ph") in ("X", "s", "f") and e.get("cat") != "Trace"]
-        processes = {pid: 16 * rank + i for i, pid in enumerate(dict.fromkeys(e["pid"] for e in own), start=1)}
+        processes = {
+            pid: 16 * rank + i for i, pid in enumerate(dict.fromkeys(e["pid"] for e in own), start=1)
+        }
         for index, pid in enumerate(processes.values()):
             name = f"rank {rank}" + (f" ({index})" if index else "")
             merged.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})

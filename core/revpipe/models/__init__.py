@@ -13,13 +13,17 @@ if TYPE_CHECKING:
 
 def architecture(name: str, **changes: Any) -> Architecture:
     """The named sizes, with those of `changes` that are not None."""
-    arch = replace(MODELS[choose("model", name, MODELS)], **{k: v for k, v in changes.items() if v is not None})
+    arch = replace(
+        MODELS[choose("model", name, MODELS)], **{k: v for k, v in changes.items() if v is not None}
+    )
     if arch.family != "resnet" and arch.width % arch.heads:
         raise ConfigError(f"a width of {arch.width} cannot be divided among {arch.heads} heads")
     return arch
 
 
-def build(arch: Architecture | str, shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000) -> "nn.Sequential":
+def build(
+    arch: Architecture | str, shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000
+) -> "nn.Sequential":
     """The model for samples of `shape`: (channels, side, side) for images, (context,) for text."""
     from revpipe.models.gpt import gpt
     from revpipe.models.resnet import resnet

@@ -33,7 +33,10 @@ class DropPath(nn.Module):
 
 def regularisers(arch: Architecture, block: int) -> nn.Module:
     drop_path = arch.drop_path * block / max(arch.depth - 1, 1)
-    layers = [*([nn.Dropout(arch.dropout)] if arch.dropout else []), *([DropPath(drop_path)] if drop_path else [])]
+    layers = [
+        *([nn.Dropout(arch.dropout)] if arch.dropout else []),
+        *([DropPath(drop_path)] if drop_path else []),
+    ]
     return nn.Sequential(*layers) if layers else nn.Identity()
 
 
@@ -87,7 +90,10 @@ def stack(arch: Architecture, pairs: Sequence[tuple[nn.Module, nn.Module]], dim:
 
 def transformer(arch: Architecture, causal: bool) -> nn.Module:
     pairs = [
-        (Attention(arch.width, arch.heads, causal, regularisers(arch, i)), Mlp(arch.width, regularisers(arch, i)))
+        (
+            Attention(arch.width, arch.heads, causal, regularisers(arch, i)),
+            Mlp(arch.width, regularisers(arch, i)),
+        )
         for i in range(arch.depth)
     ]
     return stack(arch, pairs)

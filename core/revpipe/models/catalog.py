@@ -34,7 +34,9 @@ _ORDINARY = {
     "resnet-tiny": Architecture("resnet", 6, 16),
 }
 MODELS = {
-    **{"rev" + name.removeprefix("res"): replace(sizes, reversible=True) for name, sizes in _ORDINARY.items()},
+    **{
+        "rev" + name.removeprefix("res"): replace(sizes, reversible=True) for name, sizes in _ORDINARY.items()
+    },
     **_ORDINARY,
 }
 

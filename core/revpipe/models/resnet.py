@@ -35,7 +35,9 @@ def resnet(arch: Architecture, channels: int, side: int, classes: int) -> nn.Seq
     if arch.branch_chunks > 1:
         raise ConfigError("BatchNorm couples a microbatch's samples, so its branches cannot run in chunks")
     stride = 4 if side > 64 else 1
-    layers: OrderedDict[str, nn.Module] = OrderedDict(stem=nn.Conv2d(channels, arch.width, 2 * stride + 1, stride, stride))
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        stem=nn.Conv2d(channels, arch.width, 2 * stride + 1, stride, stride)
+    )
     levels, width = min(3, arch.depth), arch.width
 
     def branch(block: int) -> nn.Module:

@@ -50,7 +50,9 @@ def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int)
     totals = {n: total for n, v in given.items() if n not in lists and (total := _length(n, v)) is not None}
     for name in ("inputs", "targets"):
         if name in given and name not in lists and name not in totals:
-            raise ConfigError(f"{name} must hold tensors with a batch dimension, not a {type(given[name]).__name__}")
+            raise ConfigError(
+                f"{name} must hold tensors with a batch dimension, not a {type(given[name]).__name__}"
+            )
 
     sizes = None
     if lists:
@@ -61,7 +63,9 @@ def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int)
         sizes = tuple(next((len(t) for t in tree.flatten(item)[0] if t.dim()), 1) for item in lists[first])
         totals = {first: sum(sizes), **totals}
     if len(set(totals.values())) > 1:
-        raise ConfigError("batch sizes differ: " + ", ".join(f"{name} {total}" for name, total in totals.items()))
+        raise ConfigError(
+            "batch sizes differ: " + ", ".join(f"{name} {total}" for name, total in totals.items())
+        )
     if sizes is None and totals:
         total = next(iter(totals.values()))
         parts = min(microbatches, total)
@@ -94,7 +98,9 @@ def reconcile(intents: Sequence[Intent], ranks: int) -> list[int]:
         if intent.call != intents[0].call:
             raise ConfigError(f"rank 0 called {intents[0].call}, but rank {rank} called {intent.call}")
         if intent.autocast != intents[0].autocast:
-            raise ConfigError(f"autocast is {intents[0].autocast} on rank 0, but {intent.autocast} on rank {rank}")
+            raise ConfigError(
+                f"autocast is {intents[0].autocast} on rank 0, but {intent.autocast} on rank {rank}"
+            )
     counts = []
     for start in range(0, len(intents), ranks):
         members = list(enumerate(intents[start : start + ranks], start))
@@ -111,6 +117,8 @@ def reconcile(intents: Sequence[Intent], ranks: int) -> list[int]:
         given = frozenset().union(*(intent.side_given for _, intent in members))
         for rank, intent in members:
             if lacking := given & intent.side_lacking:
-                raise ConfigError(f"rank {rank} has a layer that takes {min(lacking)!r}, but was not given it")
+                raise ConfigError(
+                    f"rank {rank} has a layer that takes {min(lacking)!r}, but was not given it"
+                )
         counts.append(len(known.sizes))
     return counts

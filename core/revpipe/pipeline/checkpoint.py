@@ -37,7 +37,12 @@ class Stateful(Protocol):
 
 
 def save_checkpoint(
-    path: str | Path, pipe: Pipeline, optimizer: Optimizer | None = None, *, extra: Any = None, **stateful: Stateful
+    path: str | Path,
+    pipe: Pipeline,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
+    **stateful: Stateful,
 ) -> None:
     """Write the folder `path`, replacing a checkpoint that is there. Every rank must call this.
 
@@ -66,7 +71,9 @@ def save_checkpoint(
                 state = {
                     "steps": pipe.steps,
                     "random": [random for _, random in everyone],
-                    "optimizer": {k: v for options, _ in everyone for k, v in options.items()} if optimizer else None,
+                    "optimizer": {k: v for options, _ in everyone for k, v in options.items()}
+                    if optimizer
+                    else None,
                     "stateful": {name: item.state_dict() for name, item in stateful.items()},
                     "extra": extra,
                 }
@@ -102,7 +109,9 @@ def load_checkpoint(
             found = getattr(saved.get(key), "size", None)
             if found != tensor.shape:
                 has = "lacks it" if found is None else f"has {tuple(found)}"
-                raise ConfigError(f"{path} is of another model: {key[6:]} is {tuple(tensor.shape)} here, but it {has}")
+                raise ConfigError(
+                    f"{path} is of another model: {key[6:]} is {tuple(tensor.shape)} here, but it {has}"
+                )
         known = {name for usage in pipe.weights.usages for name in usage.names}
         if surplus := [key[6:] for key in saved if key.startswith("model/") and key[6:] not in known]:
             raise ConfigError(f"{path} is of another model: it has {surplus[0]}, which this one lacks")
@@ -170,7 +179,9 @@ def _serialised(state: dict[str, Any]) -> bytes:
         torch.save(state, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        raise ConfigError("extra and the state dicts may hold only tensors, Python numbers, strings and containers") from None
+        raise ConfigError(
+            "extra and the state dicts may hold only tensors, Python numbers, strings and containers"
+        ) from None
     return buffer.getvalue()
 
 
@@ -246,7 +257,9 @@ def _read(path: Path, tensors: dict[str, Tensor]) -> None:
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             dcp.load(tensors, storage_reader=_Reader(path), no_dist=True)
     except CheckpointException as error:
-        raise ConfigError(f"cannot read {path}: {type(next(iter(error.failures.values()))[0]).__name__}") from None
+        raise ConfigError(
+            f"cannot read {path}: {type(next(iter(error.failures.values()))[0]).__name__}"
+        ) from None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -273,7 +286,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return Path
-        if (module, name) in self._ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+        if (module, name) in self._ALLOWED or (
+            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        ):
             return super().find_class(module, name)
         raise ConfigError(f"the checkpoint's index asks for {module}.{name}, which is not data")
 
@@ -284,6 +299,8 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
             metadata = _Unpickler(file).load()
-        if not all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
+        if not all(
+            isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()
+        ):
             raise ConfigError(f"{self.path} holds entries that are not tensors")
         return metadata

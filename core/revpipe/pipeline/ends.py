@@ -44,7 +44,9 @@ class BatchEnds:
         if microbatch not in self.side_leaves:
             # Leaves of our own catch the gradients, which reach the caller's tensors once, summed over ranks.
             side = {name: pieces[microbatch % len(pieces)] for name, pieces in self.batch.side.items()}
-            self.side_leaves[microbatch] = tree.map_tensors(side, lambda t: t.detach().requires_grad_(t.requires_grad))
+            self.side_leaves[microbatch] = tree.map_tensors(
+                side, lambda t: t.detach().requires_grad_(t.requires_grad)
+            )
         return Context(
             self.device,
             (*self.key, microbatch),

@@ -110,7 +110,10 @@ class Engine:
             raise ConfigError(f"rank {mesh.rank} has the last stage, so its targets cannot be None")
         if call == "step" and is_file(self._plan.schedule) and len(batch.sizes or ()) > schedule.microbatches:
             raise ConfigError(f"schedule {schedule.name} has only {schedule.microbatches} microbatches")
-        tracked = {name: [t for t in tree.flatten(pieces)[0] if t.requires_grad] for name, pieces in batch.side.items()}
+        tracked = {
+            name: [t for t in tree.flatten(pieces)[0] if t.requires_grad]
+            for name, pieces in batch.side.items()
+        }
         autocast = Autocast.current(mesh.device)
         return batch, Intent(
             call,
@@ -123,7 +126,9 @@ class Engine:
             loss_weights(batch, self._objective.loss_weight) if scores else None,
         )
 
-    def _agree(self, call: str, inputs: Any, targets: Any, side: Mapping[str, Any]) -> tuple[Batch, list[Intent]]:
+    def _agree(
+        self, call: str, inputs: Any, targets: Any, side: Mapping[str, Any]
+    ) -> tuple[Batch, list[Intent]]:
         """Bad arguments on any rank raise on all, before anything has changed."""
         try:
             batch, intent = self._intend(call, inputs, targets, side)
@@ -139,7 +144,13 @@ class Engine:
         return batch, intents
 
     def run(
-        self, call: str, inputs: Any, targets: Any, side: Mapping[str, Any], step: int, loss_scale: float | None
+        self,
+        call: str,
+        inputs: Any,
+        targets: Any,
+        side: Mapping[str, Any],
+        step: int,
+        loss_scale: float | None,
     ) -> Outcome:
         mesh, training = self._mesh, call == "step"
         with torch.enable_grad():  # slices of a batch that needs a gradient must lead back to it
@@ -159,7 +170,11 @@ class Engine:
         )
         try:
             # Backward runs outside autocast, as torch asks; each op switches it on for its forward.
-            with mesh.in_step(), random_state_kept(mesh.device), torch.autocast(mesh.device.type, enabled=False):
+            with (
+                mesh.in_step(),
+                random_state_kept(mesh.device),
+                torch.autocast(mesh.device.type, enabled=False),
+            ):
                 reports = self._execute(ends, microbatches)
                 fault = first_cause(report.fault for report in reports)
                 if training and not fault:
@@ -204,7 +219,9 @@ class Engine:
             leaves = tree.flatten([ends.context(m).side[name] for m in range(len(pieces))])[0]
             caught = [leaf.grad for leaf in leaves if leaf.requires_grad]
             if not given and name in self._own_side_names and pieces:
-                raise ConfigError(f"the side input {name!r} needs a gradient on other ranks, but not on {mesh.rank}")
+                raise ConfigError(
+                    f"the side input {name!r} needs a gradient on other ranks, but not on {mesh.rank}"
+                )
             for index, (shape, dtype) in enumerate(spec):
                 total = torch.zeros(shape, dtype=dtype, device=mesh.device)
                 if caught and (grad := caught[index]) is not None:

@@ -29,7 +29,9 @@ class Ends(Protocol):
 
 
 class Executor:
-    def __init__(self, schedule: Schedule, stages: Mapping[int, Stage], transport: Transport, ends: Ends) -> None:
+    def __init__(
+        self, schedule: Schedule, stages: Mapping[int, Stage], transport: Transport, ends: Ends
+    ) -> None:
         self._schedule, self._stages, self._transport, self._ends = schedule, stages, transport, ends
         self._flows: dict[Message, Flow] = {}
         self._backs: dict[Message, Backflow] = {}
@@ -83,7 +85,9 @@ class Executor:
     def _expect_reply(self, message: Message, flow: Flow, with_streams: bool) -> None:
         places = self._schedule.placement
         if self._ends.training and places[message.source] != places[message.target]:
-            self._replies[Message(message.target, message.source, message.microbatch)] = flow.reply(with_streams)
+            self._replies[Message(message.target, message.source, message.microbatch)] = flow.reply(
+                with_streams
+            )
 
     def _forward(self, action: Pass) -> None:
         stage, microbatch = self._stages[action.stage], action.microbatch

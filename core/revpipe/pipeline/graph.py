@@ -54,7 +54,9 @@ class Graph:
 
     def backward(self, grads: Grads, scope: Scope, postponed: Postponed | None) -> Grads:
         """The inputs' gradients. Those of the weights are added now, or by what is put in `postponed`."""
-        pairs = [(out, grad) for out, grad in zip(self._outputs, grads, strict=True) if out and grad is not None]
+        pairs = [
+            (out, grad) for out, grad in zip(self._outputs, grads, strict=True) if out and grad is not None
+        ]
         edges, values = [edge for (edge, _), _ in pairs], [grad.to(dtype) for (_, dtype), grad in pairs]
 
         def whole() -> None:
@@ -94,7 +96,9 @@ class Graph:
                 while jobs:
                     arrived, weights = jobs.pop()
                     if arrived:
-                        torch.autograd.backward([e for e, _ in arrived], [g for _, g in arrived], inputs=weights)
+                        torch.autograd.backward(
+                            [e for e, _ in arrived], [g for _, g in arrived], inputs=weights
+                        )
 
         return weights_only
 
@@ -135,4 +139,6 @@ class Graph:
             or not all(leads_to_input[edge.node] for edge in edges)
         ):
             return None
-        return [([GradientEdge(node, n) for n in sorted(entries[node])], list(weights[node])) for node in forks]
+        return [
+            ([GradientEdge(node, n) for n in sorted(entries[node])], list(weights[node])) for node in forks
+        ]

@@ -23,7 +23,9 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
     gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
     if device == "cuda" and not gpus:
         raise ConfigError(f"device is cuda, but torch {torch.__version__} finds no GPU")
-    chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
+    chosen = (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
+    )
     if gpus:
         torch.cuda.set_device(chosen)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():

@@ -35,7 +35,9 @@ class Layer:
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
-    if not (isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain_sequential(model))):
+    if not (
+        isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain_sequential(model))
+    ):
         raise ConfigError(
             f"Pipeline cuts an nn.Sequential with no forward or hooks of its own, not a {type(model).__name__}; "
             "list the model's layers in one"
@@ -103,7 +105,10 @@ def usages(layers: list[Layer]) -> list[Usage]:
     """Every parameter and buffer once, in the uncut model's order."""
     found: dict[int, tuple[list[str], dict[int, None], bool]] = {}
     for layer in layers:
-        for is_parameter, named in ((True, layer.module.named_parameters), (False, layer.module.named_buffers)):
+        for is_parameter, named in (
+            (True, layer.module.named_parameters),
+            (False, layer.module.named_buffers),
+        ):
             for name, tensor in named(layer.name, remove_duplicate=False):
                 if nn.parameter.is_lazy(tensor):
                     raise ConfigError(f"{name} is lazy; run the model once before cutting it")
@@ -116,5 +121,7 @@ def usages(layers: list[Layer]) -> list[Usage]:
 def holder(layers: list[Layer] | dict[int, Layer], usage: Usage, index: int) -> tuple[nn.Module, str]:
     """The module and attribute under which layer `index` holds that tensor."""
     prefix = f"{layers[index].name}."
-    path, _, attribute = next(n for n in usage.names if n.startswith(prefix)).removeprefix(prefix).rpartition(".")
+    path, _, attribute = (
+        next(n for n in usage.names if n.startswith(prefix)).removeprefix(prefix).rpartition(".")
+    )
     return layers[index].module.get_submodule(path), attribute

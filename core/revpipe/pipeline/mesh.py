@@ -69,7 +69,9 @@ class Mesh:
             return self.control
         if (key := tuple(ranks)) not in self._groups:
             # NCCL's watchdog aborts the process, so it must not fire before a culprit is named.
-            backend, timeout = ("nccl", self.timeout + timedelta(seconds=8)) if self.nccl else ("gloo", self.timeout)
+            backend, timeout = (
+                ("nccl", self.timeout + timedelta(seconds=8)) if self.nccl else ("gloo", self.timeout)
+            )
             with self.waiting_for():
                 group = _new_group(ranks, timeout, backend)
                 if self.rank in ranks and self.nccl:  # NCCL needs a collective before point-to-point calls
@@ -103,7 +105,9 @@ class Mesh:
         for rank, other in enumerate(others, start=1):
             for key, value in first.items():
                 if other.get(key) != value:
-                    raise ConfigError(f"ranks differ in {key}: rank 0 has {value}, rank {rank} has {other.get(key)}")
+                    raise ConfigError(
+                        f"ranks differ in {key}: rank 0 has {value}, rank {rank} has {other.get(key)}"
+                    )
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -140,7 +144,9 @@ class Mesh:
             timed_out = waited > 0.95 * self.timeout.total_seconds()
             self._watch.report(peer)
             self._hang_up()
-            blame = self._watch.blame(peer, f"timed out after {waited:.0f} s" if timed_out else "lost a connection")
+            blame = self._watch.blame(
+                peer, f"timed out after {waited:.0f} s" if timed_out else "lost a connection"
+            )
             self._failure = str(blame)
             raise blame from error
         finally:

@@ -85,7 +85,9 @@ class BranchOp(_Op):
         flow.become(Flow([self._stream.encode(value)] * 2, flow.needs_grad * 2, None, dtype))
         return value.dtype
 
-    def _run(self, b: Tensor, piece: int, dtype: torch.dtype, tracked: bool, ctx: Context) -> tuple[Graph, Tensor]:
+    def _run(
+        self, b: Tensor, piece: int, dtype: torch.dtype, tracked: bool, ctx: Context
+    ) -> tuple[Graph, Tensor]:
         graph, branch = Graph(), self._branch
         with self._running(ctx, piece):
             value = graph.source(self._stream.decode(branch.pieces(b)[piece], dtype), tracked)
@@ -134,7 +136,9 @@ class BranchOp(_Op):
                 return graph
             with record_function("revpipe.rebuild"), self._buffers.rewound(snapshot):
                 if graph and hollow and kept_input is not None:
-                    redone = hollow.fill(lambda: self._run(kept_input, piece, dtype, tracked, ctx), to_the_end=verify)
+                    redone = hollow.fill(
+                        lambda: self._run(kept_input, piece, dtype, tracked, ctx), to_the_end=verify
+                    )
                     if verify and redone:
                         account.rebuilt(stream.encode(redone[1]))
                     return graph
@@ -144,7 +148,8 @@ class BranchOp(_Op):
 
         def backward(back: Backflow, postponed: Postponed | None) -> None:
             grad_b, grad_a = (
-                torch.zeros(shape, dtype=dtype, device=ctx.device) if grad is None else grad for grad in back.grads
+                torch.zeros(shape, dtype=dtype, device=ctx.device) if grad is None else grad
+                for grad in back.grads
             )
             through = []
             for piece, grad in enumerate(self._branch.pieces(grad_a)):
@@ -154,7 +159,9 @@ class BranchOp(_Op):
                 account.rebuilt(back.streams[1])
             back.streams = back.streams[::-1] if mode == "reverse" and self.hands_back else kept_streams
             grad_b = (grad_b + self._branch.joined(through)).contiguous()
-            back.grads = [grad_a.to(opened_from) + grad_b.to(opened_from)] if opened_from else [grad_a, grad_b]
+            back.grads = (
+                [grad_a.to(opened_from) + grad_b.to(opened_from)] if opened_from else [grad_a, grad_b]
+            )
 
         return backward
 

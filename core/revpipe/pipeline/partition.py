@@ -30,7 +30,9 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     if len(starts) < stages:
         starts = list(range(len(layers)))
     for end, neighbour in ((0, 1), (-1, -2)):
-        if len(starts) > stages and type(layers[starts[end]].module) is not type(layers[starts[neighbour]].module):
+        if len(starts) > stages and type(layers[starts[end]].module) is not type(
+            layers[starts[neighbour]].module
+        ):
             del starts[end]
     inner = (starts[(2 * s * len(starts) + stages) // (2 * stages)] for s in range(1, stages))
     return (0, *inner, len(layers))
@@ -74,9 +76,13 @@ def by_hand(layers: Sequence[Layer], stages: int, spec: Sequence[int | str]) -> 
     else:
         bounds = (0, *accumulate(count("a stage's number of layers", size) for size in spec))
     if len(bounds) != stages + 1:
-        raise ConfigError(f"partition {list(spec)} makes {len(bounds) - 1} stages, but the schedule has {stages}")
+        raise ConfigError(
+            f"partition {list(spec)} makes {len(bounds) - 1} stages, but the schedule has {stages}"
+        )
     if bounds[-1] != len(layers):
-        raise ConfigError(f"partition {list(spec)} covers {bounds[-1]} layers, but the model has {len(layers)}")
+        raise ConfigError(
+            f"partition {list(spec)} covers {bounds[-1]} layers, but the model has {len(layers)}"
+        )
     if any(start >= end for start, end in pairwise(bounds)):
         raise ConfigError(f"partition {list(spec)} leaves a stage empty or is out of order")
     return bounds

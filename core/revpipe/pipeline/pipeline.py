@@ -59,8 +59,12 @@ class Pipeline:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
-            raise ConfigError("loss_fn has parameters, which no rank would train; move them into the last layer")
-        request = Request.checked(schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget)
+            raise ConfigError(
+                "loss_fn has parameters, which no rank would train; move them into the last layer"
+            )
+        request = Request.checked(
+            schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget
+        )
         self.device = default_device(model) if device is None else torch.device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(torch.cuda.current_device() if self.device.index is None else self.device)
@@ -79,7 +83,9 @@ class Pipeline:
             self.schedule = self._schedule_of(self.plan)
             self.plan.check(len(layers), self.schedule.stages)
             if request.partition == "time" and plan is None and sample is None:
-                raise ConfigError("partition='time' measures the layers, so it needs sample=(inputs, targets)")
+                raise ConfigError(
+                    "partition='time' measures the layers, so it needs sample=(inputs, targets)"
+                )
             if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
                 raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
         identity = _identity(layers, request, self.plan, self.schedule, data_parallel)
@@ -94,7 +100,11 @@ class Pipeline:
             if sample is not None:
                 self._adopt(self._planner((*sample, {})[:3]))
 
-        places = [self.schedule.placement[s] for s, (a, b) in enumerate(pairwise(self.plan.bounds)) for _ in range(a, b)]
+        places = [
+            self.schedule.placement[s]
+            for s, (a, b) in enumerate(pairwise(self.plan.bounds))
+            for _ in range(a, b)
+        ]
         self._layers = {layer.index: layer for layer in layers if places[layer.index] == mesh.place}
         self._is_branch = [layer.branch is not None for layer in layers]
         self.layer_names = [layer.name for layer in layers]
@@ -163,7 +173,9 @@ class Pipeline:
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        flags = [(module, module.training) for layer in self._layers.values() for module in layer.module.modules()]
+        flags = [
+            (module, module.training) for layer in self._layers.values() for module in layer.module.modules()
+        ]
         for layer in self._layers.values():
             layer.module.eval()
         try:
@@ -206,14 +218,17 @@ class Pipeline:
         return norm.to(torch.get_default_dtype())
 
 
-def _identity(layers: list[Layer], request: Request, plan: Plan, schedule: Schedule, replicas: int) -> dict[str, Any]:
+def _identity(
+    layers: list[Layer], request: Request, plan: Plan, schedule: Schedule, replicas: int
+) -> dict[str, Any]:
     """All that ranks must have in common, lest they wait for each other for ever."""
 
     def digest(value: object) -> str:
         return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
     shapes = [
-        (layer.name, layer.stream, [(name, t.shape, t.dtype) for name, t in layer.named_tensors()]) for layer in layers
+        (layer.name, layer.stream, [(name, t.shape, t.dtype) for name, t in layer.named_tensors()])
+        for layer in layers
     ]
     return {
         **vars(request),

@@ -46,7 +46,11 @@ class Request:
 
     @property
     def needs_measuring(self) -> bool:
-        return "auto" in (self.schedule, self.activations) or self.memory_budget is not None or self.partition == "time"
+        return (
+            "auto" in (self.schedule, self.activations)
+            or self.memory_budget is not None
+            or self.partition == "time"
+        )
 
     def fixed_bounds(self, layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
         """The cut, as far as it can be made without measuring."""
@@ -59,6 +63,10 @@ class Request:
         name, chunks = self.schedule, self.chunks_per_rank
         if name == "auto":
             name = "interleaved" if chunks > 1 else "1f1b"
-        stages = resolve(name, ranks, self.microbatches).stages if is_file(name) else len(placement(name, ranks, chunks))
+        stages = (
+            resolve(name, ranks, self.microbatches).stages
+            if is_file(name)
+            else len(placement(name, ranks, chunks))
+        )
         mode = "reverse" if self.activations == "auto" else self.activations
         return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, mode))

@@ -34,7 +34,9 @@ class Stage:
                 return BranchOp(layer, mode, hands_back, scope)
             return LayerOp(layer, mode, hands_back, scope, last=layer.index == len(modes) - 1)
 
-        for replayed, run in groupby(layers, lambda layer: not layer.branch and modes[layer.index] == "reverse"):
+        for replayed, run in groupby(
+            layers, lambda layer: not layer.branch and modes[layer.index] == "reverse"
+        ):
             members = list(run)
             final = immediate and members[-1] is layers[-1]
             if not replayed:

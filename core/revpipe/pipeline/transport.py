@@ -88,5 +88,9 @@ class Transport:
         # As bytes, because NCCL has no int16 and the like.
         raw = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
         with self._mesh.waiting_for(peer, "transfer"):
-            works = dist.batch_isend_irecv([dist.P2POp(operation, t, peer, self._group) for t in raw]) if raw else []
+            works = (
+                dist.batch_isend_irecv([dist.P2POp(operation, t, peer, self._group) for t in raw])
+                if raw
+                else []
+            )
         return Pending(peer, tensors, works, []) if self._mesh.nccl else Pending(peer, tensors, [], works)

@@ -66,6 +66,8 @@ class Watch:
         silent = [suspect] if suspect != EVERYONE and suspect not in statuses else []
         silent = silent or [rank for rank in range(self._world) if rank not in statuses]
         if not silent:
-            return RankError(f"rank {self._rank} {symptom}, though all ranks answer; is the timeout too short?")
+            return RankError(
+                f"rank {self._rank} {symptom}, though all ranks answer; is the timeout too short?"
+            )
         who = ", ".join(f"rank {rank}" for rank in silent[:8])
         return RankError(f"{who} stopped answering (rank {self._rank} {symptom})", tuple(silent))

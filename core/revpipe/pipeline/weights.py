@@ -23,7 +23,9 @@ MAX_ORDERED_USES = 4
 
 
 class Weights:
-    def __init__(self, mesh: Mesh, usages: list[Usage], layers: dict[int, Layer], places: Sequence[int]) -> None:
+    def __init__(
+        self, mesh: Mesh, usages: list[Usage], layers: dict[int, Layer], places: Sequence[int]
+    ) -> None:
         """`layers` are this rank's, and `places[i]` is where layer i lives."""
         self._mesh, self.usages, self._places = mesh, usages, places
         self._holders = {
@@ -70,7 +72,9 @@ class Weights:
         for usage in self._own:
             self._broadcast(self[usage], mesh.rank_of(mesh.place, replica=0), self._replica_group)
         for usage in self._own:
-            self._broadcast(self[usage], mesh.rank_of(self._places[usage.layers[0]]), self._groups.get(usage.name))
+            self._broadcast(
+                self[usage], mesh.rank_of(self._places[usage.layers[0]]), self._groups.get(usage.name)
+            )
 
     def _slot(self, usage: Usage, layer: int) -> int:
         if len(usage.layers) <= MAX_ORDERED_USES:
@@ -86,7 +90,10 @@ class Weights:
     def _collecting(self, shared: list[tuple[Usage, int]]) -> Iterator[None]:
         def swap() -> None:
             for usage, slot in shared:
-                self._parts[usage.name, slot], self[usage].grad = self[usage].grad, self._parts.get((usage.name, slot))
+                self._parts[usage.name, slot], self[usage].grad = (
+                    self[usage].grad,
+                    self._parts.get((usage.name, slot)),
+                )
 
         swap()
         try:
@@ -106,7 +113,9 @@ class Weights:
         """The parts of shared gradients, and with replicas the parameters, that have a gradient here."""
         for name, version in self._split_buffers().items():
             if version != self._versions[name]:
-                raise ConfigError(f"the buffer {name} changes in forward and is shared between ranks; move the cut")
+                raise ConfigError(
+                    f"the buffer {name} changes in forward and is shared between ranks; move the cut"
+                )
         parts = {key for key, part in self._parts.items() if part is not None}
         names = {n for n, p in self.named(True) if p.grad is not None} if self._replica_group else set()
         return parts, names
@@ -134,7 +143,9 @@ class Weights:
         grads: dict[torch.dtype, list[Tensor]] = {}
         for usage in usages:
             parameter = self[usage]
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            )
             grads.setdefault(parameter.dtype, []).append(parameter.grad)
         for dtype, waiting in grads.items():
             sizes = [grad.numel() for grad in waiting]
@@ -153,7 +164,9 @@ class Weights:
         if self._mesh.replicas > 2:  # the sum's order follows the place in the bucket, so copies may differ
             for usage in self._shared:
                 if (grad := self[usage].grad) is not None:
-                    self._broadcast(grad, self._mesh.rank_of(self._places[usage.layers[0]]), self._groups[usage.name])
+                    self._broadcast(
+                        grad, self._mesh.rank_of(self._places[usage.layers[0]]), self._groups[usage.name]
+                    )
 
     def sum_over_pipeline(self, tensor: Tensor) -> Tensor:
         if self._pipeline_group is not None:

@@ -70,5 +70,7 @@ def stage_costs(
         options = stage_options(costs, start, end, row, after_reversed, immediate and end == len(costs))
         own = {key: values[0].item() for key, values in options.items()}
         sizes = (int(own[key]) for key in ("held", "pinned", "forward", "backward"))
-        found.append(StageCost({k: own[k] for k in SECONDS}, {k: int(own[f"peak {k}"]) for k in SECONDS}, *sizes))
+        found.append(
+            StageCost({k: own[k] for k in SECONDS}, {k: int(own[f"peak {k}"]) for k in SECONDS}, *sizes)
+        )
     return found

@@ -39,14 +39,18 @@ class Candidate:
     def _states(self, rank: int, program: Program) -> dict[int, np.ndarray]:
         # Memory is linear in the sizes, so one replay with a bit field for each size yields the counts.
         own = [stage for stage, home in enumerate(self.schedule.placement) if home == rank]
-        stages = sorted({near for stage in own for near in range(stage - 1, stage + 2)} & {*range(self.schedule.stages)})
+        stages = sorted(
+            {near for stage in own for near in range(stage - 1, stage + 2)} & {*range(self.schedule.stages)}
+        )
         units = {}
         for place, stage in enumerate(stages):
             unit = [1 << _BITS * (place * len(_SIZES) + field) for field in range(len(_SIZES))]
             units[stage] = StageCost({}, dict(zip(SECONDS, unit, strict=False)), *unit[len(SECONDS) :])
         fields = range(len(stages) * len(_SIZES))
         moments = sorted(set(levels(self.schedule, program, units)))
-        counts = np.array([[packed >> _BITS * field & (1 << _BITS) - 1 for field in fields] for packed in moments], float)
+        counts = np.array(
+            [[packed >> _BITS * field & (1 << _BITS) - 1 for field in fields] for packed in moments], float
+        )
         return dict(zip(stages, np.split(counts, len(stages), axis=1), strict=True))
 
 
@@ -73,7 +77,9 @@ class Chooser:
             self._own[rank].append(stage)
 
     def modes(self) -> list[int]:
-        return [int(mode) for rows, choice in zip(self._rows, self._choice, strict=True) for mode in rows[choice]]
+        return [
+            int(mode) for rows, choice in zip(self._rows, self._choice, strict=True) for mode in rows[choice]
+        ]
 
     def _ends_reversed(self, stage: int) -> np.ndarray:
         return (self._rows[stage][:, -1] == REVERSE) & self._costs.is_branch[self._bounds[stage + 1] - 1]
@@ -83,15 +89,21 @@ class Chooser:
         key = (stage, bool(stage and self._ends_reversed(stage - 1)[self._choice[stage - 1]]))
         if key not in self._tables:
             immediate = stage == len(self._rows) - 1 and self._candidate.schedule.immediate
-            options = stage_options(self._costs, *self._bounds[stage : stage + 2], self._rows[stage], key[1], immediate)
+            options = stage_options(
+                self._costs, *self._bounds[stage : stage + 2], self._rows[stage], key[1], immediate
+            )
             time = sum(options[kind] for kind in ("FIW" if self._candidate.splits else "FB"))
             self._tables[key] = np.asarray(time), np.stack([options[size] for size in _SIZES])
         return self._tables[key]
 
     def _levels(self, rank: int) -> np.ndarray:
         states = self._candidate.states[rank]
-        shared = sum(self._costs.shared_bytes[self._bounds[s] : self._bounds[s + 1]].sum() for s in self._own[rank])
-        return shared + sum(counts @ self._table(stage)[1][:, self._choice[stage]] for stage, counts in states.items())
+        shared = sum(
+            self._costs.shared_bytes[self._bounds[s] : self._bounds[s + 1]].sum() for s in self._own[rank]
+        )
+        return shared + sum(
+            counts @ self._table(stage)[1][:, self._choice[stage]] for stage, counts in states.items()
+        )
 
     def peaks(self) -> list[float]:
         return [float(self._levels(rank).max()) for rank in range(len(self._own))]
@@ -121,7 +133,11 @@ class Chooser:
             time, choice = self._table(stage)[0], self._choice[stage]
             peaks, gains = self._peaks_if(rank, stage, now), time[choice] - time
             # Ending in a reversed branch would enlarge the next stage, which may be on another rank.
-            allowed = (peaks <= budget) & (gains > 0) & (self._ends_reversed(stage) <= self._ends_reversed(stage)[choice])
+            allowed = (
+                (peaks <= budget)
+                & (gains > 0)
+                & (self._ends_reversed(stage) <= self._ends_reversed(stage)[choice])
+            )
             if allowed.any():
                 price = np.maximum(peaks - now.max(), 1.0) if budget < np.inf else 1.0
                 bargains = np.where(allowed, gains / price, -1.0)

@@ -39,7 +39,9 @@ def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Batch:
 
     def on_host(pieces: Any) -> Any:
         piece = pieces[index % len(pieces)]
-        return tree.map_tensors(piece, lambda t: t.detach().to("cpu", copy=True).requires_grad_(t.requires_grad))
+        return tree.map_tensors(
+            piece, lambda t: t.detach().to("cpu", copy=True).requires_grad_(t.requires_grad)
+        )
 
     shares = mesh.gather({name: on_host(parts[name]) for name, giver in givers.items() if giver == mesh.rank})
     whole = {name: [piece] for share in shares for name, piece in share.items()}
@@ -73,7 +75,11 @@ def make_plan(
     costs = measure(mesh, layers, request.microbatches, loss_fn, sample, compile)
     link = link or measure_link(mesh, Transport(mesh), int(np.median(costs.output_bytes)))
     with mesh.together():
-        plan = Search(layers, request, ranks or mesh.ranks, costs, link, settled).best() if mesh.rank == 0 else None
+        plan = (
+            Search(layers, request, ranks or mesh.ranks, costs, link, settled).best()
+            if mesh.rank == 0
+            else None
+        )
     plan = mesh.gather(plan)[0]
     assert plan is not None
     return plan

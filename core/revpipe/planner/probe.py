@@ -71,7 +71,9 @@ def _op(layer: Layer, mode: str, last: bool) -> Op:
     return LayerOp(layer, mode, hands_back=False, last=last)
 
 
-def _cycle(op: Op, given: Flow, output: Flow, ctx: Context, split: bool, first: bool, mark: Callable[[], None]) -> None:
+def _cycle(
+    op: Op, given: Flow, output: Flow, ctx: Context, split: bool, first: bool, mark: Callable[[], None]
+) -> None:
     """One forward and backward. `mark` is called at the end of each of _PHASES."""
     reply = output.reply(with_streams=isinstance(op, BranchOp) and op.mode == "reverse")
     flow = given.copy()
@@ -152,7 +154,8 @@ def measure_link(mesh: Mesh, transport: Transport, size: int) -> Link:
     size = max(size, 2**16)
     payload = torch.zeros(size, dtype=torch.uint8, device=mesh.device)
     small, large = (
-        median(seconds(mesh.device, partial(round_trip, n)) / 2 for _ in range(2 * _REPEATS)) for n in (1, size)
+        median(seconds(mesh.device, partial(round_trip, n)) / 2 for _ in range(2 * _REPEATS))
+        for n in (1, size)
     )
     latency = 3 * small  # a message is a header or up to four tensors, each with a handshake of its own
     return mesh.gather(Link(latency, size / max(large - small, 1e-9), occupies=not mesh.nccl))[0]

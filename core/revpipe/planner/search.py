@@ -78,7 +78,9 @@ class Search:
             yield Candidate(resolve(request.schedule, ranks, request.microbatches, chunks), chunks)
             return
         first = self.settled or request.first_plan(self.layers, ranks)
-        fixed = self.settled is not None or isinstance(request.partition, tuple) or request.chunks_per_rank > 1
+        fixed = (
+            self.settled is not None or isinstance(request.partition, tuple) or request.chunks_per_rank > 1
+        )
         for name in sorted(SCHEDULES, key=lambda name: name != "1f1b"):  # ties go to the simplest
             looped = {*_CHUNKS, first.chunks_per_rank} - {1}
             for chunks in sorted(looped) if name in ("interleaved", "looped-bfs") else [1]:
@@ -105,7 +107,9 @@ class Search:
             for rank, (start, end) in zip(schedule.placement, pairwise(bounds), strict=True):
                 peaks[rank] += self.costs.shared_bytes[start:end].sum()
         padded = tuple(math.ceil(peak * _MARGIN) for peak in peaks)
-        work = [sum(stage.seconds[kind] for kind in ("FIW" if candidate.splits else "FB")) for stage in stages]
+        work = [
+            sum(stage.seconds[kind] for kind in ("FIW" if candidate.splits else "FB")) for stage in stages
+        ]
         seconds = timeline(schedule, stages, self.link).step_time
         return _Trial(candidate, bounds, modes, seconds, work, padded, max(padded) <= budget)
 
@@ -115,7 +119,10 @@ class Search:
         for _ in range(3):
             stages = zip(trial.stage_seconds, pairwise(trial.bounds), strict=True)
             paced = np.concatenate([stored[a:b] * work / stored[a:b].sum() for work, (a, b) in stages])
-            if not self._trainable(bounds := balanced(paced.tolist(), len(trial.stage_seconds))) or bounds == trial.bounds:
+            if (
+                not self._trainable(bounds := balanced(paced.tolist(), len(trial.stage_seconds)))
+                or bounds == trial.bounds
+            ):
                 break
             trial = self._try(trial.candidate, bounds)
             best = min(best, trial, key=lambda trial: trial.merit)
@@ -137,6 +144,7 @@ class Search:
     def _trainable(self, bounds: tuple[int, ...]) -> bool:
         """Every stage has a parameter, since an optimizer needs one."""
         return all(
-            0 <= start < end and any(True for layer in self.layers[start:end] for _ in layer.module.parameters())
+            0 <= start < end
+            and any(True for layer in self.layers[start:end] for _ in layer.module.parameters())
             for start, end in pairwise(bounds)
         )

@@ -16,7 +16,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def encode(value: Tensor, scale: float) -> Tensor:
-    return (value.to(_wide(value.dtype)) * scale).round_().to(torch.int32, memory_format=torch.contiguous_format)
+    return (
+        (value.to(_wide(value.dtype)) * scale).round_().to(torch.int32, memory_format=torch.contiguous_format)
+    )
 
 
 def decode(state: Tensor, scale: float, dtype: torch.dtype) -> Tensor:

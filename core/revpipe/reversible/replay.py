@@ -19,7 +19,9 @@ class Autocast:
 
     @staticmethod
     def current(device: torch.device) -> "Autocast":
-        return Autocast(device.type, torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type))
+        return Autocast(
+            device.type, torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
+        )
 
     def applied(self) -> torch.autocast:
         # The cache would keep a low-precision copy of every weight, and keep it past optimizer steps.

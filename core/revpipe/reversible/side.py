@@ -19,7 +19,9 @@ def is_plain_sequential(module: nn.Module) -> bool:
 def side_names(module: nn.Module) -> frozenset[str]:
     module = getattr(module, "_orig_mod", module)  # see through torch.compile
     if is_plain_sequential(module) or getattr(module, "routes_side_inputs", False):
-        children = (c for child in module.children() for c in (child if type(child) is nn.ModuleList else [child]))
+        children = (
+            c for child in module.children() for c in (child if type(child) is nn.ModuleList else [child])
+        )
         return frozenset().union(*map(side_names, children))
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())[1:]

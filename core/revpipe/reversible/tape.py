@@ -99,7 +99,9 @@ class Tape:
             target, source = half % 2, 1 - half % 2
             own = taken(branch.module, side)
             pieces = zip(branch.pieces(floats[source]), branch.pieces(states[target]), strict=True)
-            updates = [self._run(half, i, *piece, branch.side_piece(own, i)) for i, piece in enumerate(pieces)]
+            updates = [
+                self._run(half, i, *piece, branch.side_piece(own, i)) for i, piece in enumerate(pieces)
+            ]
             update = branch.joined(updates)
             ranges.append(Account(branch.name, half, stream))
             ranges[-1].adding(update, states[target])
@@ -123,7 +125,9 @@ class Tape:
 
         index = len(self._runs)
         mark = Account(branch.name, index, self._stream)
-        run = _Run(half, piece, side, value.requires_grad, RandomState(self._device), {}, Hollow(branch.name), mark)
+        run = _Run(
+            half, piece, side, value.requires_grad, RandomState(self._device), {}, Hollow(branch.name), mark
+        )
         self._runs.append(run)
         with self._autocast.applied(), Buffers(branch.module).watched(run.buffers), run.hollow.recording():
             update = branch(copy, side)
@@ -171,7 +175,11 @@ class Tape:
         def rerun() -> Tensor:
             return branch(leaf.clone(memory_format=torch.contiguous_format), run.side)
 
-        with random_state_kept(self._device), self._autocast.applied(), Buffers(branch.module).rewound(run.buffers):
+        with (
+            random_state_kept(self._device),
+            self._autocast.applied(),
+            Buffers(branch.module).rewound(run.buffers),
+        ):
             run.random.restore()
             update = run.hollow.fill(rerun, to_the_end=True)
         assert update is not None

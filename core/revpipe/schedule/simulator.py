@@ -65,7 +65,11 @@ def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: 
     def size(message: Any) -> int:
         if message is None:
             return 0
-        return costs[message.source].forward_message if message.forward else costs[message.source].backward_message
+        return (
+            costs[message.source].forward_message
+            if message.forward
+            else costs[message.source].backward_message
+        )
 
     level = 0
     for action in program:
@@ -90,7 +94,9 @@ def peak_memory(schedule: Schedule, costs: Sequence[StageCost]) -> list[int]:
     """By rank. For very long schedules, messages in flight are counted at the checker's bound."""
     if sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED:
         return [max(levels(schedule, program, costs)) for program in lower(schedule)]
-    in_flight = buffer_bound(schedule) * max(max(cost.forward_message, cost.backward_message) for cost in costs)
+    in_flight = buffer_bound(schedule) * max(
+        max(cost.forward_message, cost.backward_message) for cost in costs
+    )
     return [max(levels(schedule, order, costs, messages=False)) + in_flight for order in schedule.orders]
 
 
@@ -113,7 +119,9 @@ def uniform_costs(
     rebuild, own = (0.0 if activations == "store" else forward), blocks / chunks
     seconds = {"F": forward, "I": rebuild + backward_input, "W": backward_weight}
     seconds = {kind: time / chunks for kind, time in {**seconds, "B": seconds["I"] + seconds["W"]}.items()}
-    out, back = (2 * stream_bytes, 4 * stream_bytes) if activations == "reverse" else (stream_bytes, stream_bytes)
+    out, back = (
+        (2 * stream_bytes, 4 * stream_bytes) if activations == "reverse" else (stream_bytes, stream_bytes)
+    )
     stored = round(own * block_bytes)
 
     def cost(stage: int) -> StageCost:

@@ -69,5 +69,7 @@ def start_times(
         if len(began) < len(order)
     ]
     if stuck:
-        raise ConfigError(f"schedule {schedule.name} would deadlock: {', '.join(stuck[:8])} would wait for ever")
+        raise ConfigError(
+            f"schedule {schedule.name} would deadlock: {', '.join(stuck[:8])} would wait for ever"
+        )
     return starts

@@ -48,7 +48,17 @@ def build_command(project: Project, program: str, recipe: str, image: str, root:
     # The flag is parsed as CSV, so a value with a comma or a quote is quoted.
     pairs = (f"{key.upper()}={value}" for key, value in config["build_arguments"].items())
     arguments = [word for pair in pairs for word in ("--build-arg", _csv(pair))]
-    return [*config["build_wrapper"], program, "build", "--force", *fakeroot, *arguments, *config["build_options"], image, recipe]
+    return [
+        *config["build_wrapper"],
+        program,
+        "build",
+        "--force",
+        *fakeroot,
+        *arguments,
+        *config["build_options"],
+        image,
+        recipe,
+    ]
 
 
 def _csv(text: str) -> str:
@@ -69,11 +79,18 @@ class _Mounts:
     def readable(self, path: str) -> str:
         if not self._contained or Path(path).parts[0] == "results":
             return path
-        return self._targets.setdefault(path, f"/mnt/input/{len(self._targets)}{'.csv' * path.lower().endswith('.csv')}")
+        return self._targets.setdefault(
+            path, f"/mnt/input/{len(self._targets)}{'.csv' * path.lower().endswith('.csv')}"
+        )
 
     def options(self) -> list[str]:
-        mounts = [("results", f"{_INSIDE}/results", "")] + [(s, target, ",ro") for s, target in self._targets.items()]
-        specs = (f"type=bind,{_csv(f'src={Path(source).resolve()}')},dst={target}{mode}" for source, target, mode in mounts)
+        mounts = [("results", f"{_INSIDE}/results", "")] + [
+            (s, target, ",ro") for s, target in self._targets.items()
+        ]
+        specs = (
+            f"type=bind,{_csv(f'src={Path(source).resolve()}')},dst={target}{mode}"
+            for source, target, mode in mounts
+        )
         return [word for spec in specs for word in ("--mount", spec)]
 
 
@@ -84,14 +101,36 @@ def launch_command(
     config, mounts, variants = project.config, _Mounts(project.contained), []
     for run in launch.runs:
         schedule = run.settings.schedule if is_file(run.settings.schedule) else None
-        paths = {"data_dir": project.data(run), "weights": project.weights(run), "plan": run.flags.get("plan"), "schedule": schedule}
-        variants.append({**run.flags, **{k: mounts.readable(p) for k, p in paths.items() if p}, "out": run.folder})
+        paths = {
+            "data_dir": project.data(run),
+            "weights": project.weights(run),
+            "plan": run.flags.get("plan"),
+            "schedule": schedule,
+        }
+        variants.append(
+            {**run.flags, **{k: mounts.readable(p) for k, p in paths.items() if p}, "out": run.folder}
+        )
 
     nodes, each = project.shape(launch) if head else (1, launch.ranks)
-    meeting = [f"--master-addr={head[0]}", f"--master-port={head[1]}"] if head else ["--standalone", "--local-addr=127.0.0.1"]
+    meeting = (
+        [f"--master-addr={head[0]}", f"--master-port={head[1]}"]
+        if head
+        else ["--standalone", "--local-addr=127.0.0.1"]
+    )
     command = ["python" if program else sys.executable, "-m", "torch.distributed.run", *meeting]
-    command += [f"--nnodes={nodes}", f"--nproc_per_node={each}", "-m", "revpipe", f"--exp-mode={launch.experiment}"]
-    command += [f"--device={'cuda' if project.gpus else 'cpu'}", f"--variants={variants_file}", "--resume", "--overwrite"]
+    command += [
+        f"--nnodes={nodes}",
+        f"--nproc_per_node={each}",
+        "-m",
+        "revpipe",
+        f"--exp-mode={launch.experiment}",
+    ]
+    command += [
+        f"--device={'cuda' if project.gpus else 'cpu'}",
+        f"--variants={variants_file}",
+        "--resume",
+        "--overwrite",
+    ]
     command += ["--alternate"] * launch.alternate
     if launch.experiment == "training" and "SLURM_JOB_ID" in os.environ and len(launch.runs) == 1:
         minutes = project.minutes(launch)  # stop in good time: a signal leaves only seconds to save
@@ -99,10 +138,24 @@ def launch_command(
     if program:
         accelerator = {"cpu": [], "cuda": ["--nv"], "rocm": ["--rocm"]}[config["accelerator"]]
         binds = [word for bind in config["binds"] for word in ("--bind", bind)]
-        options = ["--no-home", "--no-mount", "cwd", "--pwd", _INSIDE, *mounts.options(), *accelerator, *binds]
+        options = [
+            "--no-home",
+            "--no-mount",
+            "cwd",
+            "--pwd",
+            _INSIDE,
+            *mounts.options(),
+            *accelerator,
+            *binds,
+        ]
         command = [program, "exec", *options, *config["exec_options"], str(project.image), *command]
     if head:
-        tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={project.cpus_per_node(launch)}"]
+        tasks = [
+            f"--nodes={nodes}",
+            f"--ntasks={nodes}",
+            "--ntasks-per-node=1",
+            f"--cpus-per-task={project.cpus_per_node(launch)}",
+        ]
         gres = [f"--gres={project.gres(launch)}"] * project.gpus
         command = ["srun", *tasks, *gres, "--export=ALL", "--kill-on-bad-exit=1", *_NUMBERED, *command]
     return command, variants
@@ -115,11 +168,15 @@ def _environment(project: Project, launch: Launch) -> dict[str, str]:
     # Snakemake sets these to the whole job's threads, and every rank would take that many.
     for name in ("OMP", "MKL", "OPENBLAS", "GOTO", "NUMEXPR"):
         environment[f"{name}_NUM_THREADS"] = str(project.threads_per_rank(launch))
-    if launch.experiment == "profiling" and not launch.timed:  # slow, but the resident size then follows the tensors
+    if (
+        launch.experiment == "profiling" and not launch.timed
+    ):  # slow, but the resident size then follows the tensors
         environment["MALLOC_MMAP_THRESHOLD_"] = "16384"
     if project.image:
         # Slurm's, NCCL's and CUDA's variables must get in, so only those that bring code are kept out.
-        environment = {k: v for k, v in environment.items() if not k.startswith(("PYTHON", "LD_PRELOAD", "VIRTUAL_ENV"))}
+        environment = {
+            k: v for k, v in environment.items() if not k.startswith(("PYTHON", "LD_PRELOAD", "VIRTUAL_ENV"))
+        }
         environment |= {"TMPDIR": "/tmp", "REVPIPE_REVISION": "" if project.config["image"] else _revision()}
         with open(project.image, "rb") as image:
             environment["REVPIPE_IMAGE_DIGEST"] = f"sha256:{hashlib.file_digest(image, 'sha256').hexdigest()}"
@@ -151,7 +208,10 @@ def _first_node(environment: dict[str, str]) -> tuple[str, int]:
 def run_launch(project: Project, launch: Launch, log: Path) -> None:
     environment = _environment(project, launch)
     several = project.shape(launch)[0] > 1 and "SLURM_JOB_ID" in environment
-    program, head = container_program() if project.contained else None, _first_node(environment) if several else None
+    program, head = (
+        container_program() if project.contained else None,
+        _first_node(environment) if several else None,
+    )
     command, variants = launch_command(project, launch, str(log.with_suffix(".json")), program, head)
     write_json(log.with_suffix(".json"), variants)
     try:

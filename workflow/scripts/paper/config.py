@@ -25,7 +25,9 @@ def key_of(text: object) -> str:
 def checked(config: dict[str, Any]) -> dict[str, Any]:
     schema = yaml.safe_load(SCHEMA.read_text())
     clean = _read(config, schema, schema["$defs"], "")
-    if error := jsonschema.exceptions.best_match(jsonschema.Draft202012Validator(schema).iter_errors(_given(clean))):
+    if error := jsonschema.exceptions.best_match(
+        jsonschema.Draft202012Validator(schema).iter_errors(_given(clean))
+    ):
         raise ConfigError(f"{'.'.join(map(str, error.absolute_path)) or 'config'}: {error.message[:300]}")
     return clean
 
@@ -62,7 +64,9 @@ def _read(value: Any, schema: dict[str, Any], definitions: dict[str, Any], where
     return str(value)
 
 
-def _read_object(value: Any, schema: dict[str, Any], definitions: dict[str, Any], where: str) -> dict[str, Any]:
+def _read_object(
+    value: Any, schema: dict[str, Any], definitions: dict[str, Any], where: str
+) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{where} must be a map of keys to values, not {value!r}")
     known, others = schema.get("properties"), schema.get("additionalProperties")
@@ -70,7 +74,10 @@ def _read_object(value: Any, schema: dict[str, Any], definitions: dict[str, Any]
     if known is None:  # names of the user's choosing, or settings
         if others is None:
             return {key_of(key): item for key, item in value.items()}
-        return {str(key).strip(): _read(item, others, definitions, f"{prefix}{key}") for key, item in value.items()}
+        return {
+            str(key).strip(): _read(item, others, definitions, f"{prefix}{key}")
+            for key, item in value.items()
+        }
     given = {}
     for key, item in value.items():
         if key_of(key) not in known:

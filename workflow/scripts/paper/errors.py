@@ -11,7 +11,11 @@ from paper import style
 def stream_look(stream: str) -> dict[str, Any]:
     colour, marker = style.STREAMS[stream]
     # The exact stream lies on the zero line, often with fp64, so it is drawn larger.
-    return {"color": colour, "marker": marker, **({"ms": 5, "lw": 2.2} if stream == "exact" else {"ms": 2.5, "lw": 1})}
+    return {
+        "color": colour,
+        "marker": marker,
+        **({"ms": 5, "lw": 2.2} if stream == "exact" else {"ms": 2.5, "lw": 1}),
+    }
 
 
 def states(errors: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
@@ -34,7 +38,13 @@ def by_layer(panels: np.ndarray, errors: pd.DataFrame, measure: str) -> None:
                 own = state[(state["precision"] == precision) & (state["stream"] == stream)]
                 if len(own):
                     look = stream_look(stream)
-                    axes.plot(own["layer"], own[measure], markevery=max(len(own) // 8, 1), label=f"{stream} stream", **look)
+                    axes.plot(
+                        own["layer"],
+                        own[measure],
+                        markevery=max(len(own) // 8, 1),
+                        label=f"{stream} stream",
+                        **look,
+                    )
             axes.set(title=f"{title}, {precision} compute", xlabel="layer (two a block)")
             axes.xaxis.get_major_locator().set_params(integer=True)
     style.log_with_zero(panels[0, 0], layers[measure])

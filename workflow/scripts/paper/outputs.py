@@ -37,7 +37,10 @@ def figure(project: Project, out: str, log: str) -> None:
 
     name = Path(out).stem
     _note(log, project.tidy_paths(FIGURES[name]))
-    module, scales = import_module(f"paper.figures.{name}"), project.shown if FIGURES[name] else project.shown[:1]
+    module, scales = (
+        import_module(f"paper.figures.{name}"),
+        project.shown if FIGURES[name] else project.shown[:1],
+    )
     with style.canvas(Path(out), module.SIZE, len(scales)) as parts:
         for part, scale in zip(parts, scales, strict=True):
             tables = results.load(scale, tables=FIGURES[name])

@@ -40,13 +40,17 @@ class Project:
         scale = choose("scale", config["scale"], names)
         shown = [scale] + ([choose("compare", config["compare"], names)] if config["compare"] else [])
         own = {} if scale == REFERENCE else config["scales"][scale]["simulation"]
-        config["simulation"] = configuration.checked({**config, "simulation": {**config["simulation"], **own}})["simulation"]
+        config["simulation"] = configuration.checked(
+            {**config, "simulation": {**config["simulation"], **own}}
+        )["simulation"]
         launches = {} if scale == REFERENCE else sweeps.launches(config, scale)
         project = Project(config, scale, list(dict.fromkeys(shown)), launches, contained)
         trained = [run.name for run in project.runs(Source("", ("training",)))]
         for run in project.runs(TIDY["runs"]):
             if run.weights_of and run.weights_of not in trained:
-                raise ConfigError(f"{run.name}: weights_of {run.weights_of!r} is no training run; {suggestion(run.weights_of, trained)}")
+                raise ConfigError(
+                    f"{run.name}: weights_of {run.weights_of!r} is no training run; {suggestion(run.weights_of, trained)}"
+                )
         return project
 
     def runs(self, source: Source) -> list[Run]:
@@ -81,12 +85,16 @@ class Project:
     def data(self, run: Run) -> str | None:
         """The file or folder that the run reads, if it has been named."""
         dataset, given = run.settings.dataset, run.flags.get("data_dir")
-        usual = {"fashion-mnist": "data/fashion-mnist", "text": "data/language-reference.txt"}.get(dataset or "")
+        usual = {"fashion-mnist": "data/fashion-mnist", "text": "data/language-reference.txt"}.get(
+            dataset or ""
+        )
         path = given or (self.config["data_dir"] if dataset in FOLDER_DATASETS else usual)
         return str(Path(path).expanduser()) if path else None
 
     def weights(self, run: Run) -> str | None:
-        return f"results/{self.scale}/training/{run.weights_of}" if run.weights_of else run.flags.get("weights")
+        return (
+            f"results/{self.scale}/training/{run.weights_of}" if run.weights_of else run.flags.get("weights")
+        )
 
     def inputs(self, launch: Launch) -> list[str]:
         files = [self.image] if self.image else [SOURCE_DIGEST]
@@ -116,7 +124,11 @@ class Project:
     def cpus_per_node(self, launch: Launch) -> int:
         workers = max(run.settings.workers or 0 for run in launch.runs)
         each = self.shape(launch)[1]
-        return each * self.config["cpus_per_gpu"] if self.gpus else each * self.threads_per_rank(launch) + workers
+        return (
+            each * self.config["cpus_per_gpu"]
+            if self.gpus
+            else each * self.threads_per_rank(launch) + workers
+        )
 
     def local_threads(self, launch: Launch, cores: int | None) -> int:
         """A timed launch takes every core, so that nothing runs beside it."""
@@ -170,18 +182,29 @@ class Project:
     def build_resources(self) -> dict[str, Any]:
         partition = self.config["build_partition"] or self.config["partition"]
         minutes = min(_BUILD_MINUTES, self.config["time_limit"])
-        return {**self._slurm(partition, []), "runtime": minutes, "mem_mb": 16000 if self.gpus else 4000, "cpus_per_task": 2}
+        return {
+            **self._slurm(partition, []),
+            "runtime": minutes,
+            "mem_mb": 16000 if self.gpus else 4000,
+            "cpus_per_task": 2,
+        }
 
     def check_ready(self, jobs: Iterable[Any]) -> None:
         """Before anything is submitted, but not in a dry run: all that the pending runs need is there."""
         pending = [self.launches[job.rule.name] for job in jobs if job.rule.name in self.launches]
-        for run in (run for launch in pending for run in launch.runs if run.settings.dataset in FOLDER_DATASETS):
+        for run in (
+            run for launch in pending for run in launch.runs if run.settings.dataset in FOLDER_DATASETS
+        ):
             if not (folder := self.data(run)):
                 raise ConfigError(f"{run.name} needs ImageNet; set data_dir in profiles/slurm/site.yaml")
             if missing := [part for part in ("", "train") if not Path(folder, part).is_dir()]:
-                raise ConfigError(f"the data folder {Path(folder, missing[0])} does not exist; check data_dir")
+                raise ConfigError(
+                    f"the data folder {Path(folder, missing[0])} does not exist; check data_dir"
+                )
         if pending and self.config["scales"][self.scale]["needs_gpus"] and not self.gpus:
-            raise ConfigError(f"the scale {self.scale} needs GPUs; set accelerator in profiles/slurm/site.yaml")
+            raise ConfigError(
+                f"the scale {self.scale} needs GPUs; set accelerator in profiles/slurm/site.yaml"
+            )
         if pending and self.contained:
             container_program()
 

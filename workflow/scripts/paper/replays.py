@@ -44,12 +44,31 @@ def passes(result: Result) -> Rows:
     for rank, span in traced:
         action = known[span.label]
         lengths[action.stage, action.kind].append(span.end - span.start)
-        yield {**label, "source": "measured", "rank": rank, **action._asdict(), "start": span.start - origin, "end": span.end - origin}
-    costs = [StageCost({kind: fmean(lengths[stage, kind] or [0]) for kind in "FBIW"}) for stage in range(schedule.stages)]
-    for rank, (order, starts) in enumerate(zip(schedule.orders, timeline(schedule, costs, Link()).starts, strict=True)):
+        yield {
+            **label,
+            "source": "measured",
+            "rank": rank,
+            **action._asdict(),
+            "start": span.start - origin,
+            "end": span.end - origin,
+        }
+    costs = [
+        StageCost({kind: fmean(lengths[stage, kind] or [0]) for kind in "FBIW"})
+        for stage in range(schedule.stages)
+    ]
+    for rank, (order, starts) in enumerate(
+        zip(schedule.orders, timeline(schedule, costs, Link()).starts, strict=True)
+    ):
         for action, start in zip(order, starts, strict=True):
             end = start + costs[action.stage].seconds[action.kind]
-            yield {**label, "source": "simulated", "rank": rank, **action._asdict(), "start": start, "end": end}
+            yield {
+                **label,
+                "source": "simulated",
+                "rank": rank,
+                **action._asdict(),
+                "start": start,
+                "end": end,
+            }
 
 
 def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
@@ -58,7 +77,10 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
     Rows whose source is "measured" put a line through the peaks measured at two or more depths.
     """
     done = [result for result in results if result.finished and "peak_activation_bytes" in result.summary]
-    budget, link = size("simulation.memory", settings["memory"]), Link(settings["latency"], settings["bandwidth"])
+    budget, link = (
+        size("simulation.memory", settings["memory"]),
+        Link(settings["latency"], settings["bandwidth"]),
+    )
     groups: dict[tuple[str, int], list[Result]] = defaultdict(list)
     for result in sorted(done, key=lambda r: (r.run.ranks, r.record["architecture"]["depth"])):
         groups[result.run.method, result.run.ranks].append(result)
@@ -66,7 +88,9 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
         return
     weights = _BYTES_PER_PARAMETER * 12 * done[0].record["architecture"]["width"] ** 2  # of a block
 
-    def row(result: Result, source: str, ranks: int, slope: float, fixed: float, efficiency: float | None) -> dict[str, Any]:
+    def row(
+        result: Result, source: str, ranks: int, slope: float, fixed: float, efficiency: float | None
+    ) -> dict[str, Any]:
         deepest = ranks * max(math.floor((budget - fixed) / (weights + slope)), 0)
         figures = {"efficiency": efficiency, "budget_bytes": budget, "deepest": deepest}
         return {**result.label(), "source": source, "ranks": ranks, **figures}
@@ -88,7 +112,10 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
     for ranks in (2**n for n in range(settings["most_ranks"].bit_length()) if 2**n >= first.ranks):
         schedule = generate("1f1b", ranks, max(first.settings.replica_microbatches * ranks // first.ranks, 1))
         for base in bases.values():
-            mode, blocks_a_rank = base.run.settings.activations, base.record["architecture"]["depth"] / base.run.ranks
+            mode, blocks_a_rank = (
+                base.run.settings.activations,
+                base.record["architecture"]["depth"] / base.run.ranks,
+            )
             one, two = (_first_rank_peak(schedule, mode, n, block, stream) for n in (1, 2))
             efficiency = None
             if "seconds_per_step" in base.summary and not base.summary["oversubscribed"]:
@@ -96,13 +123,19 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
                 unit = base.summary["seconds_per_step"] / slots / (3 + (mode != "store"))
                 costs = uniform_costs(schedule, mode, unit, unit, unit, blocks_a_rank, block, stream)
                 per_microbatch = base.summary["seconds_per_step"] / base.run.settings.replica_microbatches
-                efficiency = per_microbatch * schedule.microbatches / timeline(schedule, costs, link).step_time
+                efficiency = (
+                    per_microbatch * schedule.microbatches / timeline(schedule, costs, link).step_time
+                )
             yield row(base, "simulated", ranks, two - one, 2 * one - two, efficiency)
 
 
 def _stream_bytes(result: Result) -> int:
     arch, shape = result.record["architecture"], result.record["data"]["shape"]
-    tokens = shape[0] if arch["family"] == "gpt" else (shape[1] // result.run.settings.architecture.patch_for(shape[1])) ** 2
+    tokens = (
+        shape[0]
+        if arch["family"] == "gpt"
+        else (shape[1] // result.run.settings.architecture.patch_for(shape[1])) ** 2
+    )
     return 4 * arch["width"] * tokens * result.record["settings"]["microbatch_size"]
 
 

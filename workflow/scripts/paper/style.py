@@ -16,7 +16,15 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
-BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F0E442"
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#F0E442",
+)
 GREY, BLACK, WINE = "#999999", "#000000", "#882255"
 MIB = 2**20
 
@@ -31,8 +39,19 @@ METHODS = {
     "torch-checkpoint": ("torch, checkpointed", BLACK, "X"),
     "data-parallel": ("data parallel", WINE, "d"),
 }
-STREAMS = {"exact": (BLUE, "o"), "fp64": (GREY, "s"), "fp32": (RED, "v"), "fp16": (WINE, "d"), "bf16": (BLACK, "^")}
-PASSES = {"F": ("forward", SKY), "B": ("backward", GREEN), "I": ("input gradient", ORANGE), "W": ("weight gradient", PURPLE)}
+STREAMS = {
+    "exact": (BLUE, "o"),
+    "fp64": (GREY, "s"),
+    "fp32": (RED, "v"),
+    "fp16": (WINE, "d"),
+    "bf16": (BLACK, "^"),
+}
+PASSES = {
+    "F": ("forward", SKY),
+    "B": ("backward", GREEN),
+    "I": ("input gradient", ORANGE),
+    "W": ("weight gradient", PURPLE),
+}
 
 
 @contextmanager
@@ -60,7 +79,9 @@ def text(value: object) -> str:
 
 def provenance(figure: SubFigure, scale: str, table: pd.DataFrame) -> None:
     hardware = ", ".join(table["hardware"].unique())
-    figure.supxlabel(text(f"scale: {scale}; measured on: {hardware}"), x=0.995, ha="right", fontsize=6, color="0.35")
+    figure.supxlabel(
+        text(f"scale: {scale}; measured on: {hardware}"), x=0.995, ha="right", fontsize=6, color="0.35"
+    )
 
 
 def look(method: str) -> dict[str, Any]:
@@ -90,7 +111,15 @@ def out_of_memory(axes: Axes, rows: pd.DataFrame, x: str, colour: Any, lane: int
     places = rows.loc[rows["status"] != "finished", x]
     if len(places):
         heights = [0.97 - 0.04 * lane] * len(places)
-        axes.plot(places, heights, "x", color=colour, mew=1.4, transform=axes.get_xaxis_transform(), label="out of memory")
+        axes.plot(
+            places,
+            heights,
+            "x",
+            color=colour,
+            mew=1.4,
+            transform=axes.get_xaxis_transform(),
+            label="out of memory",
+        )
 
 
 def nothing(axes: Axes, reason: str) -> None:
@@ -109,7 +138,9 @@ def counted_x(axes: Axes, values: Iterable[float]) -> None:
 def plain_log(axis: Any) -> None:
     """Ticks of a logarithmic axis as ordinary numbers."""
     low, high = axis.get_data_interval()
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else range(1, 10)))
+    axis.set_major_locator(
+        LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5) if high > 4 * low else range(1, 10))
+    )
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_formatter(NullFormatter())
 
@@ -117,7 +148,11 @@ def plain_log(axis: Any) -> None:
 def log_with_zero(axes: Axes, values: pd.Series) -> None:
     """A logarithmic y axis with a place for exact zeros below its smallest decade."""
     positive = values[(values > 0) & np.isfinite(values)]
-    low, high = (int(np.floor(np.log10(positive.min()))), int(np.ceil(np.log10(positive.max())))) if len(positive) else (-8, 0)
+    low, high = (
+        (int(np.floor(np.log10(positive.min()))), int(np.ceil(np.log10(positive.max()))))
+        if len(positive)
+        else (-8, 0)
+    )
     step = -(-(high - low + 1) // 6)
     axes.set_yscale("symlog", linthresh=10.0**low, linscale=step)
     axes.set_yticks([0, *(10.0**power for power in range(high, low - 1, -step))])
@@ -139,9 +174,20 @@ def draw_passes(axes: Axes, passes: pd.DataFrame, ranks: int, numbered: bool) ->
         stages = sorted(own["stage"].unique())
         for row in own.itertuples():
             alpha = 1 - 0.55 * stages.index(row.stage) / max(len(stages) - 1, 1)
-            axes.barh(rank, row.end - row.start, 0.86, row.start, color=PASSES[row.kind][1], alpha=alpha, ec="white", lw=0.3)
+            axes.barh(
+                rank,
+                row.end - row.start,
+                0.86,
+                row.start,
+                color=PASSES[row.kind][1],
+                alpha=alpha,
+                ec="white",
+                lw=0.3,
+            )
             if numbered:
-                axes.text((row.start + row.end) / 2, rank, row.microbatch, ha="center", va="center", fontsize=4.5)
+                axes.text(
+                    (row.start + row.end) / 2, rank, row.microbatch, ha="center", va="center", fontsize=4.5
+                )
     axes.set_yticks(range(0, ranks, -(-ranks // 4)))
     axes.set_ylim(ranks - 0.5, -0.5)
     axes.tick_params(axis="y", labelsize=6)

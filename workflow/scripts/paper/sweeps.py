@@ -62,7 +62,11 @@ def slug(text: object) -> str:
 
 def launches(config: dict[str, Any], scale: str) -> dict[str, Launch]:
     groups = [(e, name, group) for e in EXPERIMENTS for name, group in config["scales"][scale][e].items()]
-    sizes = (math.prod(len(_values(v)) for v in sweep.values()) for _, _, group in groups for sweep in group["sweep"])
+    sizes = (
+        math.prod(len(_values(v)) for v in sweep.values())
+        for _, _, group in groups
+        for sweep in group["sweep"]
+    )
     count(f"the number of runs in scales.{scale}", sum(sizes), MAX_RUNS, least=0)
     found: dict[str, Launch] = {}
     folders: dict[str, Run] = {}
@@ -87,10 +91,14 @@ def _values(given: Any) -> list[Any]:
     return given if isinstance(given, list) else [given]
 
 
-def _runs(config: dict[str, Any], parent: str, experiment: str, group_name: str, group: dict[str, Any]) -> Iterator[tuple[Run, str]]:
+def _runs(
+    config: dict[str, Any], parent: str, experiment: str, group_name: str, group: dict[str, Any]
+) -> Iterator[tuple[Run, str]]:
     """Each run, with the part of its name that tells its launch."""
     swept = {key for sweep in group["sweep"] for key in sweep}
-    together = {choose("key in together:", key_of(key), swept | set(group["settings"])) for key in group["together"]} - {"ranks"}
+    together = {
+        choose("key in together:", key_of(key), swept | set(group["settings"])) for key in group["together"]
+    } - {"ranks"}
     for sweep in group["sweep"]:
         if empty := [key for key, values in sweep.items() if values in ([], None)]:
             raise ConfigError(f"sweep.{empty[0]} has no values")
@@ -111,11 +119,17 @@ def _runs(config: dict[str, Any], parent: str, experiment: str, group_name: str,
             flags = {key: getattr(parsed, key) for key in sorted(flags) if flags[key] is not None}
 
             clean = {**flags, "ranks": ranks, "method": method}
-            words = {key: _word(key, point[key] if key == "memory_budget" else clean.get(key, point[key])) for key in point}
+            words = {
+                key: _word(key, point[key] if key == "memory_budget" else clean.get(key, point[key]))
+                for key in point
+            }
             name = "-".join([group_name, *words.values()])
             apart = "-".join([group_name, *(word for key, word in words.items() if key not in together)])
             folder, weights = f"{parent}/{name}", weights_of and slug(weights_of)
-            yield Run(name, folder, group_name, method, series, ranks, weights, flags, parsed.resolved(ranks)), apart
+            yield (
+                Run(name, folder, group_name, method, series, ranks, weights, flags, parsed.resolved(ranks)),
+                apart,
+            )
 
 
 def _word(key: str, value: Any) -> str:

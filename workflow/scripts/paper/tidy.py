@@ -25,7 +25,13 @@ class Result:
 
     @staticmethod
     def of(run: Run) -> "Result":
-        return Result(run, *(read_versioned(Path(run.folder, f"{name}.json"), FORMAT_VERSION) for name in ("run", "summary")))
+        return Result(
+            run,
+            *(
+                read_versioned(Path(run.folder, f"{name}.json"), FORMAT_VERSION)
+                for name in ("run", "summary")
+            ),
+        )
 
     @property
     def finished(self) -> bool:
@@ -43,7 +49,12 @@ class Result:
         known = {**self.record["settings"], **self.record["architecture"], "ranks": len(self.record["ranks"])}
         first = self.record["ranks"][0]
         hardware = first["device_name"] if first["gpu"] else f"{first['device_name']} CPU"
-        names = {"run": self.run.name, "group": self.run.group, "method": self.run.method, "hardware": hardware}
+        names = {
+            "run": self.run.name,
+            "group": self.run.group,
+            "method": self.run.method,
+            "hardware": hardware,
+        }
         return {**names, **{name: known[name] for name in settings}}
 
 
@@ -74,7 +85,9 @@ throughput = memory = scaling = frontier = _profile
 
 def training(result: Result) -> Rows:
     label = result.label("model", "dataset", "depth", "width", "heads", "parameters", "ranks", "seed")
-    yield label | {key: result.summary.get(key) for key in ("steps", "test_loss", "test_accuracy", "test_perplexity")}
+    yield label | {
+        key: result.summary.get(key) for key in ("steps", "test_loss", "test_accuracy", "test_perplexity")
+    }
 
 
 def curves(result: Result) -> Rows:
@@ -92,7 +105,11 @@ def curves(result: Result) -> Rows:
 def errors(result: Result) -> Rows:
     label = result.label("stream", "precision", "depth")
     for row in result.metrics():
-        whole = {"layer": None, "name": "all", **{k: row[k] for k in ("activation_error", "gradient_error", "gradient_cosine")}}
+        whole = {
+            "layer": None,
+            "name": "all",
+            **{k: row[k] for k in ("activation_error", "gradient_error", "gradient_cosine")},
+        }
         for layer in (whole, *row["layers"]):
             yield {**label, "step": row["step"], "trained": row["trained"], **layer}
 

@@ -25,7 +25,9 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     for part, colour in _COLOURS.items():
         bars = axes.barh(range(len(runs)), parts[part], 0.7, left[part], color=colour, label=part, lw=0)
         shares = [f"{share:.0%}" if share >= 0.06 else "" for share in parts[part] / totals]
-        axes.bar_label(bars, shares, label_type="center", fontsize=6, color="white" if part == "rebuild" else "black")
+        axes.bar_label(
+            bars, shares, label_type="center", fontsize=6, color="white" if part == "rebuild" else "black"
+        )
     names = [f"{style.text(run.schedule)}, {style.look(run.method)['label']}" for run in runs.itertuples()]
     axes.set_yticks(range(len(runs)), names)
     axes.invert_yaxis()

@@ -14,8 +14,12 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     for method, rows in style.by_method(timed):
         rows, look = rows.sort_values("peak_activation_bytes"), style.look(method)
         memory, planned = rows["peak_activation_bytes"] / style.MIB, method == "auto"
-        axes.plot(memory, rows["samples_per_second"], ls="-" if planned else "", ms=9 if planned else 5.5, **look)
-        axes.vlines(memory, rows["samples_per_second_q1"], rows["samples_per_second_q3"], color=look["color"], lw=0.8)
+        axes.plot(
+            memory, rows["samples_per_second"], ls="-" if planned else "", ms=9 if planned else 5.5, **look
+        )
+        axes.vlines(
+            memory, rows["samples_per_second_q1"], rows["samples_per_second_q3"], color=look["color"], lw=0.8
+        )
     if len(failed := runs[runs["status"] != "finished"]):
         names = ", ".join(style.look(method)["label"] for method in failed["method"].unique())
         axes.text(0.98, 0.04, f"out of memory: {names}", ha="right", transform=axes.transAxes, fontsize=7)
@@ -26,5 +30,11 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         style.plain_log(axes.xaxis)
         style.legend(figure, columns=3)
     first = runs.iloc[0]
-    axes.set(xlabel="peak activation memory of the fullest rank (MiB)", ylabel="samples / s (median, quartiles)", ylim=(0, None))
-    axes.set_title(f"{first['depth']} blocks of width {first['width']}, {first['ranks']} ranks, {first['num_microbatches']} microbatches")
+    axes.set(
+        xlabel="peak activation memory of the fullest rank (MiB)",
+        ylabel="samples / s (median, quartiles)",
+        ylim=(0, None),
+    )
+    axes.set_title(
+        f"{first['depth']} blocks of width {first['width']}, {first['ranks']} ranks, {first['num_microbatches']} microbatches"
+    )

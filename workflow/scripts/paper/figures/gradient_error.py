@@ -20,9 +20,14 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     for axes in panels[:, 0]:
         axes.set_ylabel("relative error of\nthe layer's gradient")
 
-    whole = errors[errors["name"] == "all"].assign(misalignment=lambda t: (1 - t["gradient_cosine"]).clip(lower=0))
+    whole = errors[errors["name"] == "all"].assign(
+        misalignment=lambda t: (1 - t["gradient_cosine"]).clip(lower=0)
+    )
     followed = whole["run"].isin(whole.loc[whole["trained"], "run"])
-    views = [(whole[~followed], "depth", "blocks, at initialisation"), (whole[followed], "step", "training step")]
+    views = [
+        (whole[~followed], "depth", "blocks, at initialisation"),
+        (whole[followed], "step", "training step"),
+    ]
     measures = {"gradient_error": "relative error of\nthe whole gradient", "misalignment": "1 − cosine"}
     for pair, (measure, label) in zip(bottom.subplots(2, 2, sharey="row"), measures.items(), strict=True):
         for axes, (shown, x, x_label) in zip(pair, views, strict=True):
@@ -31,5 +36,8 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
             axes.set_xlabel(x_label)
         style.log_with_zero(pair[0], whole[measure])
         pair[0].set_ylabel(label)
-    lines = [Line2D([], [], ls=ls, color="0.3", label=f"{name} compute") for ls, name in zip(_LINES, precisions, strict=False)]
+    lines = [
+        Line2D([], [], ls=ls, color="0.3", label=f"{name} compute")
+        for ls, name in zip(_LINES, precisions, strict=False)
+    ]
     style.legend(top, lines)

@@ -23,7 +23,9 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
             axes.plot(rows[column], rows["peak_activation_bytes"] / style.MIB, **look)
             axes.plot(rows[column], rows["peak_rss_bytes"] / style.MIB, ":", color=look["color"])
             style.out_of_memory(axes, rows, column, look["color"], lane)
-        fixed = [f"{shown[other].iloc[0]} {name}" for name, other in _AXES.items() if shown[other].nunique() == 1]
+        fixed = [
+            f"{shown[other].iloc[0]} {name}" for name, other in _AXES.items() if shown[other].nunique() == 1
+        ]
         axes.set(title=", ".join(fixed), xlabel=series)
         style.counted_x(axes, shown[column])
     panels[0].set_ylabel("peak activation memory (MiB)")

@@ -25,14 +25,25 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         look, simulated = style.look(method), rows[rows["source"] == "simulated"]
         measured = rows[rows["source"] == "measured"]
         left.plot(simulated["ranks"], simulated["efficiency"], "--", color=look["color"])
-        right.plot(simulated["ranks"], simulated["deepest"].where(simulated["deepest"] > 0), "--", color=look["color"])
+        right.plot(
+            simulated["ranks"],
+            simulated["deepest"].where(simulated["deepest"] > 0),
+            "--",
+            color=look["color"],
+        )
         right.plot(measured["ranks"], measured["deepest"], ls="", **look)
     for axes in (left, right):
         style.counted_x(axes, projected["ranks"])
         axes.set_xlabel("ranks")
         axes.tick_params(axis="x", labelsize=6)
-    left.set(ylabel=f"work a rank, relative to {runs['ranks'].min()} rank(s)", ylim=(0, 1.15), title="efficiency under 1F1B")
+    left.set(
+        ylabel=f"work a rank, relative to {runs['ranks'].min()} rank(s)",
+        ylim=(0, 1.15),
+        title="efficiency under 1F1B",
+    )
     budget = projected["budget_bytes"].iloc[0] / 2**30
-    right.set(ylabel="blocks", yscale="log", title=f"deepest model in {budget:g} GiB a rank, weights included")
+    right.set(
+        ylabel="blocks", yscale="log", title=f"deepest model in {budget:g} GiB a rank, weights included"
+    )
     style.plain_log(right.yaxis)
     style.legend(figure, [Line2D([], [], ls="--", color="0.3", label="simulated")])

@@ -25,5 +25,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         style.draw_passes(axes, pd.DataFrame(passes), _RANKS, numbered=True)
         axes.set_title(f"{name}: bubble rate {result.bubble_rate:.0%}", loc="left", pad=2)
         axes.set_ylabel("rank")
-    panels[-1].set_xlabel("simulated time, in forward passes (digits are microbatches; a rank's second stage is paler)")
+    panels[-1].set_xlabel(
+        "simulated time, in forward passes (digits are microbatches; a rank's second stage is paler)"
+    )
     style.pass_legend(figure)

@@ -16,10 +16,19 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         # The reversible methods agree closely or to the bit, so later lines are thinner to leave all visible.
         for order, (method, own) in enumerate(style.by_method(rows)):
             look = style.look(method)
-            shared = {"x": "step", "errorbar": ("pi", 100), "lw": max(2.8 - 0.7 * order, 0.7), "legend": False}
+            shared = {
+                "x": "step",
+                "errorbar": ("pi", 100),
+                "lw": max(2.8 - 0.7 * order, 0.7),
+                "legend": False,
+            }
             sns.lineplot(own, y="loss", ax=left, color=look["color"], **shared)
-            sns.lineplot(own.dropna(subset=score), y=score, ax=right, ms=max(7 - 1.3 * order, 2.5), **look, **shared)
+            sns.lineplot(
+                own.dropna(subset=score), y=score, ax=right, ms=max(7 - 1.3 * order, 2.5), **look, **shared
+            )
         title = style.text(f"{task}: {rows['dataset'].iloc[0]}, {rows['seed'].nunique()} seed(s)")
         left.set(ylabel="training loss (nats)", title=title)
-        right.set(ylabel="test accuracy" if score == "test_accuracy" else "test perplexity (a byte)", title=title)
+        right.set(
+            ylabel="test accuracy" if score == "test_accuracy" else "test perplexity (a byte)", title=title
+        )
     style.legend(figure)

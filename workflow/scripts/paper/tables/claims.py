@@ -11,7 +11,9 @@ from paper import style
 NOT_MEASURABLE = "not measurable on this hardware"
 
 
-def _verdict(claim: str, measure: str, value: float, limit: float, form: str, at_least: bool = False) -> dict[str, str]:
+def _verdict(
+    claim: str, measure: str, value: float, limit: float, form: str, at_least: bool = False
+) -> dict[str, str]:
     """NaN stands for a number that could not be measured."""
     held = value >= limit if at_least else value <= limit
     return {
@@ -51,19 +53,41 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
     limits = config["claims"]
     for series, column in (("microbatches", "num_microbatches"), ("blocks", "depth"), ("ranks", "ranks")):
         growth = _memory_growth(tables["memory"], series, column)
-        yield _verdict("Memory is flat", f"growth of the peak with {series}", growth, limits["memory_growth"], ".1%")
+        yield _verdict(
+            "Memory is flat", f"growth of the peak with {series}", growth, limits["memory_growth"], ".1%"
+        )
 
     errors = tables["errors"]
     exact = errors.loc[(errors["stream"] == "exact") & (errors["name"] == "all"), "gradient_error"]
     worst = exact.fillna(math.inf).max()  # an error that was not finite is stored as an empty cell
-    yield _verdict("Gradients are exact", "largest error against stored activations", worst, limits["gradient_error"], ".2g")
+    yield _verdict(
+        "Gradients are exact",
+        "largest error against stored activations",
+        worst,
+        limits["gradient_error"],
+        ".2g",
+    )
 
-    drops = (ordinary - ours for ordinary, ours in _means(tables["training"], "test_accuracy", "test_accuracy"))
+    drops = (
+        ordinary - ours for ordinary, ours in _means(tables["training"], "test_accuracy", "test_accuracy")
+    )
     drop = max(drops, default=math.nan)
-    yield _verdict("Accuracy is kept", "test accuracy below the ordinary model's", drop, limits["accuracy_drop"], ".2%")
-    rises = (ours / ordinary - 1 for ordinary, ours in _means(tables["training"], "test_loss", "test_perplexity"))
+    yield _verdict(
+        "Accuracy is kept", "test accuracy below the ordinary model's", drop, limits["accuracy_drop"], ".2%"
+    )
+    rises = (
+        ours / ordinary - 1 for ordinary, ours in _means(tables["training"], "test_loss", "test_perplexity")
+    )
     rise = max(rises, default=math.nan)
-    yield _verdict("Accuracy is kept", "language loss above the ordinary model's", rise, limits["language_loss_rise"], ".2%")
+    yield _verdict(
+        "Accuracy is kept",
+        "language loss above the ordinary model's",
+        rise,
+        limits["language_loss_rise"],
+        ".2%",
+    )
 
     share, measure = _throughput_share(tables["throughput"]), "share of the stored model's under 1F1B"
-    yield _verdict("The throughput cost is bounded", measure, share, limits["throughput_share"], ".2f", at_least=True)
+    yield _verdict(
+        "The throughput cost is bounded", measure, share, limits["throughput_share"], ".2f", at_least=True
+    )

@@ -25,7 +25,16 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
     for column, item in _ITEMS.items():
         values = sorted(runs[column].dropna().unique())
         digest = column in ("revision", "source_sha256", "image_digest")
-        shown = (value.removeprefix("sha256:")[:12] + "-dirty" * value.endswith("-dirty") if digest else str(value) for value in values)
+        shown = (
+            value.removeprefix("sha256:")[:12] + "-dirty" * value.endswith("-dirty") if digest else str(value)
+            for value in values
+        )
         yield {"Item": item, "Value": ", ".join(shown) or "none"}
-    yield {"Item": "Runs", "Value": f"{len(runs)}, of which {(runs['status'] != 'finished').sum()} ran out of memory"}
-    yield {"Item": "Dates", "Value": " to ".join(sorted({runs["started"].min()[:10], runs["started"].max()[:10]}))}
+    yield {
+        "Item": "Runs",
+        "Value": f"{len(runs)}, of which {(runs['status'] != 'finished').sum()} ran out of memory",
+    }
+    yield {
+        "Item": "Dates",
+        "Value": " to ".join(sorted({runs["started"].min()[:10], runs["started"].max()[:10]})),
+    }

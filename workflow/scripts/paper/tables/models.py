@@ -15,7 +15,23 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
         if not any(row["model"] == name and row["dataset"] == "imagenet" for row in found):
             with torch.device("meta"):
                 count = sum(parameter.numel() for parameter in models.build(name).parameters())
-            found.append({**vars(models.architecture(name)), "model": name, "dataset": "imagenet (not trained)", "parameters": count})
+            found.append(
+                {
+                    **vars(models.architecture(name)),
+                    "model": name,
+                    "dataset": "imagenet (not trained)",
+                    "parameters": count,
+                }
+            )
     for row in found:
-        sizes = {"Blocks": row["depth"], "Width": row["width"], "Heads": row["heads"], "Parameters": row["parameters"]}
-        yield {"Model": row["model"], "Data": row["dataset"], **{key: f"{value:,}" for key, value in sizes.items()}}
+        sizes = {
+            "Blocks": row["depth"],
+            "Width": row["width"],
+            "Heads": row["heads"],
+            "Parameters": row["parameters"],
+        }
+        yield {
+            "Model": row["model"],
+            "Data": row["dataset"],
+            **{key: f"{value:,}" for key, value in sizes.items()},
+        }
