@@ -56,5 +56,5 @@ tensorboard: .venv/explore
 	"$(BIN)/tensorboard" --logdir results $(ARGS)
 
 constraints: .venv/explore .venv/peers
-	{ head -n 1 constraints.txt; "$(BIN)/pip" freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	{ head -n 1 constraints.txt; "$(BIN)/pip" freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
 	mv constraints.new constraints.txt

@@ -9,8 +9,8 @@ min_version("9.0")
 sys.path.insert(0, str(Path(workflow.basedir, "workflow", "scripts")))
 
 
-configfile: "config.yaml"
-configfile: "profiles/slurm/site.yaml"
+# Read by common.smk, which is stricter than `configfile:`. --config and --configfile apply on top.
+CONFIG_FILES = ["config.yaml", "profiles/slurm/site.yaml"]
 
 
 report: "workflow/report/overview.rst"

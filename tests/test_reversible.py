@@ -131,7 +131,7 @@ def test_fraction_bits_set_the_range():
     x = torch.full((2, WIDTH), 40_000.0)
     assert sequence(1)(x * 0.8).min() > 31_000
     assert sequence(1, fraction_bits=8)(x).min() > 39_000
-    with pytest.raises(StreamError, match="input .* overflows"):
+    with pytest.raises(StreamError, match=r"input .* overflows"):
         sequence(1)(x)
 
 

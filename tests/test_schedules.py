@@ -60,7 +60,7 @@ def test_the_checker_catches_the_naive_order_a_wrong_message_and_too_many_buffer
 
 
 def test_schedules_and_help_need_no_torch():
-    code = "import sys, revpipe.schedule.simulator, revpipe.cli.run, revpipe.cli.simulate; sys.exit('torch' in sys.modules)"
+    code = "import sys, revpipe.cli.run, revpipe.cli.simulate; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -16,7 +16,7 @@ MAX_MICROBATCHES = 65_536
 def suggestion(value: object, options: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest option, or else all of them."""
     options = list(options)
-    near = difflib.get_close_matches(str(value).lower(), options, n=1)
+    near = difflib.get_close_matches(str(value).lower(), options, n=1, cutoff=0.7)
     return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(options)}"
 
 

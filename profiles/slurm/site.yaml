@@ -8,7 +8,7 @@ gpu_type:               # as in --gres=gpu:TYPE:8
 cpus_per_gpu: 8
 cpu_ranks_per_node: 32  # without GPUs, a run with more ranks than this takes several nodes
 data_dir:               # ImageNet's folder, holding train/ and val/; bound read-only
-time_limit: 1440        # minutes that a job may last; longer training saves and goes on in another
+time_limit: 1440        # of a job, in minutes or D-HH:MM:SS; longer training saves and goes on in another
 retries: 3              # of a training job, beyond those that the time limit makes necessary
 binds: []               # further folders for the container, as SOURCE[:TARGET[:ro]]
 sbatch_options: []      # such as [--constraint=ib]

@@ -1,4 +1,4 @@
-"""A private Slurm of two nodes on loopback, with its own key, ports and folder. It reads no system configuration."""
+"""A private Slurm of two nodes on loopback, with its own key, ports and configuration."""
 
 import os
 import secrets

@@ -1,5 +1,8 @@
+from functools import reduce
+
 from paper import commands
 from paper.catalog import FIGURES, FORMATS, TABLES, TIDY
+from paper.config import overlaid, read_file
 from paper.project import SOURCE_DIGEST, Project
 from snakemake.settings.types import DeploymentMethod
 
@@ -16,6 +19,7 @@ def one_line_errors(function, *arguments):
 
 def load_project():
     contained = DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method
+    config.update(reduce(overlaid, [*map(read_file, CONFIG_FILES), config]))
     return Project.load(config, contained)
 
 

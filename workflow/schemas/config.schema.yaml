@@ -23,7 +23,7 @@ properties:
       most_ranks: {type: integer, minimum: 1, maximum: 2048, default: 1024}
       latency: {type: number, minimum: 0, default: 0.0001}
       bandwidth: {type: number, minimum: 1, default: 1.0e+9}
-      memory: {type: string, default: 1GiB}
+      memory: {type: string, format: size, default: 1GiB}
   methods:
     type: object
     additionalProperties: {$ref: "#/$defs/settings"}
@@ -47,7 +47,7 @@ properties:
   cpus_per_gpu: {type: integer, minimum: 1, default: 8}
   cpu_ranks_per_node: {type: integer, minimum: 1, default: 32}
   data_dir: {type: string, default: null}
-  time_limit: {type: integer, minimum: 1, default: 1440}
+  time_limit: {type: integer, format: minutes, minimum: 1, default: 1440}
   retries: {type: integer, minimum: 0, maximum: 1000, default: 3}
   binds: {$ref: "#/$defs/words"}
   sbatch_options: {$ref: "#/$defs/words"}
@@ -81,4 +81,4 @@ $defs:
           description: The swept keys whose values share one launch
           $ref: "#/$defs/words"
         alternate: {type: boolean, default: false}
-        minutes: {type: integer, minimum: 1, default: 30}
+        minutes: {type: integer, format: minutes, minimum: 1, default: 30}

@@ -48,7 +48,10 @@ def _rival(name: str, scores: dict[str, Score]) -> str | None:
 def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
     score, rival = scores[name], _rival(name, scores)
     plan = score.plan or {}
-    predicted = plan.get("predicted_seconds")
+    predicted, misses = plan.get("predicted_seconds"), ""
+    if predicted:
+        shares = predicted / median(score.seconds), max(plan["predicted_bytes"]) / score.peak_bytes
+        misses = ", ".join(f"{share - 1:+.0%}" for share in shares)
     return {
         "Contestant": name,
         "Plan": f"{plan['schedule']}, {len(plan['bounds']) - 1} stages" if predicted else "",
@@ -57,22 +60,21 @@ def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
         "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
         "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
         "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",
-        "Predicted time, peak": (
-            f"{predicted / median(score.seconds) - 1:+.0%}, {max(plan['predicted_bytes']) / score.peak_bytes - 1:+.0%}"
-            if predicted
-            else ""
-        ),
+        "Predicted time, peak": misses,
     }
 
 
 def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
     settings, ranks = record["settings"], record["ranks"]
+    sizes = (
+        "{depth} blocks of width {width}, {num_microbatches} microbatches of {microbatch_size} × {context} "
+        "tokens, {precision}"
+    )
     lines = [
         f"### {name}",
         "",
-        f"{settings['depth']} blocks of width {settings['width']}, {settings['num_microbatches']} microbatches of "
-        f"{settings['microbatch_size']} × {settings['context']} tokens, {settings['precision']}"
-        f"{', compiled' * settings['compile']}; {len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
+        f"{sizes.format_map(settings)}{', compiled' * settings['compile']}; "
+        f"{len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
         "",
         *_table([_row(contestant, scores) for contestant in scores]),
     ]

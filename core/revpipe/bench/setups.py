@@ -61,6 +61,7 @@ def fast(budgets: dict[str, int]) -> Entries:
     """`budgets` are the checkpointing peers' peaks."""
     planned = {**_REVERSIBLE, "schedule": "auto", "activations": "auto"}
     return {
+        "revpipe-reverse-interleaved": {**_REVERSIBLE, "schedule": "interleaved"},
         "revpipe-store-1f1b": {**_ORDINARY, "activations": "store"},
         "revpipe-store": {**_ORDINARY, "activations": "store", "schedule": "auto"},
         "revpipe-store-exact": {**_REVERSIBLE, "activations": "store", "schedule": "auto"},

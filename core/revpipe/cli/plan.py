@@ -12,8 +12,8 @@ from revpipe.experiments.settings import Settings, real, size, whole
 def main(arguments: list[str]) -> None:
     parser = Parser(
         "revpipe plan",
-        f"{COMMANDS['plan']}. Takes a run's flags; --schedule and --activations default to auto, and --out is a "
-        "file for --plan to read. Under torchrun it also measures the link between the ranks.",
+        f"{COMMANDS['plan']}. Takes a run's flags; --schedule and --activations default to auto, and "
+        "--out is a file for --plan to read. Under torchrun it also measures the link between the ranks.",
     )
     parser.add_argument("--ranks", metavar="X", help="plan for this many ranks from one process")
     parser.add_argument("--latency", metavar="X", default="0", help="seconds a message, with --ranks")

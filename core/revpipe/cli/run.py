@@ -19,7 +19,8 @@ MAX_VARIANTS = 10_000
 def main(arguments: list[str]) -> None:
     parser = Parser(
         "revpipe",
-        "Train or measure a model through a reversible pipeline.\nFor several ranks: torchrun --nproc_per_node=N -m revpipe [flags]",
+        "Train or measure a model through a reversible pipeline.\n"
+        "For several ranks: torchrun --nproc_per_node=N -m revpipe [flags]",
         usage="revpipe [flags] | revpipe COMMAND --help",
         epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,

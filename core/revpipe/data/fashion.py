@@ -80,8 +80,8 @@ def _read(folder: Path, name: str) -> np.ndarray:
     if file is None:
         raise ConfigError(f"{folder} lacks Fashion-MNIST's {name}.gz")
     raw = _unpacked(file.read_bytes(), file)
-    start = 4 + 4 * raw[3] if len(raw) > 3 and raw.startswith(b"\0\0\x08") else math.inf
-    shape = struct.unpack(f">{raw[3]}I", raw[4:start]) if start <= len(raw) else None  # type: ignore[misc]
+    start = 4 + 4 * raw[3] if len(raw) > 3 and raw.startswith(b"\0\0\x08") else len(raw) + 1
+    shape = struct.unpack(f">{raw[3]}I", raw[4:start]) if start <= len(raw) else None
     if shape is None or len(raw) - start != math.prod(shape):
         raise ConfigError(f"{file} is damaged or cut short")
-    return np.frombuffer(raw, np.uint8, offset=int(start)).reshape(shape)
+    return np.frombuffer(raw, np.uint8, offset=start).reshape(shape)

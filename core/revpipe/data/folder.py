@@ -39,7 +39,8 @@ class ImageFolder:
         self._files: dict[Split, np.ndarray] = {}
         self._labels: dict[Split, np.ndarray] = {}
         for split, folder in self._folders.items():
-            files, own = [], []
+            files: list[bytes] = []
+            own: list[int] = []
             for entry in (entry for entry in _visible(folder) if entry.is_dir()):
                 if entry.name not in labels:
                     raise ConfigError(f"{entry.path} is not one of the classes in {root / 'train'}")

@@ -1,4 +1,4 @@
-"""The activation-error experiment: the same batch with stored and with rebuilt activations, layer by layer."""
+"""The activation-error experiment: one batch with stored and with rebuilt activations, layer by layer."""
 
 import warnings
 from collections import defaultdict
@@ -66,11 +66,12 @@ class ActivationError:
             pipe.zero_grad()
         # One microbatch a call bounds what is held, and makes a branch's last calls its rebuilds.
         for m in range(run.settings.replica_microbatches):
-            with inputs_seen(branches[0]) as true, inputs_seen(branches[1]) as found:
-                with setup.autocast(run.settings, run.device):
-                    loss = [
-                        pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes
-                    ]
+            with (
+                inputs_seen(branches[0]) as true,
+                inputs_seen(branches[1]) as found,
+                setup.autocast(run.settings, run.device),
+            ):
+                loss = [pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes]
             losses.append(loss[0].item())
             for name, originals in true.items():
                 for original, again in zip(originals, found[name][-len(originals) :], strict=False):

@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -20,7 +20,11 @@ from revpipe.measure.resident import keep_freed_memory
 from revpipe.pipeline.launch import init_distributed
 from revpipe.pipeline.mesh import Mesh
 
-_EXPERIMENTS = {"training": Training, "profiling": Profiling, "actv_err": ActivationError}
+_EXPERIMENTS: dict[str, Callable[[Run], Callable[[], None]]] = {
+    "training": Training,
+    "profiling": Profiling,
+    "actv_err": ActivationError,
+}
 
 
 @contextmanager

@@ -304,16 +304,31 @@ class Settings:
             placement(self.schedule, world // done.data_parallel, done.chunks_per_rank)
         text, peer = dataset == "text", self.engine != "revpipe"
         for wrong, message in (
-            (text != (arch.family == "gpt"), f"the model {self.model} cannot learn from the data set {dataset}"),
+            (
+                text != (arch.family == "gpt"),
+                f"the model {self.model} cannot learn from the data set {dataset}",
+            ),
             (from_folder and not self.data_dir, f"the data set {dataset} needs --data-dir"),
-            (text and (self.mixup or self.cutmix or self.label_smoothing), "mixup, cutmix and label-smoothing are for images"),
+            (
+                text and (self.mixup or self.cutmix or self.label_smoothing),
+                "mixup, cutmix and label-smoothing are for images",
+            ),
             (self.steps and self.epochs, "give steps or epochs, not both"),
-            (done.batch_size < done.data_parallel, f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas"),
+            (
+                done.batch_size < done.data_parallel,
+                f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas",
+            ),
             (self.resume and not self.out, "--resume needs --out, the folder of the run"),
-            (self.exp_mode == "actv_err" and not arch.reversible, f"actv_err needs a reversible model, not {self.model}"),
+            (
+                self.exp_mode == "actv_err" and not arch.reversible,
+                f"actv_err needs a reversible model, not {self.model}",
+            ),
             (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
-            (self.schedule == "dualpipe-v" and self.engine != "torch", "dualpipe-v is a schedule of the engine torch only"),
-        ):  # fmt: skip
+            (
+                self.schedule == "dualpipe-v" and self.engine != "torch",
+                "dualpipe-v is a schedule of the engine torch only",
+            ),
+        ):
             if wrong:
                 raise ConfigError(message)
         return done

@@ -155,7 +155,7 @@ class Training:
         loss, correct, samples = 0.0, 0, 0
         for inputs, targets in self.batches.test(self.settings.eval_samples):
             with setup.autocast(self.settings, pipe.device):
-                result = pipe.evaluate(inputs, targets) if text else pipe.predict(inputs)
+                result: Any = pipe.evaluate(inputs, targets) if text else pipe.predict(inputs)
             if pipe.is_last and targets:
                 labels = torch.cat(targets)
                 samples += len(labels)

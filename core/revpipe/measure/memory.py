@@ -58,7 +58,7 @@ class Meter:
                 self.readings.append(Reading(peak, level))
                 peak = level
             else:
-                level += event.nbytes()
+                level += event.nbytes()  # type: ignore[attr-defined]
                 peak = max(peak, level)
 
 

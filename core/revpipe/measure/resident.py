@@ -35,7 +35,8 @@ def _heap_plugged() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
     libc.malloc_trim(0)
-    end, plugs = libc.sbrk(0), []
+    end = libc.sbrk(0)
+    plugs: list[int] = []
     while libc.sbrk(0) == end and len(plugs) < 2**18:
         plugs.append(libc.malloc(_PLUG_BYTES))
     try:

@@ -79,7 +79,8 @@ def breakdown(own: Sequence[Span]) -> dict[str, float]:
     on_host = any(span.kind == "wait" for span in own) or not any(span.kind in _PASSES for span in own)
     parts = {**_PASSES, "rebuild": "rebuild", "transfer": "transfer", "wait": "idle"}
     parts["step"] = "other" if on_host else "idle"
-    totals, open_spans = dict.fromkeys(PARTS, 0.0), []
+    totals = dict.fromkeys(PARTS, 0.0)
+    open_spans: list[Span] = []
     for span in (span for span in own if span.kind in parts):
         open_spans = [outer for outer in open_spans if outer.end > span.start]
         if span.kind == "step" or open_spans:

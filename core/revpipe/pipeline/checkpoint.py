@@ -102,7 +102,10 @@ def load_checkpoint(
     with mesh.together():
         path = verify(Path(path), mesh)
     with mesh.together():
-        state = torch.load(path / "state.pt", map_location="cpu", weights_only=True)
+        try:
+            state = torch.load(path / "state.pt", map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:  # torch's message would advise running the file's code
+            raise ConfigError(f"{path / 'state.pt'} holds something that is not data") from None
         saved = _Reader(path).read_metadata().state_dict_metadata
         weights = {f"model/{name}": tensor for name, tensor in pipe.state_dict().items()}
         for key, tensor in weights.items():
@@ -229,8 +232,8 @@ def _optimizer_state(pipe: Pipeline, optimizer: Optimizer) -> tuple[dict[str, Te
 def _load_optimizer(
     path: Path, saved: Mapping[str, Any], options: dict[str, Any], pipe: Pipeline, optimizer: Optimizer
 ) -> None:
-    packed, tensors = optimizer.state_dict(), {}
-    names = _names(pipe, optimizer)
+    names, packed = _names(pipe, optimizer), optimizer.state_dict()
+    tensors: dict[str, Tensor] = {}
     packed["state"] = {}
     for group in packed["param_groups"]:
         for index in group["params"]:

@@ -39,8 +39,8 @@ def layers_of(model: nn.Module) -> list[Layer]:
         isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain_sequential(model))
     ):
         raise ConfigError(
-            f"Pipeline cuts an nn.Sequential with no forward or hooks of its own, not a {type(model).__name__}; "
-            "list the model's layers in one"
+            "Pipeline cuts an nn.Sequential with no forward or hooks of its own, "
+            f"not a {type(model).__name__}; list the model's layers in one"
         )
     layers: list[Layer] = []
     unjoined: ReversibleSequence | None = None

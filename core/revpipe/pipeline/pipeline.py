@@ -98,7 +98,7 @@ class Pipeline:
         if request.needs_measuring and plan is None:
             self._planner = partial(make_plan, mesh, layers, request, loss_fn, compile=compile)
             if sample is not None:
-                self._adopt(self._planner((*sample, {})[:3]))
+                self._adopt(self._planner((sample[0], sample[1], sample[2] if len(sample) == 3 else {})))
 
         places = [
             self.schedule.placement[s]

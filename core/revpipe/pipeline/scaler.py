@@ -12,7 +12,7 @@ _SMALLEST_SCALE = 2.0**-14
 
 
 class LossScaler:
-    """Scales the pipeline's loss from now on. Call `scaler.step(optimizer)` in place of `optimizer.step()`."""
+    """Scales the pipeline's loss from now on. `scaler.step(optimizer)` replaces `optimizer.step()`."""
 
     def __init__(self, pipe: Pipeline, scale: float = 2.0**16, growth_interval: int = 2000) -> None:
         if not 0 < scale < math.inf:

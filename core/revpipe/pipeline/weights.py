@@ -163,10 +163,9 @@ class Weights:
                     grad.copy_(view)
         if self._mesh.replicas > 2:  # the sum's order follows the place in the bucket, so copies may differ
             for usage in self._shared:
-                if (grad := self[usage].grad) is not None:
-                    self._broadcast(
-                        grad, self._mesh.rank_of(self._places[usage.layers[0]]), self._groups[usage.name]
-                    )
+                if (mean := self[usage].grad) is not None:
+                    source = self._mesh.rank_of(self._places[usage.layers[0]])
+                    self._broadcast(mean, source, self._groups[usage.name])
 
     def sum_over_pipeline(self, tensor: Tensor) -> Tensor:
         if self._pipeline_group is not None:

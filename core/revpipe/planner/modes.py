@@ -89,9 +89,8 @@ class Chooser:
         key = (stage, bool(stage and self._ends_reversed(stage - 1)[self._choice[stage - 1]]))
         if key not in self._tables:
             immediate = stage == len(self._rows) - 1 and self._candidate.schedule.immediate
-            options = stage_options(
-                self._costs, *self._bounds[stage : stage + 2], self._rows[stage], key[1], immediate
-            )
+            start, end = self._bounds[stage : stage + 2]
+            options = stage_options(self._costs, start, end, self._rows[stage], key[1], immediate)
             time = sum(options[kind] for kind in ("FIW" if self._candidate.splits else "FB"))
             self._tables[key] = np.asarray(time), np.stack([options[size] for size in _SIZES])
         return self._tables[key]
@@ -101,9 +100,8 @@ class Chooser:
         shared = sum(
             self._costs.shared_bytes[self._bounds[s] : self._bounds[s + 1]].sum() for s in self._own[rank]
         )
-        return shared + sum(
-            counts @ self._table(stage)[1][:, self._choice[stage]] for stage, counts in states.items()
-        )
+        parts = [counts @ self._table(stage)[1][:, self._choice[stage]] for stage, counts in states.items()]
+        return shared + np.sum(parts, axis=0)
 
     def peaks(self) -> list[float]:
         return [float(self._levels(rank).max()) for rank in range(len(self._own))]

@@ -97,7 +97,7 @@ class _Mounts:
 def launch_command(
     project: Project, launch: Launch, variants_file: str, program: str | None, head: tuple[str, int] | None
 ) -> tuple[list[str], list[dict[str, Any]]]:
-    """The command and its variants. `head` is the first node's address and a free port, if there are several."""
+    """The command and its variants. With several nodes, `head` is the first's address and a free port."""
     config, mounts, variants = project.config, _Mounts(project.contained), []
     for run in launch.runs:
         schedule = run.settings.schedule if is_file(run.settings.schedule) else None
@@ -168,10 +168,8 @@ def _environment(project: Project, launch: Launch) -> dict[str, str]:
     # Snakemake sets these to the whole job's threads, and every rank would take that many.
     for name in ("OMP", "MKL", "OPENBLAS", "GOTO", "NUMEXPR"):
         environment[f"{name}_NUM_THREADS"] = str(project.threads_per_rank(launch))
-    if (
-        launch.experiment == "profiling" and not launch.timed
-    ):  # slow, but the resident size then follows the tensors
-        environment["MALLOC_MMAP_THRESHOLD_"] = "16384"
+    if launch.experiment == "profiling" and not launch.timed:
+        environment["MALLOC_MMAP_THRESHOLD_"] = "16384"  # slow, but the resident size follows the tensors
     if project.image:
         # Slurm's, NCCL's and CUDA's variables must get in, so only those that bring code are kept out.
         environment = {

@@ -5,6 +5,7 @@ may stand for a list of one. Whatever is still wrong is reported with its key.
 """
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,52 @@ import yaml
 
 from revpipe.choices import choose, suggestion
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import real, switch, whole
+from revpipe.experiments.settings import real, size, switch, whole
+from revpipe.files import read_text
 
 SCHEMA = Path(__file__).parents[2] / "schemas" / "config.schema.yaml"
+_SLURM_TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,4}):(\d\d):\d\d")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves values as text for the schema to read. YAML's own guess makes 83 of the account 0123."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if key_of(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"found {key.value!r} twice", problem_mark=key.start_mark)
+            seen.add(key_of(key.value))
+        return node
+
+
+def read_file(path: str | Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(read_text(Path(path)), _Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must be a map of keys to values")
+    return content
+
+
+def overlaid(base: Any, changes: Any) -> Any:
+    """`base` with `changes`, map by map."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    spelt, result = {key_of(key): key for key in base}, dict(base)
+    for key, value in changes.items():
+        own = spelt.get(key_of(key), key)
+        result[own] = overlaid(base.get(own), value)
+    return result
 
 
 def key_of(text: object) -> str:
@@ -47,6 +91,11 @@ def _read(value: Any, schema: dict[str, Any], definitions: dict[str, Any], where
         value = {}
     if "enum" in schema:
         return choose(f"{where}:", value, schema["enum"])
+    if schema.get("format") == "size":
+        size(where, value)
+    if schema.get("format") == "minutes" and (clock := _SLURM_TIME.fullmatch(str(value).strip())):
+        days, hours, minutes = (int(part or 0) for part in clock.groups())
+        value = (days * 24 + hours) * 60 + minutes
     match schema["type"]:
         case "object":
             return _read_object(value, schema, definitions, where)

@@ -48,9 +48,8 @@ class Project:
         trained = [run.name for run in project.runs(Source("", ("training",)))]
         for run in project.runs(TIDY["runs"]):
             if run.weights_of and run.weights_of not in trained:
-                raise ConfigError(
-                    f"{run.name}: weights_of {run.weights_of!r} is no training run; {suggestion(run.weights_of, trained)}"
-                )
+                hint = suggestion(run.weights_of, trained)
+                raise ConfigError(f"{run.name}: weights_of {run.weights_of!r} is no training run; {hint}")
         return project
 
     def runs(self, source: Source) -> list[Run]:

@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any
 
 from paper.config import key_of
-from revpipe.choices import MAX_RANKS, choose, count
+from revpipe.choices import MAX_RANKS, choose, count, suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings, switch, whole
 from revpipe.models.catalog import MODELS, ordinary_twin
@@ -17,6 +17,7 @@ EXPERIMENTS = ("training", "profiling", "actv_err")
 MAX_RUNS = 10_000
 _SHORT = {"num_microbatches": "m", "memory_budget": "", "chunks_per_rank": "chunks"}
 _OURS = ("out", "exp_mode", "resume", "overwrite", "device")
+_KEYS = (*(item.name for item in fields(Settings)), "ranks", "method", "ordinary", "series", "weights_of")
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ def _runs(
             method = {**group["settings"], **point}.get("method")
             method = choose("method", method, config["methods"]) if method else ""
             flags = {**group["settings"], **config["methods"].get(method, {}), **point}
+            if unknown := [key for key in flags if key not in _KEYS]:
+                raise ConfigError(f"unknown setting {unknown[0]!r}; {suggestion(unknown[0], _KEYS)}")
             flags.pop("method", None)
             ranks = whole("ranks", flags.pop("ranks", 1), most=MAX_RANKS)
             series, weights_of = slug(flags.pop("series", "")), flags.pop("weights_of", None)

@@ -35,6 +35,5 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         ylabel="samples / s (median, quartiles)",
         ylim=(0, None),
     )
-    axes.set_title(
-        f"{first['depth']} blocks of width {first['width']}, {first['ranks']} ranks, {first['num_microbatches']} microbatches"
-    )
+    title = "{depth} blocks of width {width}, {ranks} ranks, {num_microbatches} microbatches"
+    axes.set_title(title.format_map(first))

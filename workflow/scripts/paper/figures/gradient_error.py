@@ -1,4 +1,4 @@
-"""The weight gradients' error by layer, and the whole gradient's error and cosine by depth and over training."""
+"""The gradient's error by layer, and the whole gradient's error and cosine by depth and over training."""
 
 import pandas as pd
 from matplotlib.figure import SubFigure

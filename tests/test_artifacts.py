@@ -1,0 +1,145 @@
+"""Figures, tables, claims and notebooks, from the reference results."""
+
+import csv
+import io
+import shutil
+import subprocess
+from importlib import import_module
+
+import nbformat
+import pytest
+import yaml
+from nbclient import NotebookClient
+
+from checkout import Checkout
+from launching import ROOT
+from paper import formats, style
+from paper.catalog import FIGURES, TABLES
+from paper.tables import claims
+from revpipe import results
+
+CONFIG = yaml.safe_load((ROOT / "config.yaml").read_text())
+NASTY = r"""=cmd|' /C calc'!A0 \input{/etc/passwd} $x_1^2$ 100% & #~ <b>é 日本"""
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
+
+
+def output_of(*command, cwd=None):
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=cwd)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.fixture
+def tables():
+    return results.load("reference", root=ROOT / "results")
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    checkout = Checkout(tmp_path_factory.mktemp("reference"), small=False)
+    checkout.snakemake("all", "--config", "scale=reference")
+    assert not list(checkout.path.rglob("run.json"))
+    return checkout
+
+
+@needs("pdffonts")
+@pytest.mark.parametrize("name", FIGURES)
+def test_a_figure_has_embedded_fonts_and_names_its_scale(drawn, name):
+    figure = drawn.path / "figures" / f"{name}.pdf"
+    fonts = output_of("pdffonts", figure).splitlines()[2:]
+    assert fonts
+    assert all("TrueType" in font and " yes " in font for font in fonts)
+    assert ("scale: reference" if FIGURES[name] else "simulated") in output_of("pdftotext", figure, "-")
+
+
+@needs("pdflatex")
+def test_the_tables_compile_and_a_users_text_stays_text(drawn, tmp_path):
+    (tmp_path / "nasty.tex").write_text(formats.latex([{"Name": NASTY}, {"Name": "[1] *"}]))
+    body = [(drawn.path / "figures" / f"{name}.tex").read_text() for name in TABLES] + [r"\input{nasty}"]
+    document = [r"\documentclass{article}\usepackage{booktabs}\begin{document}\tiny", *body[::-1]]
+    (tmp_path / "tables.tex").write_text("\n\n".join([*document, r"\end{document}"]))
+    output_of("pdflatex", "-halt-on-error", "-no-shell-escape", "tables.tex", cwd=tmp_path)
+    text = output_of("pdftotext", "-layout", tmp_path / "tables.pdf", "-")
+    assert "input{/etc/passwd}" in text
+    assert "Memory is flat" in text.replace("ﬂ", "fl")
+
+
+def test_a_users_text_is_no_formula_and_no_markup():
+    rows = [{"Name": NASTY, "Value": "-1.5"}]
+    assert list(csv.reader(io.StringIO(formats.as_csv(rows))))[1] == [f"'{NASTY}", "-1.5"]
+    assert r"cmd\|" in formats.markdown(rows)
+    assert r"\<b\>" in formats.markdown(rows)
+
+
+def test_the_report_has_every_artifact(drawn):
+    drawn.snakemake("--report", "report.html", "--config", "scale=reference")
+    page = (drawn.path / "report.html").read_text()
+    for file in [*(f"{name}.pdf" for name in FIGURES), *(f"{name}.csv" for name in TABLES)]:
+        assert file in page
+
+
+def verdicts(tables):
+    return [row["Verdict"] for row in claims.rows(tables, CONFIG)]
+
+
+@pytest.mark.parametrize(
+    ("line", "table", "rows", "column", "change"),
+    [
+        (0, "memory", "series == 'microbatches' and num_microbatches > 6", "peak_activation_bytes", 1.2),
+        (1, "memory", "series == 'blocks' and depth > 6", "peak_activation_bytes", 1.2),
+        (1, "memory", "series == 'blocks' and depth > 6", "peak_activation_bytes", float("nan")),
+        (2, "memory", "series == 'ranks' and ranks > 3", "peak_activation_bytes", 1.2),
+        (3, "errors", "stream == 'exact' and depth == 48", "gradient_error", float("nan")),
+        (3, "errors", "stream == 'exact' and depth == 48", "gradient_error", None),
+        (4, "training", "method == 'reverse'", "test_accuracy", 0.9),
+        (5, "training", "method == 'reverse'", "test_loss", 1.2),
+        (6, "throughput", "method == 'reverse'", "samples_per_second", 0.5),
+    ],
+)
+def test_a_claim_is_not_held_by_results_that_break_it(tables, line, table, rows, column, change):
+    assert verdicts(tables) == ["held"] * 7
+    frame = tables[table] = tables[table].astype({column: float})
+    chosen = frame.query(rows).index
+    frame.loc[chosen, column] = 1e-9 if change is None else frame.loc[chosen, column] * change
+    assert verdicts(tables) == ["not held" if index == line else "held" for index in range(7)]
+
+
+def test_timings_on_shared_cores_decide_no_claim(tables):
+    tables["throughput"]["oversubscribed"] = True
+    assert verdicts(tables)[-1] == "not measurable on this hardware"
+
+
+@needs("pdftotext")
+@pytest.mark.parametrize("name", ["throughput", "memory", "scaling", "frontier"])
+def test_running_out_of_memory_is_drawn_and_a_users_name_stays_text(tables, tmp_path, name):
+    frame = tables[name]
+    measured = [column for column in frame if column.startswith(("peak_", "samples_", "bytes_"))]
+    frame[measured] = frame[measured].astype(float).mask(frame["method"] == "store")
+    frame.loc[frame["method"] == "store", "status"] = "out of memory"
+    frame["method"] = frame["method"].replace("checkpoint", r"$\mine$")
+    module = import_module(f"paper.figures.{name}")
+    with style.canvas(tmp_path / "figure.pdf", module.SIZE, 1) as (part,):
+        module.draw(part, tables)
+    text = output_of("pdftotext", tmp_path / "figure.pdf", "-")
+    assert "out of memory" in text
+    assert r"$\mine$" in text
+
+
+@pytest.mark.parametrize("name", ["training", "profiling", "activation_error"])
+def test_a_notebook_is_kept_without_outputs_and_draws(drawn, name):
+    folder = drawn.path / "workflow" / "notebooks"
+    notebook = nbformat.read(folder / f"{name}.ipynb", as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": folder}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_reference_results_are_small_and_every_column_is_described(tables):
+    assert sum(file.stat().st_size for file in (ROOT / "results/reference").iterdir()) < 2e6
+    manual = (ROOT / "results/README.md").read_text()
+    for name, frame in tables.items():
+        assert [word for word in (name, *frame) if f"`{word}`" not in manual] == []
