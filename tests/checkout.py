@@ -1,6 +1,5 @@
 """A scratch copy of the project, for tests that run Snakemake."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -24,6 +23,7 @@ class Checkout:
             )
         for part in PARTS:
             shutil.copy(ROOT / part, self.path)
+        (self.path / ".venv").symlink_to(sys.prefix)  # as after `make install`, the path is the checkout's
         if small:
             scale = yaml.safe_load((ROOT / "tests" / "small.yaml").read_text())
             self.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
@@ -34,9 +34,9 @@ class Checkout:
         (self.path / file).write_text(yaml.safe_dump(content, sort_keys=False))
 
     def start(self, *arguments):
-        environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(["snakemake", *arguments], cwd=self.path, env=environment, **pipes)
+        command = [self.path / ".venv/bin/python", "-m", "snakemake", *arguments]
+        return subprocess.Popen(command, cwd=self.path, **pipes)
 
     def finish(self, process, check=True):
         try:
@@ -45,8 +45,8 @@ class Checkout:
             process.kill()
         logs = (
             f"== {log}\n{log.read_text()[-2500:]}"
-            for log in self.path.rglob("*.log")
-            if "snakemake.log" not in log.name
+            for folder in ("results", ".snakemake/slurm_logs")
+            for log in (self.path / folder).rglob("*.log")
         )
         assert (process.returncode == 0) == check, output[-4000:] + "\n".join(logs)
         return output

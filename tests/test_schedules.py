@@ -37,7 +37,7 @@ def test_random_valid_orders_lower_safely():
         places = [*range(ranks), *(rng.randrange(ranks) for _ in range(rng.randint(0, 4)))]
         rng.shuffle(places)
         path = [(s, "F") for s in range(len(places))] + [(s, "B") for s in reversed(range(len(places)))]
-        left, orders = dict.fromkeys(range(microbatches), path[:]), [[] for _ in range(ranks)]
+        left, orders = {m: list(path) for m in range(microbatches)}, [[] for _ in range(ranks)]
         while waiting := [m for m in left if left[m]]:
             stage, kind = left[m := rng.choice(waiting)].pop(0)
             orders[places[stage]].append(Pass(stage, kind, m))

@@ -14,7 +14,7 @@ TRAINING |= {"figure_training", "table_models", "table_accuracy", "table_environ
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    checkout = Checkout(tmp_path_factory.mktemp("workflow") / "it's my prøject $HOME")
+    checkout = Checkout(tmp_path_factory.mktemp("workflow") / "it's my prøject")
     checkout.snakemake("all")
     return checkout
 
@@ -103,6 +103,12 @@ def test_a_bad_file_gives_a_message_and_no_traceback(tmp_path, text, message):
     output = checkout.snakemake("--dry-run", check=False)
     assert message in output
     assert "Traceback" not in output
+
+
+def test_a_folder_that_snakemake_would_read_as_shell_is_refused(tmp_path):
+    output = Checkout(tmp_path / "it's $(touch pwned)").snakemake("all", check=False)
+    assert "move the project" in output
+    assert not list(tmp_path.rglob("pwned"))
 
 
 def test_files_saved_on_windows_mean_the_same(restored):

@@ -71,7 +71,7 @@ def widen_training(config):
 
 @pytest.fixture(scope="module")
 def reproduced(slurm, site, tmp_path_factory):
-    checkout = prepared(tmp_path_factory.mktemp("cluster") / "my prøject", site)
+    checkout = prepared(tmp_path_factory.mktemp("cluster") / "it's my prøject", site)
     checkout.edit("config.yaml", widen_training)
     checkout.snakemake(*HEADLINE)
     return checkout

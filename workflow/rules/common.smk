@@ -1,6 +1,7 @@
 from functools import reduce
+from threading import Lock
 
-from paper import commands
+from paper import commands, jobs
 from paper.catalog import FIGURES, FORMATS, TABLES, TIDY
 from paper.config import overlaid, read_file
 from paper.project import SOURCE_DIGEST, Project
@@ -8,6 +9,8 @@ from snakemake.settings.types import DeploymentMethod
 
 from revpipe.errors import RevpipeError
 from revpipe.files import source_digest
+
+DRAWING = Lock()  # jobs are threads, and matplotlib's settings are global
 
 
 def one_line_errors(function, *arguments):
@@ -25,14 +28,17 @@ def load_project():
 
 def make(maker, *arguments):
     """Plotting libraries are imported by the jobs that draw, not by every Snakemake process."""
-    from paper import outputs
+    with DRAWING:
+        from paper import outputs
 
-    one_line_errors(getattr(outputs, maker), *arguments)
+        one_line_errors(getattr(outputs, maker), *arguments)
 
 
 def start(name, log):
     one_line_errors(commands.run_launch, project, project.launches[name], Path(log))
 
 
+one_line_errors(jobs.check_folder)
+jobs.shorten_interpreter()
+jobs.remember_slurm_conf()
 project = one_line_errors(load_project)
-commands.remember_slurm_conf()

@@ -217,7 +217,8 @@ def _names(pipe: Pipeline, optimizer: Optimizer) -> list[str]:
 def _optimizer_state(pipe: Pipeline, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Its tensors, and for each parameter its group's options and the rest of its state."""
     names, packed = _names(pipe, optimizer), optimizer.state_dict()
-    tensors, options = {}, {}
+    tensors: dict[str, Tensor] = {}
+    options = {}
     for group in packed["param_groups"]:
         shared = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         for index in group["params"]:

@@ -21,12 +21,6 @@ _INSIDE = "/mnt/run"
 _NUMBERED = ["sh", "-c", 'PET_NODE_RANK="$SLURM_NODEID" exec "$@"', "sh"]
 
 
-def remember_slurm_conf() -> None:
-    """The executor plugin strips SLURM_CONF from a job, whose own srun needs it."""
-    if conf := os.environ.get("SLURM_CONF"):
-        os.environ["REVPIPE_SLURM_CONF"] = conf
-
-
 def _execute(command: list[str], log: Path, environment: dict[str, str] | None = None) -> None:
     with log.open("a") as file:
         print("$", shlex.join(command), file=file, flush=True)
