@@ -1,6 +1,7 @@
 """A pipeline's gradients are one-process autograd's, and its bits do not depend on mode or cut."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -61,6 +62,18 @@ def test_48_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any
         assert_same_bits(
             {k: v for part in ranks(world).run(deep_bits, schedule) for k, v in part.items()}, expected
         )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_branches_and_fused_streams_keep_the_bits():
+    found = []
+    for mode in MODES:
+        pipe = pipeline(classifier(6, dropout=0.2), 2, activations=mode, compile=True)
+        pipe.step(*batch(8))
+        found.append(gradients(pipe))
+    assert_same_bits(found[0], found[1])
+    assert_same_bits(found[0], found[2])
+    check_step(classifier(), *batch(8), 2, compile=True)
 
 
 def random_case(seed):

@@ -62,10 +62,10 @@ class Contest:
             lean = {name: peers[name] for name in peers if name.endswith("-1f1b-checkpoint")}
             self._measure_memory(lean | setups.frugal())
             return
-        peers = self._finalists(peers)
+        peers = self._finalists(self._admitted(peers))
         self._measure_memory(peers)
         budgets = {name: min(self._scores[name].peaks()) for name in peers if name.endswith("checkpoint")}
-        ours = setups.frugal() | setups.fast(budgets)
+        ours = self._admitted(setups.frugal() | setups.fast(budgets))
         self._measure_time(peers | ours)
         # Under the very plans that were timed.
         self._measure_memory(
@@ -75,6 +75,11 @@ class Contest:
             }
         )
 
+    def _admitted(self, entries: Entries) -> Entries:
+        if self._name not in setups.FRONTIER_ONLY:
+            return entries
+        return {name: own for name, own in entries.items() if own.get("activations") != "store"}
+
     def _finalists(self, peers: Entries) -> Entries:
         """The baselines, DeepSpeed, and torch's fastest schedule in each mode, found on a shallow model."""
         tried = {name: own for name, own in peers.items() if own["engine"] == "torch"}
@@ -83,7 +88,7 @@ class Contest:
         rates = {name: self._summary("screen", name)["samples_per_second"] for name in tried}
         best = [
             max((name for name in tried if name.endswith(mode)), key=rates.__getitem__)
-            for mode in ("store", "checkpoint")
+            for mode in {own["activations"] for own in tried.values()}
         ]
         return {name: own for name, own in peers.items() if name in (*BASELINES, *best) or name not in tried}
 

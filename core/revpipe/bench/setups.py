@@ -22,6 +22,7 @@ SETUPS: Entries = {
     "deep-96": {**_DEEP, "depth": 96},
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
 }
+FRONTIER_ONLY = ("deep-48",)  # here nobody competes with stored activations
 # Every ratio of speed is taken against these two, besides the fastest peer.
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")
 
