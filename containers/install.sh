@@ -15,7 +15,9 @@ if [ "$index" = default ]; then
 else
     $install "$@" --index-url "$index" "$torch"
 fi
-$install "$@" --constraint constraints.txt '.[tensorboard]'
+# Not isolated, because older pips do not pass options such as --cert on to the build.
+$install "$@" --upgrade setuptools
+$install "$@" --no-build-isolation --constraint constraints.txt '.[tensorboard]'
 
 cd /
 rm -rf /opt/source

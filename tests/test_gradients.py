@@ -64,16 +64,33 @@ def test_48_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any
         )
 
 
+class Interrupted(nn.Module):
+    """Partly compiled and partly eager."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        x = x.tanh()
+        torch._dynamo.graph_break()
+        return self.linear(x) * x[x > 0].mean()
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_branches_and_fused_streams_keep_the_bits():
     found = []
     for mode in MODES:
-        pipe = pipeline(classifier(6, dropout=0.2), 2, activations=mode, compile=True)
+        model = classifier(6, dropout=0.2)
+        model[1][2].f = Interrupted()
+        pipe = pipeline(model, 2, activations=mode, compile=True)
         pipe.step(*batch(8))
         found.append(gradients(pipe))
     assert_same_bits(found[0], found[1])
     assert_same_bits(found[0], found[2])
-    check_step(classifier(), *batch(8), 2, compile=True)
+    with torch.profiler.profile() as profiler:
+        check_step(classifier(dropout=0.2).eval(), *batch(8), 2, compile=True)
+    assert any(event.name == "CompiledFunctionBackward" for event in profiler.events())
 
 
 def random_case(seed):

@@ -43,6 +43,13 @@ def test_gradients_are_plain_autograds(mode, stream, chunks):
     torch.testing.assert_close(gradients(model), expected, rtol=1e-3, atol=1e-4)
 
 
+def test_a_sequence_works_inside_a_compiled_model():
+    model, (x, y) = classifier(), batch(8)
+    _, expected = reference(model, x, y)
+    F.cross_entropy(torch.compile(model, backend="aot_eager")(x), y).backward()
+    torch.testing.assert_close(gradients(model), expected, rtol=1e-3, atol=1e-4)
+
+
 def test_dropout_draws_what_the_plain_model_draws():
     model, (x, y) = classifier(dropout=0.5), batch(8)
     torch.manual_seed(5)

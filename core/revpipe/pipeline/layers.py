@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
 from revpipe.reversible.branch import Branch
+from revpipe.reversible.kernels import fused
 from revpipe.reversible.modules import ReversibleSequence
-from revpipe.reversible.side import is_plain_sequential
+from revpipe.reversible.side import Call, call, is_plain_sequential
 from revpipe.reversible.stream import Stream
 
 
@@ -25,6 +26,7 @@ class Layer:
     stream: Stream | None = None  # of the streams that it works on or joins
     opens: bool = False  # the first branch of a sequence: it copies its input into both streams
     join_dim: int | None = None  # the layer after a sequence: it joins the streams first
+    call: Call = call
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self.module.named_parameters(self.name)
@@ -96,8 +98,13 @@ class Usage:
 
 
 def compiled(layer: Layer) -> Layer:
-    """Compiles the module in place, and has the stream's arithmetic fused."""
-    layer.module.compile(dynamic=False)
+    """Compiles the module, and has the stream's arithmetic fused."""
+    if type(layer.module).forward.__module__.startswith("torch.nn."):
+        # Module.compile would leave it eager: tracing never starts in torch's own code.
+        branch = layer.branch and replace(layer.branch, call=fused(call))
+        layer = replace(layer, branch=branch, call=fused(call))
+    else:
+        layer.module.compile(dynamic=False)
     return replace(layer, stream=layer.stream and replace(layer.stream, fused=True))
 
 

@@ -25,7 +25,7 @@ from revpipe.reversible.branch import check_stream_input
 from revpipe.reversible.hollow import Hollow
 from revpipe.reversible.ledger import Account
 from revpipe.reversible.replay import Autocast, Buffers, Snapshot, reseed
-from revpipe.reversible.side import call, side_names
+from revpipe.reversible.side import side_names
 from revpipe.reversible.stream import working_dtype
 
 Backward = Callable[[Backflow, Postponed | None], None]
@@ -187,9 +187,9 @@ class LayerOp(_Op):
                 value = tree.unflatten(list(map(graph.source, inputs, flow.needs_grad)), flow.skeleton)
             side = self._side(ctx)
             if self._last and ctx.criterion:
-                output = ctx.criterion(lambda x: call(layer.module, x, side), value)
+                output = ctx.criterion(lambda x: layer.call(layer.module, x, side), value)
             else:
-                output = call(layer.module, value, side)
+                output = layer.call(layer.module, value, side)
             tensors, skeleton = tree.flatten(output)
             graph.finish(tensors)
         if not self._last and (foreign := tree.foreign_type(skeleton)):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
-from revpipe.reversible.side import call
+from revpipe.reversible.side import Call, call
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Branch:
     name: str
     chunks: int = 1
     chunk_dim: int = 0
+    call: Call = call
 
     def pieces(self, whole: Tensor) -> tuple[Tensor, ...]:
         """Views of the chunks."""
@@ -37,7 +38,7 @@ class Branch:
 
     def __call__(self, value: Tensor, side: Mapping[str, Any]) -> Tensor:
         shape = value.shape
-        update = call(self.module, value, side)
+        update = self.call(self.module, value, side)
         if not isinstance(update, Tensor) or update.shape != shape:
             gave = tuple(update.shape) if isinstance(update, Tensor) else f"a {type(update).__name__}"
             raise ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")

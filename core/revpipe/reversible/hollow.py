@@ -6,7 +6,8 @@ use, because the rerun's result is what rewinds a stream, and because a split ba
 
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +33,12 @@ class _Filled(BaseException):
     """Ends a rerun early. Not an Exception, so that the module cannot catch it by accident."""
 
 
+@torch.compiler.disable
+def _untraced(hook: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Calls a hook out of sight of torch.compile, which would trace it in the eager parts of a module."""
+    return hook(tensor)
+
+
 class Hollow:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -45,7 +52,7 @@ class Hollow:
             self._slots.append(weakref.ref(slot))
             return slot
 
-        return saved_tensors_hooks(pack, self._unpack)
+        return saved_tensors_hooks(partial(_untraced, pack), self._unpack)
 
     def fill(self, rerun: Callable[[], T], *, to_the_end: bool) -> T | None:
         """Rerun, and unless `to_the_end` stop at the last saved tensor, before the last product."""
@@ -66,7 +73,7 @@ class Hollow:
             return detached
 
         try:
-            with torch.enable_grad(), saved_tensors_hooks(pack, lambda tensor: tensor):
+            with torch.enable_grad(), saved_tensors_hooks(partial(_untraced, pack), lambda tensor: tensor):
                 result = rerun()
         except _Filled:
             return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from revpipe.choices import ACTIVATIONS, choose, count
@@ -93,6 +94,7 @@ class ReversibleSequence(nn.Module):
             for name, module, chunks in zip("fg", (block.f, block.g), block.chunks, strict=True)
         ]
 
+    @torch.compiler.disable  # branches may be compiled, but the tape that reruns them cannot
     def forward(self, x: Tensor, **side: Any) -> Tensor:
         if side:
             check_named(side, side_names(self))

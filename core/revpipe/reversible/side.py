@@ -1,13 +1,15 @@
 """Hands side inputs (masks, positions, context) to the modules whose `forward` names them."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
+
+Call = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
 
 
 def is_plain_sequential(module: nn.Module) -> bool:
