@@ -117,6 +117,24 @@ def saved(tmp_path):
     return tmp_path / "saved", pipe
 
 
+def test_another_optimizers_state_is_refused(tmp_path):
+    pipe = pipeline(classifier())
+    save_checkpoint(tmp_path / "saved", pipe, torch.optim.SGD(pipe.parameters()))
+    with pytest.raises(ConfigError, match="state of SGD, not of AdamW"):
+        load_checkpoint(tmp_path / "saved", pipe, torch.optim.AdamW(pipe.parameters()))
+
+
+def saved_apart(folder):
+    pipe = pipeline(classifier())
+    with pytest.raises(ConfigError, match="not on a file system that all ranks share"):
+        save_checkpoint(folder / str(pipe.mesh.rank) / "saved", pipe)
+
+
+def test_a_save_to_each_nodes_own_disk_is_refused(ranks, tmp_path):
+    ranks(2).run(saved_apart, tmp_path)
+    assert not list(tmp_path.rglob("saved"))
+
+
 class Trap:
     def __init__(self, path):
         self.path = path

@@ -92,6 +92,22 @@ def test_a_paper_run_gets_gpus_and_its_data_read_only(tmp_path):
     assert f'type=bind,"src={quoted}",dst={variants[0]["data_dir"]},ro' in words
 
 
+def test_runs_that_share_a_launch_share_its_processes_memory():
+    loaded = project(accelerator="cuda", qos="long", constraint="ib")
+    resources = loaded.resources(loaded.launches["profiling_throughput"])
+    assert resources["mem_mb"] < 20_000
+    assert (resources["qos"](None), resources["constraint"](None)) == ("long", "ib")
+
+
+def test_a_path_that_snakemake_would_read_as_shell_still_marks_runs_stale(tmp_path):
+    text = tmp_path / "$(it's) {mine}.txt"
+    loaded = project({"settings": {"model": "gpt-tiny", "data_dir": str(text)}})
+    before = fingerprints(loaded)
+    text.write_text("new")
+    assert fingerprints(loaded) != before
+    assert loaded.inputs(loaded.launches["training_mine"]) == ["results/source.sha256"]
+
+
 def test_an_ordinary_user_builds_with_fakeroot():
     for root in (False, True):
         words = commands.build_command(project(), "apptainer", "cpu.def", "cpu.sif", root)

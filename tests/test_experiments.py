@@ -206,6 +206,8 @@ def test_running_out_of_memory_is_a_result_and_the_next_variant_runs(tmp_path):
         ("--dataset=imagenet --data-dir=nowhere", "nowhere does not exist"),
         ("--depth=1 --schedule=interleaved --chunks-per-rank=5", "4 layers into 5 stages"),
         ("--activations=auto --memory-budget=1kB", "the smallest that can"),
+        ("--data-dir=mine", "name the data set"),
+        ("simulate --write-csv=no/where.csv", "there is no folder no"),
         ("export nowhere", "do not exist"),
     ],
 )

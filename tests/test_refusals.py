@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from reference import WIDTH, batch, check_step, classifier, pipeline
-from revpipe import ConfigError, DriftWarning, RankError, StreamError
+from revpipe import ConfigError, DriftWarning, Plan, RankError, StreamError
 
 
 class Sometimes(nn.Linear):
@@ -93,11 +93,27 @@ def test_bad_and_unequal_arguments_raise_on_all_ranks_and_break_nothing(ranks):
         ({"timeout": -1}, "timeout must be"),
         ({"partition": "time"}, "needs sample"),
         ({"loss_fn": lambda output, target: output}, "as one number"),
+        ({"loss_fn": nn.CrossEntropyLoss}, "is a class"),
+        ({"plan": Plan("1f1b", 1, (0, 5, 10), ("store",) * 10)}, "pipeline of 2 ranks, but this one has 1"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         pipeline(classifier(), **options).step(*batch(8))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model[1].register_forward_hook(print), "no forward or hooks"),
+        (lambda model: model[1][0].register_forward_pre_hook(print), "no forward or hooks"),
+        (lambda model: model.append(nn.LazyLinear(3)), "3.weight is lazy"),
+    ],
+)
+def test_a_model_that_would_not_run_as_written_is_refused(change, message):
+    change(model := classifier())
+    with pytest.raises(ConfigError, match=message):
+        pipeline(model)
 
 
 def misbehaving(how, where):

@@ -49,6 +49,8 @@ def source_digest(package: Path) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    if not path.parent.is_dir():
+        raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:

@@ -14,7 +14,7 @@ class ChunkedCrossEntropy:
     """The mean cross-entropy of logits `[..., classes]` against targets `[...]`.
 
     As a Pipeline's `loss_fn` it takes over the model's last layer and runs it on `tokens` positions at a
-    time, so that layer must treat positions independently. Pass `weight` as the `loss_weight`.
+    time, so that layer must treat positions independently. `weight` is then the default `loss_weight`.
     """
 
     def __init__(self, tokens: int = 1024, ignore_index: int = -100) -> None:

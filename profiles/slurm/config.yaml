@@ -5,5 +5,6 @@ jobs: 32
 keep-going: true
 latency-wait: 60
 slurm-status-command: squeue  # sacct hangs where there is no accounting, and misses an outside scancel
-slurm-init-seconds-before-status-checks: 10
+# Polling slows to 180 s. The plugin turns to sacct if squeue forgets jobs sooner than 3 times this.
+slurm-init-seconds-before-status-checks: 60
 seconds-between-status-checks: 10

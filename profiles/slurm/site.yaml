@@ -2,20 +2,23 @@
 
 partition:              # empty: the cluster's default
 account:                # empty: your default
+qos:
+constraint:             # node features, as for sbatch
 accelerator: cpu        # cpu, cuda or rocm
 gpus_per_node: 8
-gpu_type:               # as in --gres=gpu:TYPE:8
+gpu_type:               # as in --gres=gpu:TYPE:8. Snakemake takes no hyphen here: use constraint then
 cpus_per_gpu: 8
 cpu_ranks_per_node: 32  # without GPUs, a run with more ranks than this takes several nodes
 data_dir:               # ImageNet's folder, holding train/ and val/; bound read-only
 time_limit: 1440        # of a job, in minutes or D-HH:MM:SS; longer training saves and goes on in another
 retries: 3              # of a training job, beyond those that the time limit makes necessary
 binds: []               # further folders for the container, as SOURCE[:TARGET[:ro]]
-sbatch_options: []      # such as [--constraint=ib]
+sbatch_options: []      # such as [--mail-type=FAIL]
 
 image:                  # a ready .sif file, where building is forbidden
 exec_options: []        # for `apptainer exec`, such as [--userns]
 build_partition:        # where images are built; it needs the internet. Empty: as above
+build_megabytes:        # of the build job. Empty: 4000, or 16000 for a GPU image
 build_options: []       # for `apptainer build`, such as [--bind, /scratch/wheels]
 build_arguments: {}     # of the recipe: BOOTSTRAP, BASE, TORCH_INDEX, PIP_OPTIONS
 build_wrapper: []       # run the build under this in place of --fakeroot, such as [unshare, -r]

@@ -35,11 +35,14 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 MinJobAge=3600
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 RealMemory=64000 Gres=gpu:2
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 RealMemory=64000 Gres=gpu:2
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
 PartitionName=gpu-nodes Nodes=n1,n2 State=UP
+PartitionName=urgent Nodes=n1,n2 PriorityTier=9 State=UP
 """
 
 

@@ -113,7 +113,11 @@ def with_image(reproduced, site, tmp_path):
     return prepared(tmp_path / "project", {**site, "image": str(reproduced.path / "containers" / "cpu.sif")})
 
 
-def test_a_cancelled_job_is_retried_resumes_and_ends_with_the_same_losses(with_image, tmp_path):
+def lines(file):
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def test_a_cancelled_or_preempted_job_is_retried_resumes_and_ends_with_the_same_losses(with_image, tmp_path):
     text = tmp_path / 'it\'s "a" tëxt, $(touch pwned).txt'
     text.write_text("The quick brown fox jumps over the lazy dog.\n" * 200)
     settings = {
@@ -124,26 +128,30 @@ def test_a_cancelled_job_is_retried_resumes_and_ends_with_the_same_losses(with_i
         "batch_size": 4,
         "dropout": 0.1,
     }
-    settings |= {"num_microbatches": 2, "steps": 500, "data_dir": str(text)}
+    settings |= {"num_microbatches": 2, "steps": 1000, "data_dir": str(text)}
     scale = {"training": {"long": {"settings": {**settings, "ranks": 2}}}}
     with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
     run = with_image.path / "results/quick/training/long"
 
     snakemake = with_image.start("--profile", "profiles/slurm", "results/quick/training/long/summary.json")
     metrics = run / "metrics.jsonl"
-    wait_until(
-        lambda: snakemake.poll() is not None or (metrics.exists() and metrics.read_text().count("\n") > 100),
-        "training",
-    )
-    ask("scancel", "--user=root")
+    preempt = [
+        "sbatch",
+        "--partition=urgent",
+        "--nodes=2",
+        "--exclusive",
+        "--output=/dev/null",
+        "--wrap=true",
+    ]
+    for steps, interruption in ((100, ["scancel", "--user=root"]), (400, preempt)):
+        wait_until(lambda steps=steps: snakemake.poll() is not None or lines(metrics) > steps, "training")
+        ask(*interruption)
     with_image.finish(snakemake)
 
-    assert [re.search(r"JobState=(\w+)", job)[1] for job in jobs("training_long")] == [
-        "CANCELLED",
-        "COMPLETED",
-    ]
+    states = [re.search(r"JobState=(\w+)", job)[1] for job in jobs("training_long")]
+    assert states == ["CANCELLED", "PREEMPTED", "COMPLETED"]
     logs = (with_image.path / "results/quick/logs/training_long.log").read_text()
-    assert 100 < int(re.search(r"resuming after step (\d+)", logs)[1]) < 500
+    assert 400 < int(re.findall(r"resuming after step (\d+)", logs)[-1]) < 1000
     run_here(out=tmp_path / "whole", **settings)
     assert rows(run) == rows(tmp_path / "whole")
     assert not list(tmp_path.rglob("pwned"))

@@ -40,5 +40,5 @@ def start(name, log):
 
 one_line_errors(jobs.check_folder)
 jobs.shorten_interpreter()
-jobs.remember_slurm_conf()
+jobs.shim_slurm()
 project = one_line_errors(load_project)

@@ -14,7 +14,7 @@ for launch in project.launches.values():
         params:
             runs=project.fingerprint(launch),
         threads: project.local_threads(launch, workflow.resource_settings.cores)
-        retries: project.retries(launch)
+        retries: project.retries(launch) if workflow.is_main_process else 0  # a retry is a new job
         resources:
             **project.resources(launch),
         run:

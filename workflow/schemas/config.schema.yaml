@@ -41,9 +41,11 @@ properties:
 
   partition: {type: string, default: null}
   account: {type: string, default: null}
+  qos: {type: string, default: null}
+  constraint: {type: string, default: null}
   accelerator: {enum: [cpu, cuda, rocm], default: cpu}
   gpus_per_node: {type: integer, minimum: 1, default: 8}
-  gpu_type: {type: string, pattern: "^[A-Za-z0-9_.-]+$", default: null}
+  gpu_type: {type: string, pattern: "^[A-Za-z0-9_.]+$", default: null}
   cpus_per_gpu: {type: integer, minimum: 1, default: 8}
   cpu_ranks_per_node: {type: integer, minimum: 1, default: 32}
   data_dir: {type: string, default: null}
@@ -54,6 +56,7 @@ properties:
   image: {type: string, default: null}
   exec_options: {$ref: "#/$defs/words"}
   build_partition: {type: string, default: null}
+  build_megabytes: {type: integer, minimum: 1, default: null}
   build_options: {$ref: "#/$defs/words"}
   build_arguments: {type: object, additionalProperties: {type: string}, default: {}}
   build_wrapper: {$ref: "#/$defs/words"}

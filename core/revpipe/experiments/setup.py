@@ -31,6 +31,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def dataset(settings: Settings) -> Dataset:
     path = Path(settings.data_dir).expanduser() if settings.data_dir else None
     if settings.dataset == "digits":
+        if path:
+            raise ConfigError("the digits need no data-dir; name the data set in it with --dataset")
         return digits()
     if path and not path.exists():
         raise ConfigError(f"data-dir {path} does not exist")
@@ -107,6 +109,7 @@ def pipeline(
         return Pipeline(
             network,
             loss_fn=loss_fn(settings),
+            loss_weight=len,  # nothing is padded, and counting targets would stall a GPU
             num_microbatches=settings.replica_microbatches,
             schedule=settings.schedule,
             chunks_per_rank=settings.chunks_per_rank,

@@ -63,9 +63,8 @@ def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int)
         sizes = tuple(next((len(t) for t in tree.flatten(item)[0] if t.dim()), 1) for item in lists[first])
         totals = {first: sum(sizes), **totals}
     if len(set(totals.values())) > 1:
-        raise ConfigError(
-            "batch sizes differ: " + ", ".join(f"{name} {total}" for name, total in totals.items())
-        )
+        hint = "; a side input has a row for each sample, so expand one that all share" * bool(side)
+        raise ConfigError(f"batch sizes differ: {', '.join(f'{k} {n}' for k, n in totals.items())}{hint}")
     if sizes is None and totals:
         total = next(iter(totals.values()))
         parts = min(microbatches, total)

@@ -78,10 +78,13 @@ def save_checkpoint(
                     "extra": extra,
                 }
                 write_atomically(partial / "state.pt", _serialised(state))
-        digests = mesh.gather(_digests(mesh, partial, sorted(file.name for file in partial.iterdir())))
+        listings = mesh.gather({file.name for file in partial.glob("*")})
+        digests = mesh.gather(_digests(mesh, partial, sorted(listings[0])))
         with mesh.together():
             if mesh.rank == 0:
                 files = {name: digest for share in digests for name, digest in share.items()}
+                if set().union(*listings) != listings[0] or not all(files.values()):
+                    raise ConfigError(f"{path.parent} is not on a file system that all ranks share")
                 write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": files})
                 if path.exists():
                     shutil.rmtree(replaced, ignore_errors=True)
@@ -218,7 +221,7 @@ def _optimizer_state(pipe: Pipeline, optimizer: Optimizer) -> tuple[dict[str, Te
     """Its tensors, and for each parameter its group's options and the rest of its state."""
     names, packed = _names(pipe, optimizer), optimizer.state_dict()
     tensors: dict[str, Tensor] = {}
-    options = {}
+    options, kind = {}, type(optimizer).__name__
     for group in packed["param_groups"]:
         shared = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         for index in group["params"]:
@@ -226,7 +229,7 @@ def _optimizer_state(pipe: Pipeline, optimizer: Optimizer) -> tuple[dict[str, Te
             held = [key for key, value in state.items() if isinstance(value, Tensor)]
             tensors |= {f"optimizer/{names[index]}/{key}": state[key] for key in held}
             plain = {key: value for key, value in state.items() if key not in held}
-            options[names[index]] = {"group": shared, "plain": plain, "tensors": held}
+            options[names[index]] = {"group": shared, "plain": plain, "tensors": held, "class": kind}
     return tensors, options
 
 
@@ -240,6 +243,8 @@ def _load_optimizer(
         for index in group["params"]:
             if (entry := options.get(names[index])) is None:
                 raise ConfigError(f"{path} holds no optimizer state for {names[index]}")
+            if entry["class"] != (kind := type(optimizer).__name__):
+                raise ConfigError(f"{path} holds the state of {entry['class']}, not of {kind}")
             group.update(entry["group"])
             state = dict(entry["plain"])
             for key in entry["tensors"]:

@@ -24,5 +24,10 @@ def unframed(message: bytearray) -> Any:
     return pickle.loads(message[_LENGTH_BYTES:])
 
 
+def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    """A view, in a type that NCCL has. `reshape` would keep the odd stride of a single element."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 def as_tensor(buffer: bytearray) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -30,16 +30,20 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
         torch.cuda.set_device(chosen)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if gpus and not own_gpu and os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
+            # The other nodes would wait for this one on NCCL.
+            raise ConfigError(f"this node has {gpus} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks")
         dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timedelta(seconds=max(timeout, 60)))
     return chosen
 
 
 def default_device(model: nn.Module) -> torch.device:
-    """Where the model already is, unless the process group can only be used from a GPU."""
+    """Where the model already is, unless that is the CPU and the process group uses NCCL."""
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
-    if dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl":
+    started = dist.is_available() and dist.is_initialized()
+    if started and "cuda:nccl" in dist.get_backend_config() and torch.cuda.is_available():
         index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
         return torch.device("cuda", index % torch.cuda.device_count())
     return torch.device("cpu")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from revpipe.errors import ConfigError
 from revpipe.reversible.branch import Branch
 from revpipe.reversible.kernels import fused
-from revpipe.reversible.modules import ReversibleSequence
-from revpipe.reversible.side import Call, call, is_plain_sequential
+from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
+from revpipe.reversible.side import Call, call, is_plain
 from revpipe.reversible.stream import Stream
 
 
@@ -37,9 +37,7 @@ class Layer:
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
-    if not (
-        isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain_sequential(model))
-    ):
+    if not (isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain(model))):
         raise ConfigError(
             "Pipeline cuts an nn.Sequential with no forward or hooks of its own, "
             f"not a {type(model).__name__}; list the model's layers in one"
@@ -60,6 +58,11 @@ def layers_of(model: nn.Module) -> list[Layer]:
         if not isinstance(module, ReversibleSequence):
             ordinary(name, module)
             continue
+        if not is_plain(module, ReversibleSequence) or not all(is_plain(b, ReversibleBlock) for b in module):
+            raise ConfigError(
+                f"Pipeline runs the branches of the sequence {name!r} itself, so it and its blocks can have "
+                "no forward or hooks of their own; move them into the branches or a layer beside it"
+            )
         if unjoined is not None:
             ordinary(f"(join before {name})", nn.Identity())
         stream = Stream.named(module.stream, module.fraction_bits)
@@ -74,7 +77,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
 
 
 def _leaves(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    if not is_plain_sequential(module):
+    if not is_plain(module):
         yield path, module
         return
     if own := [name for name, _ in module.named_parameters(path, recurse=False)]:

@@ -43,7 +43,13 @@ class Mesh:
         self._closing: list[Any] = []
         if self.world > 1:
             # Ranks reach this point after unequal start-up work, which a short timeout must not cut off.
-            self.control: Any = _new_group(None, max(self.timeout, timedelta(seconds=60)), "gloo")
+            try:
+                self.control: Any = _new_group(None, max(self.timeout, timedelta(seconds=60)), "gloo")
+            except RuntimeError as error:
+                raise RankError(
+                    f"rank {self.rank} could not reach the others ({error}); if none has failed, "
+                    "set GLOO_SOCKET_IFNAME to the network interface between the nodes"
+                ) from error
             self._watch = Watch(self.control.get_group_store(), self.rank, self.world)
             self._closing.append(self.control)
             weakref.finalize(self, _close, self._watch, self._closing)
@@ -172,7 +178,7 @@ class Mesh:
         done.record()
         with self.waiting_for():
             while not done.query():
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or self._watch.alarmed:
                     raise RuntimeError("the device did not finish the step")
                 time.sleep(5e-5)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from revpipe.errors import ConfigError
+from revpipe.loss import ChunkedCrossEntropy
 from revpipe.pipeline.ends import LossFn
 from revpipe.pipeline.engine import Engine, Objective, Outcome
 from revpipe.pipeline.launch import default_device
@@ -56,6 +57,9 @@ class Pipeline:
         compile: bool = False,
     ) -> None:
         layers = layers_of(model)
+        tensors = usages(layers)
+        if isinstance(loss_fn, type):
+            raise ConfigError(f"loss_fn is a class; pass {loss_fn.__name__}()")
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
@@ -81,7 +85,7 @@ class Pipeline:
                 self.plan = plan if isinstance(plan, Plan) else Plan.load(plan)
             self._microbatches = request.microbatches
             self.schedule = self._schedule_of(self.plan)
-            self.plan.check(len(layers), self.schedule.stages)
+            self.plan.check(len(layers), self.schedule.stages, mesh.ranks)
             if request.partition == "time" and plan is None and sample is None:
                 raise ConfigError(
                     "partition='time' measures the layers, so it needs sample=(inputs, targets)"
@@ -89,8 +93,12 @@ class Pipeline:
             if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
                 raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
         identity = _identity(layers, request, self.plan, self.schedule, data_parallel)
-        mesh.agree({**identity, "sample": sample is not None})
+        mesh.agree({**identity, "sample": sample is not None, "use of NCCL": mesh.nccl})
         seed = mesh.gather(torch.initial_seed())[0]
+        if isinstance(loss_fn, nn.Module):
+            loss_fn.to(self.device)  # class weights, say
+        if isinstance(loss_fn, ChunkedCrossEntropy):
+            loss_weight = loss_weight or loss_fn.weight
         objective = Objective(loss_fn, loss_weight)
 
         # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
@@ -108,7 +116,6 @@ class Pipeline:
         self._layers = {layer.index: layer for layer in layers if places[layer.index] == mesh.place}
         self._is_branch = [layer.branch is not None for layer in layers]
         self.layer_names = [layer.name for layer in layers]
-        tensors = usages(layers)
         with mesh.together():
             materialize(list(self._layers.values()), self.device, seed)
         if compile:

@@ -46,7 +46,9 @@ class Plan:
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} is not a plan: {type(error).__name__} {error}") from None
 
-    def check(self, layers: int, stages: int) -> None:
+    def check(self, layers: int, stages: int, ranks: int) -> None:
+        if len(self.bounds) != stages + 1 and (meant := (len(self.bounds) - 1) * ranks / stages).is_integer():
+            raise ConfigError(f"the plan is for a pipeline of {meant:.0f} ranks, but this one has {ranks}")
         fits = len(self.activations) == layers and len(self.bounds) == stages + 1
         if not fits or self.bounds[0] != 0 or self.bounds[-1] != layers:
             raise ConfigError(
@@ -64,7 +66,7 @@ class Plan:
             modes = ", ".join(f"{n} {mode}" for mode, n in Counter(self.activations[start:end]).items())
             lines.append(f"  stage {stage}: layers {start} to {end - 1} ({modes})")
         if self.predicted_seconds is not None and self.predicted_bytes is not None:
-            peaks = ", ".join(f"{peak / 2**20:.1f}" for peak in self.predicted_bytes)
+            peaks = ", ".join(f"{peak / 2**20:.2f}" for peak in self.predicted_bytes)
             lines.append(f"predicted: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
         return "\n".join(lines)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from revpipe.pipeline.flow import Flow, Spec, spec_of
-from revpipe.pipeline.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
+from revpipe.pipeline.frames import FRAME_BYTES, as_bytes, as_tensor, framed, overflow, unframed
 from revpipe.pipeline.mesh import Mesh
 
 _HEADER_TAG = 1
@@ -85,8 +85,7 @@ class Transport:
 
     def _start(self, operation: Any, tensors: list[Tensor], place: int) -> Pending:
         peer = self._mesh.rank_of(place)
-        # As bytes, because NCCL has no int16 and the like.
-        raw = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+        raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         with self._mesh.waiting_for(peer, "transfer"):
             works = (
                 dist.batch_isend_irecv([dist.P2POp(operation, t, peer, self._group) for t in raw])

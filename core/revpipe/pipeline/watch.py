@@ -23,6 +23,7 @@ class Watch:
     def __init__(self, store: dist.Store, rank: int, world: int) -> None:
         self._store, self._rank, self._world = dist.PrefixStore("revpipe-watch", store), rank, world
         self.waiting: tuple[int, float] | None = None  # for whom, and since when
+        self.alarmed = False  # another rank has failed, or has given up waiting
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._answer, name="revpipe-watch", daemon=True)
         self._thread.start()
@@ -38,6 +39,7 @@ class Watch:
                 waiting = self.waiting
                 if waiting and time.monotonic() - waiting[1] > _POLL_SECONDS and self._store.check(["alarm"]):
                     self.report(waiting[0])
+                    self.alarmed = True
                     return
 
     def report(self, status: int | str) -> None:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from revpipe.errors import ConfigError
+from revpipe.pipeline.frames import as_bytes
 from revpipe.pipeline.graph import Scope
 from revpipe.pipeline.layers import Layer, Usage, holder
 from revpipe.pipeline.mesh import Mesh
@@ -62,7 +63,7 @@ class Weights:
         if group is not None and tensor.numel():
             dense = tensor.detach().contiguous()
             with self._mesh.waiting_for():
-                dist.broadcast(dense.reshape(-1).view(torch.uint8), source, group)
+                dist.broadcast(as_bytes(dense), source, group)
             if dense.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(dense)
 

@@ -21,7 +21,7 @@ class ReversibleBlock(nn.Module):
     which shrinks the memory of a rebuild. It suits only branches that treat those slices independently.
     """
 
-    routes_side_inputs = True
+    stream_arguments = frozenset({"x2"})  # not a side input
 
     def __init__(
         self, f: nn.Module, g: nn.Module, *, chunks: int | tuple[int, int] = 1, chunk_dim: int = 0
@@ -52,8 +52,6 @@ class ReversibleSequence(nn.Module):
     `fp32`, `bf16` or `fp16`. `activations` says what backward works from: `store`, `checkpoint` or
     `reverse`. After a backward, `drift` is the largest relative error of a rebuilt float stream.
     """
-
-    routes_side_inputs = True
 
     def __init__(
         self,

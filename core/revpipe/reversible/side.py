@@ -12,24 +12,37 @@ from revpipe.errors import ConfigError
 Call = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
 
 
-def is_plain_sequential(module: nn.Module) -> bool:
-    """Whether calling the children in turn is all that calling `module` does."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return type(module).forward is nn.Sequential.forward and not hooked
+def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Sequential) -> bool:
+    """Whether `kind`'s own forward is all that calling `module` does."""
+    before = module._forward_pre_hooks or module._backward_pre_hooks
+    hooked = before or module._forward_hooks or module._backward_hooks
+    return type(module).forward is kind.forward and not hooked
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward
+
+
+def _childrens_names(module: nn.Module) -> frozenset[str]:
+    children = (
+        c for child in module.children() for c in (child if type(child) is nn.ModuleList else [child])
+    )
+    return frozenset().union(*map(side_names, children))
 
 
 def side_names(module: nn.Module) -> frozenset[str]:
+    """A forward with `**kwargs` is taken to pass them on, so it also gets what its children name."""
     module = getattr(module, "_orig_mod", module)  # see through torch.compile
-    if is_plain_sequential(module) or getattr(module, "routes_side_inputs", False):
-        children = (
-            c for child in module.children() for c in (child if type(child) is nn.ModuleList else [child])
-        )
-        return frozenset().union(*map(side_names, children))
+    if _is_sequential(module):
+        return _childrens_names(module)
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())[1:]
     except ValueError:  # scripted modules have no signature
         return frozenset()
-    return frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    own = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return own
+    return _childrens_names(module) | (own - getattr(module, "stream_arguments", frozenset()))
 
 
 def taken(module: nn.Module, side: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,11 +52,21 @@ def taken(module: nn.Module, side: Mapping[str, Any]) -> dict[str, Any]:
 
 def call(module: nn.Module, value: Any, side: Mapping[str, Any]) -> Any:
     """`module(value, **side)`, which reaches into an nn.Sequential. `side` is what the module takes."""
-    if not side or not is_plain_sequential(module):
+    if not side or not _is_sequential(module):
         return module(value, **side)
-    for child in module:  # type: ignore[attr-defined]
-        value = call(child, value, taken(child, side))
-    return value
+
+    def in_turn(value: Any) -> Any:
+        for child in module:  # type: ignore[attr-defined]
+            value = call(child, value, taken(child, side))
+        return value
+
+    if is_plain(module):
+        return in_turn(value)
+    module.forward = in_turn  # for this call only, so that its hooks run
+    try:
+        return module(value)
+    finally:
+        del module.forward
 
 
 def check_named(given: Iterable[str], known: frozenset[str]) -> None:

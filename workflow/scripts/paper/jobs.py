@@ -9,7 +9,7 @@ from pathlib import Path
 
 from revpipe.errors import ConfigError
 
-_SRUN_FOLDER = Path(__file__).parents[1] / "slurm_conf"
+_SHIMS = Path(__file__).parents[1] / "shims"
 
 
 def check_folder() -> None:
@@ -27,9 +27,10 @@ def shorten_interpreter() -> None:
         sys.executable = os.path.relpath(sys.executable)
 
 
-def remember_slurm_conf() -> None:
-    """The executor plugin strips SLURM_CONF from a job. Its srun and ours need it at sites that set it."""
-    conf, srun = os.environ.get("SLURM_CONF"), shutil.which("srun")
-    if conf and srun and "REVPIPE_SRUN" not in os.environ:
-        os.environ["PATH"] = f"{_SRUN_FOLDER}{os.pathsep}{os.environ['PATH']}"
-        os.environ |= {"REVPIPE_SLURM_CONF": conf, "REVPIPE_SRUN": srun}
+def shim_slurm() -> None:
+    """Put our srun and squeue before Slurm's, here and in jobs. Each says what it mends."""
+    srun, squeue = shutil.which("srun"), shutil.which("squeue")
+    if srun and squeue and "REVPIPE_SRUN" not in os.environ:
+        os.environ["PATH"] = f"{_SHIMS}{os.pathsep}{os.environ['PATH']}"
+        os.environ |= {"REVPIPE_SRUN": srun, "REVPIPE_SQUEUE": squeue}
+        os.environ["REVPIPE_SLURM_CONF"] = os.environ.get("SLURM_CONF", "")

@@ -1,6 +1,7 @@
 """The checked configuration, and all that the rules ask of it."""
 
 import math
+import re
 import shlex
 import shutil
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,7 @@ REFERENCE = "reference"  # tidy tables that ship with the project; no rule makes
 SOURCE_DIGEST = "results/source.sha256"  # stands for all of core/ among a run's inputs
 FOLDER_DATASETS = ("imagenet", "image-folder")
 _BUILD_MINUTES = 120
+_UNSAFE = re.compile(r"""["'$`\\{}]""")  # Snakemake reads an input's path as shell code and wildcards
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,14 @@ class Project:
         )
 
     def inputs(self, launch: Launch) -> list[str]:
+        return [file for file in self._files(launch) if not _UNSAFE.search(file)]
+
+    def _hidden_inputs(self, launch: Launch) -> dict[str, int | None]:
+        """Those that Snakemake must not see, with the times by which it would have judged them."""
+        paths = (Path(file) for file in self._files(launch) if _UNSAFE.search(file))
+        return {str(path): path.stat().st_mtime_ns if path.exists() else None for path in paths}
+
+    def _files(self, launch: Launch) -> list[str]:
         files = [self.image] if self.image else [SOURCE_DIGEST]
         for run in launch.runs:
             if run.settings.dataset not in FOLDER_DATASETS and (data := self.data(run)):
@@ -109,7 +119,7 @@ class Project:
     def fingerprint(self, launch: Launch) -> list[Any]:
         """What decides a launch's results. A change to any other setting reruns nothing."""
         runs = [(run.name, run.flags, self.data(run), run.weights_of) for run in launch.runs]
-        return [launch.ranks, launch.alternate, self.config["accelerator"], runs]
+        return [launch.ranks, launch.alternate, self.config["accelerator"], runs, self._hidden_inputs(launch)]
 
     def shape(self, launch: Launch) -> tuple[int, int]:
         """The fewest nodes that hold equally many ranks each, and that many."""
@@ -144,16 +154,19 @@ class Project:
     def _slurm(self, partition: str | None, options: list[str]) -> dict[str, Any]:
         extra = shlex.join([*options, *self.config["sbatch_options"]])
         given = {"slurm_partition": partition, "slurm_account": self.config["account"], "slurm_extra": extra}
+        given |= {key: self.config[key] for key in ("qos", "constraint")}
         # As functions, because Snakemake would evaluate a string as an expression.
         return {key: lambda wildcards, value=value: value for key, value in given.items() if value}
 
     def resources(self, launch: Launch) -> dict[str, Any]:
         nodes, each = self.shape(launch)
         needs = [self._megabytes(run) for run in launch.runs]
+        process = 7000 if self.gpus else 1000  # torch itself, with its GPU libraries
+        workers = 500 * max(run.settings.workers or 0 for run in launch.runs)  # on a first stage's node
         wanted = {
             **self._slurm(self.config["partition"], ["--exclusive"] * launch.timed),
             "runtime": self.minutes(launch),
-            "mem_mb": each * (1000 + (sum if launch.alternate else max)(needs)),
+            "mem_mb": each * (process + (sum if launch.alternate else max)(needs)) + workers,
             "cpus_per_task": self.cpus_per_node(launch),
             "nodes": nodes,
         }
@@ -167,16 +180,16 @@ class Project:
         return ":".join(filter(None, ["gpu", self.config["gpu_type"], str(self.shape(launch)[1])]))
 
     def _megabytes(self, run: Run) -> int:
-        """A generous guess at one rank's host memory."""
+        """A generous guess at the host memory of one rank's tensors."""
         settings, arch = run.settings, run.settings.architecture
         assert settings.batch_size and settings.data_parallel and settings.microbatch_size
         weights = 12 * arch.depth * arch.width**2 * 16 * settings.data_parallel / run.ranks
         if self.gpus:
-            return round(weights / 1e6) + 6000 + 500 * (settings.workers or 0)
+            return round(weights / 1e6)
         side = {"digits": 8, "fashion-mnist": 28}.get(settings.dataset or "", settings.image_size)
         tokens = settings.context if arch.family == "gpt" else (side // arch.patch_for(side)) ** 2
         stored = 80 * arch.width * tokens * settings.batch_size * arch.depth / run.ranks
-        return round((weights + stored) / 1e6) + 300 * (settings.workers or 0)
+        return round((weights + stored) / 1e6)
 
     def build_resources(self) -> dict[str, Any]:
         partition = self.config["build_partition"] or self.config["partition"]
@@ -184,28 +197,38 @@ class Project:
         return {
             **self._slurm(partition, []),
             "runtime": minutes,
-            "mem_mb": 16000 if self.gpus else 4000,
+            "mem_mb": self.config["build_megabytes"] or (16000 if self.gpus else 4000),
             "cpus_per_task": 2,
         }
 
     def check_ready(self, jobs: Iterable[Any]) -> None:
         """Before anything is submitted, but not in a dry run: all that the pending runs need is there."""
         pending = [self.launches[job.rule.name] for job in jobs if job.rule.name in self.launches]
+        for launch in pending:
+            if missing := [path for path, time in self._hidden_inputs(launch).items() if time is None]:
+                raise ConfigError(f"{missing[0]} does not exist")
         for run in (
             run for launch in pending for run in launch.runs if run.settings.dataset in FOLDER_DATASETS
         ):
             if not (folder := self.data(run)):
                 raise ConfigError(f"{run.name} needs ImageNet; set data_dir in profiles/slurm/site.yaml")
-            if missing := [part for part in ("", "train") if not Path(folder, part).is_dir()]:
-                raise ConfigError(
-                    f"the data folder {Path(folder, missing[0])} does not exist; check data_dir"
-                )
+            self._check_images(Path(folder))
         if pending and self.config["scales"][self.scale]["needs_gpus"] and not self.gpus:
             raise ConfigError(
                 f"the scale {self.scale} needs GPUs; set accelerator in profiles/slurm/site.yaml"
             )
         if pending and self.contained:
             container_program()
+
+    def _check_images(self, folder: Path) -> None:
+        held_out = next((name for name in ("validation", "test") if (folder / name).is_dir()), "val")
+        for part in (folder, folder / "train", folder / ("val" if (folder / "val").is_dir() else held_out)):
+            if not part.is_dir():
+                raise ConfigError(f"the data folder {part} does not exist; check data_dir")
+            if self.contained and not (
+                self.config["binds"] or part.resolve().is_relative_to(folder.resolve())
+            ):
+                raise ConfigError(f"{part} is a link that a container cannot follow; add its target to binds")
 
 
 def container_program() -> str:
