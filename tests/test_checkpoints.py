@@ -1,5 +1,6 @@
 """Models on the meta device, and checkpoints that do not depend on the cut."""
 
+import enum
 import hashlib
 import json
 import pickle
@@ -133,6 +134,14 @@ def saved_apart(folder):
 def test_a_save_to_each_nodes_own_disk_is_refused(ranks, tmp_path):
     ranks(2).run(saved_apart, tmp_path)
     assert not list(tmp_path.rglob("saved"))
+
+
+def test_an_index_from_a_python_that_pickles_enums_by_name_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
+    pipe = pipeline(classifier())
+    save_checkpoint(tmp_path / "saved", pipe, extra=7)
+    assert b"getattr" in (tmp_path / "saved/.metadata").read_bytes()
+    assert load_checkpoint(tmp_path / "saved", pipe) == 7
 
 
 class Trap:

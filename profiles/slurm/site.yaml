@@ -16,9 +16,10 @@ binds: []               # further folders for the container, as SOURCE[:TARGET[:
 sbatch_options: []      # such as [--mail-type=FAIL]
 
 image:                  # a ready .sif file, where building is forbidden
+unpack_image: true      # for training jobs, into /tmp or APPTAINER_TMPDIR; see docs/cluster.md
+wrapper: []             # run apptainer under this, and build without --fakeroot; such as [unshare, -r]
 exec_options: []        # for `apptainer exec`, such as [--userns]
 build_partition:        # where images are built; it needs the internet. Empty: as above
 build_megabytes:        # of the build job. Empty: 4000, or 16000 for a GPU image
 build_options: []       # for `apptainer build`, such as [--bind, /scratch/wheels]
 build_arguments: {}     # of the recipe: BOOTSTRAP, BASE, TORCH_INDEX, PIP_OPTIONS
-build_wrapper: []       # run the build under this in place of --fakeroot, such as [unshare, -r]

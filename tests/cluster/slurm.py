@@ -50,7 +50,7 @@ def ask(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
-def wait_until(condition, what, seconds=120):
+def wait_until(condition, what, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

@@ -33,8 +33,8 @@ def works(*command):
 def site():
     """This machine's settings: no image registry, the host's pip configuration, and maybe no privileges."""
     base = os.environ["REVPIPE_BASE_IMAGE"]
-    ways = ([], ["--userns"], ["--userns", "--unsquash"])
-    exec_options = next(way for way in ways if works("apptainer", "exec", *way, base, "true"))
+    wrapper = [] if works("apptainer", "exec", base, "true") else ["unshare", "-r"]
+    has_fuse = works(*wrapper, "apptainer", "exec", base, "true")
     pip = dict(re.findall(r"\.([\w-]+)='(.*)'", ask(sys.executable, "-m", "pip", "config", "list")))
     options, binds = [], []
     for key in ("cert", "find-links", "index-url"):
@@ -45,8 +45,8 @@ def site():
     index = {"TORCH_INDEX": "default"} if "find-links" in pip else {}
     return {
         "cpu_ranks_per_node": 2,
-        "exec_options": exec_options,
-        "build_wrapper": ["unshare", "-r"] if exec_options else [],
+        "exec_options": [] if has_fuse else ["--unsquash"],
+        "wrapper": wrapper,
         "build_options": [*binds, "--mksquashfs-args", "-comp zstd -Xcompression-level 1"],
         "build_arguments": {
             "BOOTSTRAP": "localimage",

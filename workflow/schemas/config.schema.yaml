@@ -54,12 +54,13 @@ properties:
   binds: {$ref: "#/$defs/words"}
   sbatch_options: {$ref: "#/$defs/words"}
   image: {type: string, default: null}
+  unpack_image: {type: boolean, default: true}
   exec_options: {$ref: "#/$defs/words"}
   build_partition: {type: string, default: null}
   build_megabytes: {type: integer, minimum: 1, default: null}
   build_options: {$ref: "#/$defs/words"}
   build_arguments: {type: object, additionalProperties: {type: string}, default: {}}
-  build_wrapper: {$ref: "#/$defs/words"}
+  wrapper: {$ref: "#/$defs/words"}
 
 $defs:
   words: {type: array, items: {type: string}, default: []}

@@ -13,6 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from revpipe.bench import setups
 from revpipe.bench.report import Score, report
 from revpipe.bench.setups import BASELINES, Entries
@@ -58,6 +60,9 @@ class Contest:
 
     def _against_pipelines(self) -> None:
         peers = setups.peers(self._installed("deepspeed"))
+        if torch.__version__ < "2.13" and (self._parsed.device == "cpu" or not torch.cuda.is_available()):
+            # There torch's V schedules send to their own rank, which gloo cannot.
+            peers = {name: own for name, own in peers.items() if not own["schedule"].endswith("-v")}
         if not self._parsed.steps:  # other schedules only hold more
             lean = {name: peers[name] for name in peers if name.endswith("-1f1b-checkpoint")}
             self._measure_memory(lean | setups.frugal())

@@ -12,6 +12,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum, EnumType
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -271,6 +272,12 @@ def _read(path: Path, tensors: dict[str, Tensor]) -> None:
         ) from None
 
 
+def _member(kind: Any, name: str) -> Enum:
+    if not isinstance(kind, EnumType) or name not in kind.__members__:
+        raise ConfigError(f"the checkpoint's index asks for the attribute {name!r}, which is not data")
+    return kind[name]
+
+
 class _Unpickler(pickle.Unpickler):
     """Builds the plain records of an index file and nothing else."""
 
@@ -295,6 +302,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return Path
+        if (module, name) == ("builtins", "getattr"):  # how some releases of Python pickle an enum's member
+            return _member
         if (module, name) in self._ALLOWED or (
             module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         ):

@@ -38,12 +38,12 @@ def fetch(name: str, out: str, log: Path) -> None:
 
 def build_command(project: Project, program: str, recipe: str, image: str, root: bool) -> list[str]:
     config = project.config
-    fakeroot = [] if root or config["build_wrapper"] else ["--fakeroot"]
+    fakeroot = [] if root or config["wrapper"] else ["--fakeroot"]
     # The flag is parsed as CSV, so a value with a comma or a quote is quoted.
     pairs = (f"{key.upper()}={value}" for key, value in config["build_arguments"].items())
     arguments = [word for pair in pairs for word in ("--build-arg", _csv(pair))]
     return [
-        *config["build_wrapper"],
+        *config["wrapper"],
         program,
         "build",
         "--force",
@@ -126,7 +126,8 @@ def launch_command(
         "--overwrite",
     ]
     command += ["--alternate"] * launch.alternate
-    if launch.experiment == "training" and "SLURM_JOB_ID" in os.environ and len(launch.runs) == 1:
+    interruptible = launch.experiment == "training" and "SLURM_JOB_ID" in os.environ
+    if interruptible and len(launch.runs) == 1:
         minutes = project.minutes(launch)  # stop in good time: a signal leaves only seconds to save
         command.append(f"--time-limit={minutes - min(10, minutes / 5):g}")
     if program:
@@ -142,7 +143,10 @@ def launch_command(
             *accelerator,
             *binds,
         ]
-        command = [program, "exec", *options, *config["exec_options"], str(project.image), *command]
+        if interruptible and config["unpack_image"] and Path(program).name == "apptainer":
+            options.append("--unsquash")  # Slurm's SIGTERM would end a FUSE mount before the run has saved
+        options += config["exec_options"]
+        command = [*config["wrapper"], program, "exec", *options, str(project.image), *command]
     if head:
         tasks = [
             f"--nodes={nodes}",
