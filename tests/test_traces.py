@@ -53,6 +53,13 @@ def test_known_idle_time_is_recovered_and_clocks_are_aligned(tmp_path):
     assert second[0].start - first[0].start == 2
 
 
+def test_the_merged_trace_keeps_nanoseconds(tmp_path):
+    write(tmp_path, 0, [("step", 0, 1), ("wait", 7e-9, 1)], base=1_790_000_000 * 10**9)
+    traces.merge(tmp_path, 1, tmp_path / "merged.json.gz")
+    events = json.loads(gzip.decompress((tmp_path / "merged.json.gz").read_bytes()))["traceEvents"]
+    assert [event["ts"] for event in events if event["ph"] == "X"] == [0, 0.007]
+
+
 def test_on_a_gpu_the_gaps_between_passes_are_idle(tmp_path):
     write(tmp_path, 0, STEP, category="gpu_user_annotation")
     assert traces.breakdown(traces.spans(tmp_path, 1)[0])["idle"] == 10

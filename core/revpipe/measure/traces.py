@@ -31,7 +31,7 @@ def trace_name(rank: int) -> str:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    """The trace, with times on rank 0's clock in microseconds since the epoch."""
+    """The trace, with starts on rank 0's clock in whole nanoseconds: floats would break the nesting."""
     try:
         trace = json.loads(gzip.decompress(file.read_bytes()))
         events = trace["traceEvents"]
@@ -39,10 +39,10 @@ def _read(file: Path) -> dict[str, Any]:
         raise ConfigError(f"the trace {file} is missing") from None
     except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
         raise ConfigError(f"the trace {file} is damaged or cut off") from None
-    shift = (trace.get("baseTimeNanoseconds", 0) - trace.get("revpipeClockOffsetNs", 0)) / 1e3
+    shift = trace.get("baseTimeNanoseconds", 0) - trace.get("revpipeClockOffsetNs", 0)
     for event in events:
         if "ts" in event:
-            event["ts"] = float(event["ts"]) + shift
+            event["ts"] = round(float(event["ts"]) * 1e3) + shift
     return trace
 
 
@@ -68,7 +68,7 @@ def spans(folder: Path, ranks: int) -> list[list[Span]]:
 
     def span(event: dict[str, Any]) -> Span:
         kind, _, label = event["name"].removeprefix("revpipe.").partition(" ")
-        start = (event["ts"] - origin) / 1e6
+        start = (event["ts"] - origin) / 1e9
         return Span(kind, label, start, start + event["dur"] / 1e6)
 
     return [sorted(map(span, ours), key=lambda s: (s.start, -s.end)) for ours in found]
@@ -98,6 +98,8 @@ def merge(folder: Path, ranks: int, out: Path) -> None:
     for rank in range(ranks):
         events = _read(folder / trace_name(rank))["traceEvents"]
         own = [e for e in events if e.get("ph") in ("X", "s", "f") and e.get("cat") != "Trace"]
+        # These outlast the calls that start them, and Perfetto takes only spans that nest.
+        own = [e for e in own if e.get("name") not in ("gloo:send", "gloo:recv")]
         processes = {
             pid: 16 * rank + i for i, pid in enumerate(dict.fromkeys(e["pid"] for e in own), start=1)
         }
@@ -112,5 +114,5 @@ def merge(folder: Path, ranks: int, out: Path) -> None:
     origin = min(event["ts"] for event in merged if "ts" in event)
     for event in merged:
         if "ts" in event:
-            event["ts"] = round(event["ts"] - origin, 3)
+            event["ts"] = (event["ts"] - origin) / 1e3
     write_atomically(out, gzip.compress(json.dumps({"traceEvents": merged}).encode(), compresslevel=3))
