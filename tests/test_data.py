@@ -4,6 +4,9 @@ import functools
 import gzip
 import http.server
 import struct
+import subprocess
+import sys
+import textwrap
 import threading
 
 import numpy as np
@@ -125,7 +128,6 @@ def test_every_kind_of_imagenet_file_decodes_to_the_same_colour(images):
 
 
 def test_the_imagenet_recipe_gives_the_same_bits_with_workers_and_on_two_ranks(images, tmp_path):
-
     recipe = {
         "mixup": 0.8,
         "cutmix": 1,
@@ -148,6 +150,22 @@ def test_a_damaged_image_is_named_and_only_by_ranks_that_need_images(images):
     for workers in (0, 1):
         with pytest.raises(ConfigError, match=r"^cannot decode the image .*dark/a\.JPEG"):
             next(Batches(data, 8, 2, workers=workers).training(range(1)))
+
+
+def test_workers_outlive_a_sigterm_from_outside_but_not_their_rank(images):
+    script = f"""
+        import multiprocessing, pathlib, subprocess
+        from revpipe.data.batches import Batches
+        from revpipe.data.folder import ImageFolder
+
+        shares = Batches(ImageFolder(pathlib.Path({str(images)!r}), 32), 4, 2, workers=1).training(range(99))
+        next(shares)
+        [worker] = multiprocessing.active_children()
+        subprocess.run(f"kill -TERM {{worker.pid}}; kill -USR1 {{worker.pid}}", shell=True, check=True)
+        for _ in range(10):
+            next(shares)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("blend", [{"mixup": 1.0}, {"cutmix": 1.0}])

@@ -4,7 +4,10 @@ Training reads an endless chain of shuffled epochs. A batch is shared out among 
 share comes as a list of microbatches, which are also what worker processes make.
 """
 
+import os
 import signal
+import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -72,7 +75,9 @@ class Batches:
                 num_workers=self.workers,
                 prefetch_factor=max(2, -(-2 * self.microbatches // self.workers)),
                 pin_memory=self.pin,
-                worker_init_fn=_outlive_sigterm,
+                # A forked worker starts with one thread, so it can block a signal in all.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                worker_init_fn=_outlive_sigterm if sys.platform == "linux" else None,
                 generator=torch.Generator(),
             )
             made = iter(loader)
@@ -105,6 +110,17 @@ class Batches:
 
 
 def _outlive_sigterm(worker: int) -> None:
-    """Slurm signals every process of a job. The rank must get to save its checkpoint first."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    """Slurm signals every process of a job, and the rank must get to save its checkpoint first.
+
+    The rank's own SIGTERM still counts: at exit it sends one to each worker, and waits without end.
+    """
+    rank = os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank:
+            pass
+        os._exit(0)
+
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=listen, daemon=True).start()

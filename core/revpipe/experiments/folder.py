@@ -68,7 +68,7 @@ class RunFolder:
             self._lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise ConfigError(f"cannot use {out or 'runs'} as a run's folder: {error.strerror}") from None
-        self._unsaved: list[str] = []
+        self._copies = [self.path / "metrics.jsonl"]
         deadline = time.monotonic() + _LOCK_SECONDS
         while not self._locked():
             if time.monotonic() > deadline:
@@ -141,25 +141,19 @@ class RunFolder:
 
     def log(self, row: dict[str, Any]) -> None:
         line = json.dumps(finite(row)) + "\n"
-        with naming(self.path / "metrics.jsonl"), (self.path / "metrics.jsonl").open("a") as file:
-            file.write(line)
-        self._unsaved.append(line)
+        for copy in self._copies:
+            with naming(copy), copy.open("a") as file:
+                file.write(line)
 
     def secure_rows(self) -> None:
-        """Before a checkpoint, add the rows since the last to a second copy, and force it to disk."""
-        copy = self.path / "checkpoints" / "rows.jsonl"
-        with naming(copy):
-            copy.parent.mkdir(exist_ok=True)
-            with copy.open("a") as file:
-                file.writelines(self._unsaved)
-                file.flush()
-                os.fsync(file.fileno())
-        self._unsaved = []
+        """Before a checkpoint, force the rows to disk."""
+        with naming(self._copies[-1]), self._copies[-1].open("a") as file:
+            os.fsync(file.fileno())
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Leave the rows up to `step`, from whichever copy has each, and return them."""
-        copies, rows = [self.path / "metrics.jsonl", self.path / "checkpoints" / "rows.jsonl"], {}
-        for copy in (copy for copy in copies if copy.exists()):
+        """Leave the rows up to `step` and return them. From here on a second copy is kept, to mend from."""
+        self._copies, rows = [self.path / "metrics.jsonl", self.path / "checkpoints" / "rows.jsonl"], {}
+        for copy in (copy for copy in self._copies if copy.exists()):
             for line in copy.read_bytes().splitlines():
                 try:
                     row = json.loads(line)
@@ -167,8 +161,10 @@ class RunFolder:
                 except (ValueError, TypeError, KeyError):  # cut off in mid-write
                     continue
         kept = [rows[number] for number in sorted(rows) if number <= step]
-        for copy in (copy for copy in copies if copy.parent.exists()):
-            write_atomically(copy, "".join(json.dumps(row) + "\n" for row in kept))
+        for copy in self._copies:
+            with naming(copy):
+                copy.parent.mkdir(exist_ok=True)
+                write_atomically(copy, "".join(json.dumps(row) + "\n" for row in kept))
         return kept
 
     def prune(self, keep: int, step: int) -> None:
