@@ -4,11 +4,13 @@ Idle time comes from revpipe's own spans, because the profiler does not see gloo
 the passes' spans on the device's timeline are used, and the time between them counts as idle.
 """
 
+import gc
 import gzip
 import json
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,18 @@ def trace_name(rank: int) -> str:
     return f"rank{rank}.0.pt.trace.json.gz"
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A trace is millions of objects without a cycle, which the collector would search again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _read(file: Path) -> dict[str, Any]:
     """The trace, with starts on rank 0's clock in whole nanoseconds: floats would break the nesting."""
     try:
@@ -46,6 +60,7 @@ def _read(file: Path) -> dict[str, Any]:
     return trace
 
 
+@_uncollected()
 def spans(folder: Path, ranks: int) -> list[list[Span]]:
     """Each rank's spans, in order of their start."""
     found = []
@@ -92,6 +107,7 @@ def breakdown(own: Sequence[Span]) -> dict[str, float]:
     return {part: total / steps for part, total in totals.items()}
 
 
+@_uncollected()
 def merge(folder: Path, ranks: int, out: Path) -> None:
     """One trace for Perfetto, with a process for each rank and device, on one clock."""
     merged: list[dict[str, Any]] = []
