@@ -19,6 +19,7 @@ from revpipe.bench import setups
 from revpipe.bench.report import Score, report
 from revpipe.bench.setups import BASELINES, Entries
 from revpipe.errors import RevpipeError
+from revpipe.experiments.peers import SPLIT_BACKWARD
 from revpipe.experiments.settings import Settings
 from revpipe.files import read_json, write_atomically, write_json
 
@@ -63,6 +64,8 @@ class Contest:
         if torch.__version__ < "2.13" and (self._parsed.device == "cpu" or not torch.cuda.is_available()):
             # There torch's V schedules send to their own rank, which gloo cannot.
             peers = {name: own for name, own in peers.items() if not own["schedule"].endswith("-v")}
+        if self._parsed.compile:
+            peers = {name: own for name, own in peers.items() if own["schedule"] not in SPLIT_BACKWARD}
         if not self._parsed.steps:  # other schedules only hold more
             lean = {name: peers[name] for name in peers if name.endswith("-1f1b-checkpoint")}
             self._measure_memory(lean | setups.frugal())

@@ -30,6 +30,7 @@ _TORCH_SCHEDULES = {
     "zb-v": "ScheduleZBVZeroBubble",
     "dualpipe-v": "ScheduleDualPipeV",
 }
+SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     layers = _check(run, network, False, ("store", "checkpoint"), pipelined=True)
     if settings.schedule not in _TORCH_SCHEDULES:
         raise ConfigError(f"the engine torch has the schedules {', '.join(_TORCH_SCHEDULES)}")
+    if settings.compile and settings.schedule in SPLIT_BACKWARD:
+        raise ConfigError(f"the engine torch cannot split a compiled backward, as {settings.schedule} needs")
     pipelining, places = import_module("torch.distributed.pipelining"), list(range(mesh.world))
     places = (
         places + places[::-1]
