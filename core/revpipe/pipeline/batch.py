@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from revpipe import tree
 from revpipe.choices import MAX_MICROBATCHES, count
 from revpipe.errors import ConfigError
-from revpipe.pipeline import tree
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int)
     """Lists are taken as they are. The rest is cut along dimension 0 into nearly equal parts, none empty."""
     named = {"inputs": inputs, "targets": targets, **{f"side input {k}": v for k, v in side.items()}}
     given = {name: value for name, value in named.items() if value is not None}
+    if arrays := [name for name, value in given.items() if isinstance(value, np.ndarray) and value.ndim]:
+        raise ConfigError(f"{arrays[0]} is a NumPy array, which is not split; pass a tensor")
     lists = {name: value for name, value in given.items() if isinstance(value, list)}
     totals = {n: total for n, v in given.items() if n not in lists and (total := _length(n, v)) is not None}
     for name in ("inputs", "targets"):

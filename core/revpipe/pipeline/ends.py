@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revpipe import tree
 from revpipe.errors import ConfigError
-from revpipe.pipeline import tree
 from revpipe.pipeline.batch import Batch
 from revpipe.pipeline.flow import Backflow, Flow
 from revpipe.pipeline.ops import Context
@@ -32,6 +32,7 @@ class BatchEnds:
     verify: bool = False
 
     accounts: dict[str, Account] = field(default_factory=dict)
+    tracked: set[int] = field(default_factory=set)
     outputs: dict[int, Any] = field(default_factory=dict)
     losses: dict[int, Tensor] = field(default_factory=dict)
     input_grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -53,6 +54,7 @@ class BatchEnds:
             self.autocast,
             self.side_leaves[microbatch],
             self.accounts,
+            self.tracked,
             self.training,
             self.verify and microbatch == 0,
             partial(self._loss, microbatch) if self.loss_fn else None,

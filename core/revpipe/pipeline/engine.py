@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revpipe import tree
 from revpipe.errors import ConfigError, RankError, RevpipeError, StreamError
-from revpipe.pipeline import tree
 from revpipe.pipeline.batch import Batch, Intent, loss_weights, reconcile, split
 from revpipe.pipeline.ends import BatchEnds, LossFn
 from revpipe.pipeline.executor import Executor
@@ -52,6 +52,7 @@ class _Report:
     fault: Fault | None
     drift: float
     touched: Any
+    tracked: set[int]
 
 
 class Engine:
@@ -71,6 +72,7 @@ class Engine:
     def follow(self, plan: Plan, schedule: Schedule, is_branch: list[bool]) -> None:
         """Build this rank's stages. The plan must keep the layers where they are."""
         self._plan, self.schedule = plan, schedule
+        self._ordinary = {index for index, branch in enumerate(is_branch) if not branch}
         self._programs: dict[tuple[bool, int], tuple[Schedule, Program]] = {}
         reversed_ = {i: branch and plan.activations[i] == "reverse" for i, branch in enumerate(is_branch)}
         self._stages = {
@@ -179,6 +181,8 @@ class Engine:
                 fault = first_cause(report.fault for report in reports)
                 if training and not fault:
                     self._weights.finish_step([report.touched for report in reports])
+                    severed = self._ordinary.difference(*(report.tracked for report in reports))
+                    self._weights.forget_before(max(severed, default=0))
                     self._pass_on_gradients(ends, intents)
             skipped = training and loss_scale is not None and fault is not None and fault.kind == "non-finite"
             if fault and not skipped:
@@ -206,7 +210,7 @@ class Engine:
         loss = ends.loss()
         self._mesh.await_device()
         fault, drift, (value,) = audit(ends.accounts.values(), balanced=ends.training, also=[loss])
-        return self._mesh.gather(_Report(value, fault, drift, self._weights.touched()))
+        return self._mesh.gather(_Report(value, fault, drift, self._weights.touched(), ends.tracked))
 
     def _pass_on_gradients(self, ends: BatchEnds, intents: list[Intent]) -> None:
         """Carry backward on into the caller's inputs and side inputs, where they need a gradient."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revpipe.pipeline import tree
+from revpipe import tree
 
 Spec = list[tuple[tuple[int, ...], torch.dtype]]
 

@@ -35,6 +35,10 @@ class Layer:
         yield from self.named_parameters()
         yield from self.module.named_buffers(self.name)
 
+    def inner_sequences(self) -> list[ReversibleSequence]:
+        """Those within the user's own module, which the pipeline can neither cut nor run itself."""
+        return [module for module in self.module.modules() if isinstance(module, ReversibleSequence)]
+
 
 def layers_of(model: nn.Module) -> list[Layer]:
     if not (isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain(model))):

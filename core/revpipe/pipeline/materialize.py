@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
+from revpipe.pipeline.frames import as_bytes
 from revpipe.pipeline.layers import Layer
 from revpipe.reversible.replay import random_state_kept, reseed
 
 _CPU = torch.device("cpu")
+_UNSET = 0xA5  # in each byte of a tensor that has no NaN
 
 
 def materialize(layers: list[Layer], device: torch.device, seed: int) -> None:
@@ -41,9 +43,21 @@ def _held(root: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
 
 
 def _blank(like: Tensor) -> Tensor:
-    """NaN where possible, so that a tensor which nothing initialises is noticed."""
-    data = torch.full(like.shape, torch.nan if like.is_floating_point() else 0, dtype=like.dtype, device=_CPU)
+    """Marked, so that a tensor which nothing initialises is noticed."""
+    data = torch.empty(like.shape, dtype=like.dtype, device=_CPU)
+    if like.is_floating_point():
+        data.fill_(torch.nan)
+    else:
+        as_bytes(data).fill_(_UNSET)
     return nn.Parameter(data, like.requires_grad) if isinstance(like, nn.Parameter) else data
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or not tensor.numel():
+        return bool(tensor.isnan().any())
+    marked = (as_bytes(tensor.detach().contiguous()).view(-1, tensor.itemsize) == _UNSET).all(1)
+    # Among short integers the mark is also an ordinary value.
+    return bool(marked.any() if tensor.dtype == torch.bool or tensor.itemsize > 2 else marked.all())
 
 
 def _initialise(layer: Layer, seed: int, made: dict[Tensor, Tensor]) -> None:
@@ -52,15 +66,14 @@ def _initialise(layer: Layer, seed: int, made: dict[Tensor, Tensor]) -> None:
     blanks = {tensor: _blank(tensor) for _, _, tensor in places}
     for module, name, tensor in places:
         setattr(module, name, blanks[tensor])
-    covered: set[nn.Module] = set()
     with random_state_kept(_CPU), torch.no_grad(), _CPU:
         reseed(_CPU, seed, "weights", layer.index)
-        _reset(layer.module, covered)
+        _reset(layer.module)
     paths = {module: path for path, module in layer.module.named_modules(prefix=layer.name)}
     for module, name, tensor in places:
         if tensor.is_meta and tensor not in made:
             made[tensor] = getattr(module, name)
-            if module not in covered or made[tensor].isnan().any():
+            if _is_blank(made[tensor]):
                 for owner, attribute, original in places:
                     setattr(owner, attribute, original)
                 raise ConfigError(
@@ -70,11 +83,10 @@ def _initialise(layer: Layer, seed: int, made: dict[Tensor, Tensor]) -> None:
         setattr(module, name, made.get(tensor, tensor))
 
 
-def _reset(module: nn.Module, covered: set[nn.Module]) -> None:
+def _reset(module: nn.Module) -> None:
     """Children first, as in construction, so that a parent may overrule them."""
     for child in module.children():
-        _reset(child, covered)
+        _reset(child)
     # nn.MultiheadAttention has only the second spelling.
     if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
         reset()
-        covered.update(module.modules())

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from revpipe import tree
 from revpipe.errors import ConfigError
-from revpipe.pipeline import tree
 from revpipe.pipeline.flow import Backflow, Flow
 from revpipe.pipeline.graph import Graph, Postponed, Scope
 from revpipe.pipeline.layers import Layer
@@ -41,6 +41,7 @@ class Context:
     autocast: Autocast
     side: Mapping[str, Any]
     accounts: dict[str, Account]  # shared by the whole step
+    tracked: set[int]  # likewise: the ordinary layers whose output has needed a gradient
     training: bool = True
     verify: bool = False  # rerun checkpointed branches to their end, and compare
     criterion: Criterion | None = None
@@ -50,7 +51,9 @@ class _Op:
     def __init__(self, layer: Layer, mode: str, hands_back: bool, scope: Scope = nullcontext) -> None:
         self.layer, self.mode, self.hands_back, self._scope = layer, mode, hands_back, scope
         self._side_names = side_names(layer.module)
-        self._buffers = Buffers(layer.module)
+        self._buffers = Buffers(layer.module, stall_once=True)
+        # An inner sequence is rebuilt as one backward goes through it, and keeps nothing for a second.
+        self._splits = all(sequence.activations == "store" for sequence in layer.inner_sequences())
 
     def _side(self, ctx: Context) -> dict[str, Any]:
         own = {name: value for name, value in ctx.side.items() if name in self._side_names}
@@ -153,7 +156,9 @@ class BranchOp(_Op):
             )
             through = []
             for piece, grad in enumerate(self._branch.pieces(grad_a)):
-                (caught,) = rebuilt(piece, back).backward([grad], self._scope, postponed)
+                (caught,) = rebuilt(piece, back).backward(
+                    [grad], self._scope, postponed if self._splits else None
+                )
                 through.append(torch.zeros_like(grad) if caught is None else caught)
             if mode == "reverse":
                 account.rebuilt(back.streams[1])
@@ -192,6 +197,8 @@ class LayerOp(_Op):
                 output = layer.call(layer.module, value, side)
             tensors, skeleton = tree.flatten(output)
             graph.finish(tensors)
+        if any(tensor.requires_grad for tensor in tensors):
+            ctx.tracked.add(layer.index)
         if not self._last and (foreign := tree.foreign_type(skeleton)):
             raise ConfigError(
                 f"layer {layer.name} gave a {foreign.__name__}; layers may pass on tensors, numbers and "
@@ -227,7 +234,7 @@ class LayerOp(_Op):
             if hollow and kept_input:
                 with record_function("revpipe.rebuild"), self._buffers.rewound(snapshot):
                     hollow.fill(lambda: self._run(kept_input, ctx, keep_input=True), to_the_end=False)
-            grads = graph.backward(back.grads, self._scope, postponed)
+            grads = graph.backward(back.grads, self._scope, postponed if self._splits else None)
             back.grads = [None if grad is None else grad.contiguous() for grad in grads]
             back.streams = kept_streams
 

@@ -100,6 +100,9 @@ class Pipeline:
         if isinstance(loss_fn, ChunkedCrossEntropy):
             loss_weight = loss_weight or loss_fn.weight
         objective = Objective(loss_fn, loss_weight)
+        if plan is None and request.activations != "auto":
+            for sequence in (sequence for layer in layers for sequence in layer.inner_sequences()):
+                sequence.activations = request.activations
 
         # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
         self._planner: Callable[..., Plan] | None = None

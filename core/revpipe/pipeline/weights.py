@@ -40,6 +40,7 @@ class Weights:
         self._groups = {u.name: mesh.among_places(self._homes(u)) for u in usages if len(u.layers) > 1}
         self._shared = [usage for usage in self._own if usage.is_parameter and len(usage.layers) > 1]
         self._parts: dict[tuple[str, int], Tensor | None] = {}
+        self._gradless: list[Usage] = []  # when the step began
         self._versions: dict[str, tuple[int, int]] = {}
         self._align()
 
@@ -108,6 +109,7 @@ class Weights:
 
     def begin_step(self) -> None:
         self._parts.clear()
+        self._gradless = [usage for usage in self._own if usage.is_parameter and self[usage].grad is None]
         self._versions = self._split_buffers()
 
     def touched(self) -> tuple[set[tuple[str, int]], set[str]]:
@@ -138,6 +140,12 @@ class Weights:
             self._average([usage for usage in self._own if usage.name in wanted])
             for _, buffer in self.named(False):  # as DistributedDataParallel does
                 self._broadcast(buffer, mesh.rank_of(mesh.place, replica=0), self._replica_group)
+
+    def forget_before(self, layer: int) -> None:
+        """No gradient came through that layer. Those before it got zeros, which weight decay would act on."""
+        for usage in self._gradless:
+            if max(usage.layers) < layer:
+                self[usage].grad = None
 
     def _average(self, usages: list[Usage]) -> None:
         """The mean over replicas, of what earlier steps left in `.grad` (the same in all) and of this one."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.reversible.side import Call, call
 
@@ -34,7 +35,7 @@ class Branch:
         """Side inputs are per sample, so they follow chunks of the batch and no others."""
         if self.chunks == 1 or self.chunk_dim != 0:
             return side
-        return {k: self.pieces(v)[index] if isinstance(v, Tensor) else v for k, v in side.items()}
+        return tree.map_tensors(dict(side), lambda t: self.pieces(t)[index] if t.dim() else t)
 
     def __call__(self, value: Tensor, side: Mapping[str, Any]) -> Tensor:
         shape = value.shape

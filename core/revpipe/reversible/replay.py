@@ -69,9 +69,15 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 class Buffers:
-    """Lets a module run twice while its buffers (BatchNorm's statistics, say) move once."""
+    """Lets a module run twice while its buffers (BatchNorm's statistics, say) move once.
 
-    def __init__(self, module: nn.Module) -> None:
+    A write through `.data` bumps no version, so only the values show it. Comparing them would stall a
+    GPU: there it is done in the first run at most, and only if `stall_once`.
+    """
+
+    def __init__(self, module: nn.Module, stall_once: bool = False) -> None:
+        self._may_stall = stall_once
+        self._written_unseen: set[tuple[nn.Module, str]] = set()
         self._places = [
             (owner, name) for owner in module.modules() for name, _ in owner.named_buffers(recurse=False)
         ]
@@ -82,8 +88,16 @@ class Buffers:
         before = [(place, now := getattr(*place), now._version, now.clone()) for place in self._places]
         yield
         for place, tensor, version, copy in before:
-            if getattr(*place) is not tensor or tensor._version != version:
+            if getattr(*place) is not tensor or tensor._version != version or place in self._written_unseen:
                 snapshot[place] = copy
+            elif (
+                (tensor.is_cpu or self._may_stall)
+                and tensor.layout == torch.strided
+                and not tensor.equal(copy)
+            ):
+                snapshot[place] = copy
+                self._written_unseen.add(place)
+        self._may_stall = False
 
     @contextmanager
     def rewound(self, snapshot: Snapshot) -> Iterator[None]:

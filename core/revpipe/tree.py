@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from revpipe.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class _Hole:
@@ -16,11 +18,20 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return type(value)({key: _mapped(item, kind, change) for key, item in value.items()})
+        return _like(value, {key: _mapped(item, kind, change) for key, item in value.items()})
     if isinstance(value, tuple | list):
         items = [_mapped(item, kind, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return _like(value, *items) if hasattr(value, "_fields") else _like(value, items)
     return value
+
+
+def _like(container: Any, *contents: Any) -> Any:
+    try:
+        return type(container)(*contents)
+    except (TypeError, AttributeError):
+        raise ConfigError(
+            f"a {type(container).__name__} cannot be rebuilt from its items; use a plain tuple, list or dict"
+        ) from None
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:

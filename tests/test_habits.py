@@ -1,0 +1,123 @@
+"""Habits of real models that a pipeline could get silently wrong."""
+
+import collections
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from reference import (
+    CLASSES,
+    MODES,
+    WIDTH,
+    assert_matches,
+    batch,
+    check_step,
+    classifier,
+    gradients,
+    pipeline,
+    sequence,
+)
+from revpipe import ConfigError
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Averaging(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("mean", torch.ones(WIDTH))
+
+    def forward(self, x):
+        y = super().forward(x * self.mean.clone())
+        self.mean.data.mul_(0.5).add_(x.detach().abs().mean(0))
+        return y
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_buffer_written_through_data_is_replayed(mode):
+    model, (x, y) = classifier(), batch(8)
+    model[1][0].f = Averaging()
+    model.insert(1, Averaging())
+    twin = copy.deepcopy(model)
+    twin[2].activations = "store"
+    for part, target in zip(x.chunk(4), y.chunk(4), strict=True):
+        (F.cross_entropy(twin(part), target) / 4).backward()
+    pipe = pipeline(model, 4, ("gpipe", 1), activations=mode)
+    pipe.step(x, y)
+    assert_matches(pipe, gradients(twin))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])
+def test_a_buffer_on_the_meta_device_is_initialised_or_named(dtype):
+    class Forgetful(nn.Linear):
+        def __init__(self):
+            super().__init__(6, CLASSES)
+            self.register_buffer("table", torch.ones(256, dtype=dtype))
+
+    class Careful(Forgetful):
+        def reset_parameters(self):
+            super().reset_parameters()
+            for table in self.buffers():
+                table.copy_(torch.arange(256))
+
+    with torch.device("meta"):
+        forgetful, careful = nn.Sequential(Forgetful()), nn.Sequential(Careful())
+    with pytest.raises(ConfigError, match=r"0\.table is on the meta device and nothing initialises it"):
+        pipeline(forgetful)
+    assert pipeline(careful).state_dict()["0.table"].equal(torch.arange(256).to(dtype))
+
+
+def inner_sequence(schedule, mode):
+    torch.manual_seed(0)
+    inner = sequence(2, activations="checkpoint" if mode == "store" else "store")
+    layers = [nn.Linear(6, WIDTH), nn.Linear(WIDTH, WIDTH), Apply(inner), nn.Linear(2 * WIDTH, CLASSES)]
+    check_step(nn.Sequential(*layers), *batch(8), schedule=schedule, activations=mode)
+    assert inner.activations == mode
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("schedule", [("1f1b", 1), ("zb-h1", 1), ("zb-v", 2)])
+def test_a_sequence_inside_a_module_follows_the_pipelines_mode(ranks, schedule, mode):
+    ranks(2).run(inner_sequence, schedule, mode)
+
+
+def linear_probe(mode):
+    model = classifier()
+    model.insert(2, Apply(torch.Tensor.detach))
+    check_step(model, *batch(8), activations=mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("world", [1, 3])
+def test_layers_before_a_detach_get_no_gradient(ranks, world, mode):
+    ranks(world).run(linear_probe, mode)
+
+
+class Rotating(nn.Linear):
+    def forward(self, x, rope):
+        return super().forward(x) * rope[0] + rope[1]
+
+
+def test_a_tuple_of_side_inputs_follows_a_branchs_chunks():
+    model = classifier(chunks=2)
+    model[1][0].f = Rotating(WIDTH, WIDTH)
+    check_step(model, *batch(16), side={"rope": (torch.randn(16, WIDTH), torch.tensor(0.5))})
+    with pytest.raises(ConfigError, match="side input rope is a NumPy array"):
+        pipeline(model).step(*batch(16), rope=np.ones((16, WIDTH)))
+
+
+def test_a_container_that_cannot_be_rebuilt_is_named():
+    model = nn.Sequential(nn.Linear(6, 2), Apply(lambda x: collections.defaultdict(list, x=x)), nn.Identity())
+    with pytest.raises(ConfigError, match="a defaultdict cannot be rebuilt"):
+        pipeline(model).step(*batch(8))
