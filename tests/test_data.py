@@ -51,6 +51,8 @@ def test_text_is_the_same_however_it_was_saved(tmp_path):
         (tmp_path / "t.txt").write_text(content, encoding, newline=newline)
         digests.add(text(tmp_path / "t.txt", 8).digest)
     assert digests == {sha256(content.encode())}
+    (tmp_path / "._t.txt").write_bytes(b"\0\5\x16\7\xff")  # as macOS leaves beside a file
+    assert text(tmp_path, 8).digest in digests
     with pytest.raises(ConfigError, match="a context of 999 needs"):
         text(tmp_path / "t.txt", 999)
     (tmp_path / "t.txt").write_text(content, "latin-1")

@@ -121,6 +121,22 @@ def test_no_run_is_overwritten_or_resumed_unasked(tmp_path):
     assert list(checkpoints(tmp_path / "superseded")) == [1, 3]
 
 
+def test_a_profile_of_another_layout_is_another_run(tmp_path):
+    options = {**TINY, "exp_mode": "profiling", "measure": "memory", "resume": True, "overwrite": True}
+    peaks = []
+    for mode in ("store", "reverse"):
+        run_here(out=tmp_path, activations=mode, **options)
+        peaks += summary(tmp_path)["peak_activation_bytes"]
+    assert peaks[1] < peaks[0]
+
+
+def test_paths_may_start_with_a_tilde_and_names_with_a_capital(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    run_here(out="~/first", steps=1, partition="Time", **TINY)
+    run_here(out="~/second", steps=1, weights="~/first", plan="~/first/plan.json", **TINY)
+    assert rows(tmp_path / "second")[0]["loss"] < rows(tmp_path / "first")[0]["loss"]
+
+
 def test_only_float_streams_have_errors_and_they_grow_towards_the_input(ranks, tmp_path):
     options = {**TINY, "exp_mode": "actv_err", "depth": 12, "dropout": 0.1}
     for stream in ("exact", "fp32", "bf16"):
@@ -208,6 +224,9 @@ def test_running_out_of_memory_is_a_result_and_the_next_variant_runs(tmp_path):
         ("--activations=auto --memory-budget=1kB", "the smallest that can"),
         ("--data-dir=mine", "name the data set"),
         ("simulate --write-csv=no/where.csv", "there is no folder no"),
+        ("plan --out=.", "it is a folder"),
+        ("--exp-mode=profiling --weights=w", "profiling takes no --weights"),
+        ("--exp-mode=actv_err --weights=. --out=. --overwrite", "lies in --out"),
         ("export nowhere", "do not exist"),
     ],
 )

@@ -105,6 +105,14 @@ def test_a_bad_file_gives_a_message_and_no_traceback(tmp_path, text, message):
     assert "Traceback" not in output
 
 
+def test_overrides_are_read_as_they_were_typed(tmp_path):
+    checkout = Checkout(tmp_path)
+    (tmp_path / "mine.yaml").write_text("account: 0123\ntime_limit: 0:20:00\n")
+    output = checkout.snakemake("--dry-run", "all", "--configfile", "mine.yaml", "--config", "qos=2024.10")
+    for resource in ("slurm_account=0123", "runtime=20,", "qos=2024.10"):
+        assert resource in output
+
+
 def test_a_folder_that_snakemake_would_read_as_shell_is_refused(tmp_path):
     output = Checkout(tmp_path / "it's $(touch pwned)").snakemake("all", check=False)
     assert "move the project" in output

@@ -48,9 +48,15 @@ def source_digest(package: Path) -> str:
     return digest.hexdigest()
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def check_writable(path: Path) -> None:
     if not path.parent.is_dir():
         raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise ConfigError(f"cannot write {path}: it is a folder; name a file")
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    check_writable(path)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:

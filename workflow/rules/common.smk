@@ -3,7 +3,7 @@ from threading import Lock
 
 from paper import commands, jobs
 from paper.catalog import FIGURES, FORMATS, TABLES, TIDY
-from paper.config import overlaid, read_file
+from paper.config import as_typed, overlaid, read_file
 from paper.project import SOURCE_DIGEST, Project
 from snakemake.settings.types import DeploymentMethod
 
@@ -22,7 +22,11 @@ def one_line_errors(function, *arguments):
 
 def load_project():
     contained = DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method
-    config.update(reduce(overlaid, [*map(read_file, CONFIG_FILES), config]))
+    given = workflow.config_settings
+    files = map(read_file, [*CONFIG_FILES, *given.configfiles])
+    merged = reduce(overlaid, [*files, as_typed(given.config, given.config_args)])
+    config.clear()
+    config.update(merged)
     return Project.load(config, contained)
 
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser, given_settings
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings, real, size, whole
+from revpipe.files import check_writable
 
 
 def main(arguments: list[str]) -> None:
@@ -28,6 +30,8 @@ def main(arguments: list[str]) -> None:
     settings = Settings.parsed({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(
         world
     )
+    if settings.out:
+        check_writable(Path(settings.out))
     latency = real("latency", given.latency)
     bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
 

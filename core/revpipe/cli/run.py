@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
     parser.add_settings()
     parsed = parser.parse(arguments)
 
-    variants = _variants(Path(parsed.variants)) if parsed.variants else [{}]
+    variants = _variants(Path(parsed.variants).expanduser()) if parsed.variants else [{}]
     world = int(os.environ.get("WORLD_SIZE", "1"))
     runs = [Settings.parsed({**given_settings(parsed), **variant}).resolved(world) for variant in variants]
     folders = [os.path.realpath(settings.out) for settings in runs if settings.out]

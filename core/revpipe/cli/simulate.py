@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> None:
     gc.disable()  # millions of passes, none of them garbage
     name, ranks, microbatches = given.schedule, 4, 16
     if is_file(name):
-        table = from_csv(read_text(Path(name)), name)
+        table = from_csv(read_text(Path(name).expanduser()), name)
         ranks, microbatches = table.ranks, table.microbatches
     else:
         name = choose("schedule", name, SCHEDULES)
@@ -72,7 +72,7 @@ def main(arguments: list[str]) -> None:
     result = timeline(schedule, costs, link)
     peaks = peak_memory(schedule, costs) if block else None
     if given.write_csv:
-        write_atomically(Path(given.write_csv), to_csv(schedule))
+        write_atomically(Path(given.write_csv).expanduser(), to_csv(schedule))
     if given.json:
         shape = {
             "schedule": name,

@@ -39,9 +39,12 @@ def docstrings(packages: tuple[str, ...] = ("numpy", "scipy", "sklearn")) -> str
 
 
 def text(path: Path | None, context: int) -> Arrays:
-    """`path` is a file, or a folder whose .txt files are joined."""
+    """`path` is a file, or a folder whose .txt files are joined, hidden ones aside."""
     if path and path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.suffix.lower() == ".txt" and file.is_file())
+        found = (file for file in path.rglob("*") if file.suffix.lower() == ".txt" and file.is_file())
+        files = sorted(
+            f for f in found if not any(part.startswith(".") for part in f.relative_to(path).parts)
+        )
         if not files:
             raise ConfigError(f"{path} holds no .txt files")
         raw = "\n".join(map(read_text, files)).encode()

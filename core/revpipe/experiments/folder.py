@@ -63,7 +63,7 @@ class RunFolder:
                 Path("runs").mkdir(exist_ok=True)
                 out = tempfile.mkdtemp(prefix=time.strftime(f"{experiment}-%Y%m%d-%H%M%S-"), dir="runs")
                 os.chmod(out, Path("runs").stat().st_mode)
-            self.path = Path(out).expanduser()
+            self.path = Path(out)
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("a")
         except OSError as error:

@@ -36,10 +36,11 @@ class Run:
         with self.mesh.together():
             if self.mesh.rank == 0:
                 self.folder = RunFolder(settings.out, settings.exp_mode)
+                ranks = {"ranks": self.mesh.world} if settings.exp_mode == "profiling" else {}
                 record = {
                     "started": datetime.now(UTC).isoformat(timespec="seconds"),
                     "settings": asdict(settings),
-                    "identity": {**settings.identity(), "data": self.data.digest},
+                    "identity": {**settings.identity(), "data": self.data.digest, **ranks},
                     "architecture": {**asdict(settings.architecture), "parameters": parameters},
                     "data": {
                         "sha256": self.data.digest,

@@ -4,10 +4,12 @@ No torch here, so that bad settings are refused before anything loads.
 """
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, STREAMS, choose, count, suggestion
@@ -75,7 +77,7 @@ def size(what: str, value: Any) -> int:
 def _text(what: str, value: Any) -> str:
     if isinstance(value, list | dict) or value == "":
         raise ConfigError(f"{what} must be a path, not {value!r}")
-    return str(value)
+    return os.path.expanduser(str(value))
 
 
 def _one_of(*options: str) -> Parser:
@@ -283,6 +285,8 @@ class Settings:
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result."""
         layout = {item.name for item in fields(self) if item.metadata["layout"]}
+        if self.exp_mode == "profiling":  # it measures the layout
+            layout = {"out", "resume", "overwrite", "timeout", "data_dir"}
         return {name: value for name, value in asdict(self).items() if name not in layout}
 
     def resolved(self, world: int) -> "Settings":
@@ -303,6 +307,7 @@ class Settings:
         if self.schedule in SCHEDULES and self.engine == "revpipe":
             placement(self.schedule, world // done.data_parallel, done.chunks_per_rank)
         text, peer = dataset == "text", self.engine != "revpipe"
+        weights = Path(self.weights).resolve() if self.weights else None
         for wrong, message in (
             (
                 text != (arch.family == "gpt"),
@@ -317,6 +322,14 @@ class Settings:
             (
                 done.batch_size < done.data_parallel,
                 f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas",
+            ),
+            (self.weights and self.exp_mode == "profiling", "profiling takes no --weights"),
+            (
+                weights
+                and weights.is_dir()
+                and self.out
+                and weights.is_relative_to(Path(self.out).resolve()),
+                f"--weights {self.weights} lies in --out, where this run would replace it",
             ),
             (self.resume and not self.out, "--resume needs --out, the folder of the run"),
             (

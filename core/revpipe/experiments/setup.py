@@ -29,7 +29,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def dataset(settings: Settings) -> Dataset:
-    path = Path(settings.data_dir).expanduser() if settings.data_dir else None
+    path = Path(settings.data_dir) if settings.data_dir else None
     if settings.dataset == "digits":
         if path:
             raise ConfigError("the digits need no data-dir; name the data set in it with --dataset")
@@ -103,7 +103,7 @@ def pipeline(
     measures = (
         "auto" in (settings.schedule, settings.activations)
         or settings.memory_budget
-        or settings.partition == "time"
+        or (settings.partition or "").lower() == "time"
     )
     with autocast(settings, device):
         return Pipeline(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from revpipe import tree
 from revpipe.errors import ConfigError
-from revpipe.pipeline import tree
 from revpipe.pipeline.batch import Batch, split
 from revpipe.pipeline.ends import BatchEnds, LossFn
 from revpipe.pipeline.layers import Layer

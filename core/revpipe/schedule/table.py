@@ -58,7 +58,7 @@ def resolve(schedule: str | Path, ranks: int, microbatches: int, chunks: int = 1
     """The built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
         return generate(str(schedule), ranks, microbatches, chunks)
-    table = from_csv(read_text(Path(schedule)), str(schedule))
+    table = from_csv(read_text(Path(schedule).expanduser()), str(schedule))
     if (table.ranks, table.microbatches) != (ranks, microbatches):
         raise ConfigError(
             f"schedule {schedule} is for {table.ranks} ranks and {table.microbatches} microbatches, "

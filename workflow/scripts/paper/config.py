@@ -6,6 +6,7 @@ may stand for a list of one. Whatever is still wrong is reported with its key.
 
 import copy
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,15 @@ def read_file(path: str | Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must be a map of keys to values")
     return content
+
+
+def as_typed(parsed: Mapping[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
+    """The values of --config, with the text again of those that Snakemake took for numbers."""
+    texts = dict(argument.split("=", 1) for argument in arguments)
+    return {
+        key: texts[key].strip("'\"") if isinstance(value, int | float) else value
+        for key, value in parsed.items()
+    }
 
 
 def overlaid(base: Any, changes: Any) -> Any:
