@@ -10,10 +10,10 @@ from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import real, size, whole
-from revpipe.files import read_text, write_atomically
+from revpipe.files import write_atomically
 from revpipe.schedule.generators import LOOPED, SCHEDULES
 from revpipe.schedule.simulator import Link, peak_memory, timeline, uniform_costs
-from revpipe.schedule.table import from_csv, is_file, resolve, to_csv
+from revpipe.schedule.table import is_file, read_csv, resolve, to_csv
 
 
 def main(arguments: list[str]) -> None:
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> None:
     gc.disable()  # millions of passes, none of them garbage
     name, ranks, microbatches = given.schedule, 4, 16
     if is_file(name):
-        table = from_csv(read_text(Path(name).expanduser()), name)
+        table = read_csv(name)
         ranks, microbatches = table.ranks, table.microbatches
     else:
         name = choose("schedule", name, SCHEDULES)

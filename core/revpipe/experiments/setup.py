@@ -90,8 +90,10 @@ def sample(settings: Settings, data: Dataset) -> tuple[list[Tensor], list[Tensor
 
 
 def partition(settings: Settings) -> str | list[int] | list[str] | None:
-    if settings.partition is None or settings.partition.lower() in PARTITIONS:
-        return settings.partition
+    if settings.partition is None:
+        return None
+    if (keyword := settings.partition.lower()) in PARTITIONS:
+        return keyword
     items = settings.partition.split(",")
     return list(map(int, items)) if all(item.isdecimal() for item in items) else items
 
@@ -103,7 +105,7 @@ def pipeline(
     measures = (
         "auto" in (settings.schedule, settings.activations)
         or settings.memory_budget
-        or (settings.partition or "").lower() == "time"
+        or partition(settings) == "time"
     )
     with autocast(settings, device):
         return Pipeline(

@@ -19,7 +19,7 @@ from torch.profiler import record_function
 from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.pipeline.flow import Backflow, Flow
-from revpipe.pipeline.graph import Graph, Postponed, Scope
+from revpipe.pipeline.graph import Grads, Graph, Postponed, Scope
 from revpipe.pipeline.layers import Layer
 from revpipe.reversible.branch import check_stream_input
 from revpipe.reversible.hollow import Hollow
@@ -58,6 +58,9 @@ class _Op:
     def _side(self, ctx: Context) -> dict[str, Any]:
         own = {name: value for name, value in ctx.side.items() if name in self._side_names}
         return tree.map_tensors(own, lambda tensor: tensor.to(ctx.device, non_blocking=True))
+
+    def _backward(self, graph: Graph, grads: Grads, postponed: Postponed | None) -> Grads:
+        return graph.backward(grads, self._scope, postponed if self._splits else None)
 
     @contextmanager
     def _running(self, ctx: Context, piece: int = 0) -> Iterator[None]:
@@ -156,9 +159,7 @@ class BranchOp(_Op):
             )
             through = []
             for piece, grad in enumerate(self._branch.pieces(grad_a)):
-                (caught,) = rebuilt(piece, back).backward(
-                    [grad], self._scope, postponed if self._splits else None
-                )
+                (caught,) = self._backward(rebuilt(piece, back), [grad], postponed)
                 through.append(torch.zeros_like(grad) if caught is None else caught)
             if mode == "reverse":
                 account.rebuilt(back.streams[1])
@@ -234,7 +235,7 @@ class LayerOp(_Op):
             if hollow and kept_input:
                 with record_function("revpipe.rebuild"), self._buffers.rewound(snapshot):
                     hollow.fill(lambda: self._run(kept_input, ctx, keep_input=True), to_the_end=False)
-            grads = graph.backward(back.grads, self._scope, postponed if self._splits else None)
+            grads = self._backward(graph, back.grads, postponed)
             back.grads = [None if grad is None else grad.contiguous() for grad in grads]
             back.streams = kept_streams
 

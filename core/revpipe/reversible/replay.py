@@ -88,16 +88,16 @@ class Buffers:
         before = [(place, now := getattr(*place), now._version, now.clone()) for place in self._places]
         yield
         for place, tensor, version, copy in before:
-            if getattr(*place) is not tensor or tensor._version != version or place in self._written_unseen:
+            if getattr(*place) is not tensor or tensor._version != version or self._differs(place, copy):
                 snapshot[place] = copy
-            elif (
-                (tensor.is_cpu or self._may_stall)
-                and tensor.layout == torch.strided
-                and not tensor.equal(copy)
-            ):
-                snapshot[place] = copy
-                self._written_unseen.add(place)
         self._may_stall = False
+
+    def _differs(self, place: tuple[nn.Module, str], copy: Tensor) -> bool:
+        """By its values. A buffer that once did is taken to do so from then on."""
+        comparable = (copy.is_cpu or self._may_stall) and copy.layout == torch.strided
+        if comparable and place not in self._written_unseen and not copy.equal(getattr(*place)):
+            self._written_unseen.add(place)
+        return place in self._written_unseen
 
     @contextmanager
     def rewound(self, snapshot: Snapshot) -> Iterator[None]:

@@ -54,11 +54,15 @@ def from_csv(text: str, name: str) -> Schedule:
     return schedule
 
 
+def read_csv(file: str | Path) -> Schedule:
+    return from_csv(read_text(Path(file).expanduser()), str(file))
+
+
 def resolve(schedule: str | Path, ranks: int, microbatches: int, chunks: int = 1) -> Schedule:
     """The built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
         return generate(str(schedule), ranks, microbatches, chunks)
-    table = from_csv(read_text(Path(schedule).expanduser()), str(schedule))
+    table = read_csv(schedule)
     if (table.ranks, table.microbatches) != (ranks, microbatches):
         raise ConfigError(
             f"schedule {schedule} is for {table.ranks} ranks and {table.microbatches} microbatches, "
