@@ -1,0 +1,39 @@
+"""Today's code beside the latest release's, which is taken from the git history."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from launching import ROOT, command, environment
+
+RELEASE = "3089316"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "core"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with its history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "core"
+
+
+def started(core, arguments):
+    return subprocess.Popen(arguments, env={**environment(), "PYTHONPATH": str(core)})
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_seeded_runs_give_the_releases_bits(released, tmp_path, world):
+    launcher, cores = command(world) if world > 1 else [sys.executable], (released, ROOT / "core")
+    jobs = [
+        started(core, [*launcher, ROOT / "tests/pinned_runs.py", tmp_path / str(index)])
+        for index, core in enumerate(cores)
+    ]
+    assert [job.wait() for job in jobs] == [0, 0]
+    for rank in range(world):
+        before, now = (json.loads((tmp_path / f"{index}.{rank}").read_text()) for index in range(2))
+        assert before["source"].startswith(str(released))
+        assert now["runs"] == before["runs"]
