@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from revpipe.cli.main import main
-from revpipe.pipeline.mesh import Mesh
-from revpipe.pipeline.ops import BranchOp
+from revpipe.distributed.control import ControlPlane
+from revpipe.layers.coupling import Coupling
 
 kind, rank, site, call, marker, *arguments = sys.argv[1:]
 
@@ -34,6 +34,10 @@ def sabotaged(function, calls):
 
 
 if os.environ["RANK"] == rank:
-    owner, name = {"layer": (BranchOp, "_run"), "fsync": (os, "fsync"), "gather": (Mesh, "gather")}[site]
+    owner, name = {
+        "layer": (Coupling, "compute"),
+        "fsync": (os, "fsync"),
+        "gather": (ControlPlane, "gather"),
+    }[site]
     setattr(owner, name, sabotaged(getattr(owner, name), itertools.count(1)))
 main(arguments)

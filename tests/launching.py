@@ -51,9 +51,9 @@ def run_here(**settings):
     import torch
     import torch.distributed as dist
 
+    from revpipe.distributed.mesh import Mesh
     from revpipe.experiments.launch import run_all
     from revpipe.experiments.settings import Settings
-    from revpipe.pipeline.mesh import Mesh
 
     world = dist.get_world_size() if dist.is_initialized() else 1
     run_all([Settings.parsed(settings).resolved(world)], Mesh(1, torch.device("cpu"), 60))

@@ -21,8 +21,8 @@ from reference import (
     reference,
 )
 from revpipe import ChunkedCrossEntropy, ConfigError, load_checkpoint, models, save_checkpoint
+from revpipe.checkpoint.load import read_model
 from revpipe.cli.main import main
-from revpipe.pipeline.checkpoint import read_model
 
 ARCH = models.architecture("revgpt-tiny", width=8, heads=2, dropout=0.1, drop_path=0.1)
 TOKENS = torch.randint(13, (6, 5), generator=torch.Generator().manual_seed(0))

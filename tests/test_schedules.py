@@ -10,7 +10,7 @@ import pytest
 
 from revpipe import ConfigError
 from revpipe.cli.main import main
-from revpipe.pipeline.partition import balanced
+from revpipe.plan.partition import balanced
 from revpipe.schedule.actions import Pass, Schedule, Transfer
 from revpipe.schedule.checker import buffer_bound, check_passes, check_programs
 from revpipe.schedule.generators import LOOPED, SCHEDULES, forward_only, generate

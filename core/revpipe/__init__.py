@@ -9,26 +9,27 @@ from typing import TYPE_CHECKING, Any
 from revpipe.errors import ConfigError, DriftWarning, RankError, RevpipeError, StreamError
 
 if TYPE_CHECKING:
+    from revpipe.checkpoint.load import load_checkpoint
+    from revpipe.checkpoint.save import save_checkpoint
+    from revpipe.distributed.launch import init_distributed
+    from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
     from revpipe.loss import ChunkedCrossEntropy
-    from revpipe.pipeline.checkpoint import load_checkpoint, save_checkpoint
-    from revpipe.pipeline.launch import init_distributed
-    from revpipe.pipeline.pipeline import Pipeline
-    from revpipe.pipeline.plan import Plan
-    from revpipe.pipeline.scaler import LossScaler
-    from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
+    from revpipe.pipeline import Pipeline
+    from revpipe.plan.plan import Plan
+    from revpipe.scaler import LossScaler
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "ChunkedCrossEntropy": "loss",
-    "LossScaler": "pipeline.scaler",
-    "Pipeline": "pipeline.pipeline",
-    "Plan": "pipeline.plan",
-    "ReversibleBlock": "reversible.modules",
-    "ReversibleSequence": "reversible.modules",
-    "init_distributed": "pipeline.launch",
-    "load_checkpoint": "pipeline.checkpoint",
-    "save_checkpoint": "pipeline.checkpoint",
+    "LossScaler": "scaler",
+    "Pipeline": "pipeline",
+    "Plan": "plan.plan",
+    "ReversibleBlock": "layers.modules",
+    "ReversibleSequence": "layers.modules",
+    "init_distributed": "distributed.launch",
+    "load_checkpoint": "checkpoint.load",
+    "save_checkpoint": "checkpoint.save",
 }
 
 __all__ = [

@@ -15,6 +15,18 @@ class ChunkedCrossEntropy:
 
     As a Pipeline's `loss_fn` it takes over the model's last layer and runs it on `tokens` positions at a
     time, so that layer must treat positions independently. `weight` is then the default `loss_weight`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 1000))
+        >>> pipe = Pipeline(model, loss_fn=ChunkedCrossEntropy(tokens=16), num_microbatches=2)
+        >>> loss = pipe.step(torch.randint(1000, (4, 32)), torch.randint(1000, (4, 32)))
+
+    Args:
+        tokens: The number of positions whose logits are alive at once.
+        ignore_index: Targets of this value do not count.
+
+    Raises:
+        ConfigError: If `tokens` is not a positive whole number.
     """
 
     def __init__(self, tokens: int = 1024, ignore_index: int = -100) -> None:

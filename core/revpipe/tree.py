@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from revpipe.errors import ConfigError
@@ -12,6 +13,9 @@ from revpipe.errors import ConfigError
 @dataclass(frozen=True)
 class _Hole:
     index: int
+
+
+_ONE_TENSOR = _Hole(0)
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -38,8 +42,18 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     return _mapped(value, Tensor, change)
 
 
+def to_device(value: Any, device: torch.device) -> Any:
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def needing_grad(value: Any) -> list[Tensor]:
+    return [tensor for tensor in flatten(value)[0] if tensor.requires_grad]
+
+
 def flatten(value: Any) -> tuple[list[Tensor], Any]:
     """The tensors, and the skeleton that is left."""
+    if isinstance(value, Tensor):
+        return [value], _ONE_TENSOR
     tensors: list[Tensor] = []
 
     def take(tensor: Tensor) -> _Hole:
@@ -50,13 +64,22 @@ def flatten(value: Any) -> tuple[list[Tensor], Any]:
 
 
 def unflatten(tensors: Sequence[Tensor], skeleton: Any) -> Any:
+    if type(skeleton) is _Hole:
+        return tensors[skeleton.index]
     return _mapped(skeleton, _Hole, lambda hole: tensors[hole.index])
 
 
 def foreign_type(skeleton: Any) -> type | None:
     """The type of an object that may hide tensors from `flatten`, if there is one."""
+    if type(skeleton) is _Hole:
+        return None
     if isinstance(skeleton, dict | tuple | list):
         items = skeleton.values() if isinstance(skeleton, dict) else skeleton
         return next(filter(None, map(foreign_type, items)), None)
-    plain = skeleton is None or isinstance(skeleton, _Hole | bool | int | float | str)
+    plain = skeleton is None or isinstance(skeleton, bool | int | float | str)
     return None if plain else type(skeleton)
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """A view, in a type that NCCL has. `reshape` would keep the odd stride of a single element."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)

@@ -35,11 +35,11 @@ def main(arguments: list[str]) -> None:
     latency = real("latency", given.latency)
     bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
 
+    from revpipe.cutting.sequential import layers_of
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started
-    from revpipe.pipeline.layers import layers_of
-    from revpipe.pipeline.request import Request
-    from revpipe.planner.planning import make_plan
+    from revpipe.plan.planning import make_plan
+    from revpipe.plan.request import Request
     from revpipe.schedule.simulator import Link
 
     assert settings.chunks_per_rank and settings.data_parallel

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from revpipe.cutting.sequential import layers_of
 from revpipe.errors import ConfigError, DriftWarning
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoints
 from revpipe.experiments.run import Run
 from revpipe.measure.error import Difference, inputs_seen
-from revpipe.pipeline.layers import layers_of
 
 _FP16_SCALE = 2.0**10  # keeps gradients above fp16's floor; the errors are relative, so it cancels
 
@@ -57,7 +57,7 @@ class ActivationError:
     def _compare(self) -> dict[str, Any]:
         run, (stored, rebuilt) = self.run, self._pipes
         branches = [
-            {layer.name: layer.module for layer in layers_of(n) if layer.branch} for n in self._networks
+            {layer.name: layer.module for layer in layers_of(n) if layer.invertible} for n in self._networks
         ]
         inputs, targets = next(setup.batches(run.settings, run.data, stored).training(range(1)))
         activations: dict[str, Difference] = defaultdict(Difference)
@@ -78,14 +78,14 @@ class ActivationError:
                     activations[name] += Difference.between(again, original)
 
         gradients: dict[str, Difference] = defaultdict(Difference)
-        for usage in stored.weights.own():
+        for usage in stored.weights.own:
             if usage.is_parameter and stored.weights.leads(usage) and stored.replica == 0:
                 pair = rebuilt.weights[usage].grad, stored.weights[usage].grad
                 if pair[0] is not None and pair[1] is not None:
                     gradients[stored.layer_names[usage.layers[0]]] += Difference.between(pair[0], pair[1])
 
         def merged(own: dict[str, Difference]) -> dict[str, Difference]:
-            parts = run.mesh.gather(dict(own))
+            parts = run.control.gather(dict(own))
             return {n: sum((p[n] for p in parts if n in p), Difference()) for n in set().union(*parts)}
 
         activations, gradients = merged(activations), merged(gradients)

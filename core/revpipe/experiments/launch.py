@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
+from revpipe.distributed.launch import init_distributed
+from revpipe.distributed.mesh import Mesh
 from revpipe.errors import RankError
 from revpipe.experiments.actv_err import ActivationError
 from revpipe.experiments.profiling import Profiling, alternate
@@ -17,8 +19,6 @@ from revpipe.experiments.run import Run
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.training import Training
 from revpipe.measure.resident import keep_freed_memory
-from revpipe.pipeline.launch import init_distributed
-from revpipe.pipeline.mesh import Mesh
 
 _EXPERIMENTS: dict[str, Callable[[Run], Callable[[], None]]] = {
     "training": Training,
@@ -33,9 +33,9 @@ def ranks_started(settings: Settings) -> Iterator[Mesh]:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     mesh = Mesh(1, init_distributed(settings.device, settings.timeout), settings.timeout)
-    processes = mesh.gather((socket.gethostname(), os.getppid(), os.getpid()))
+    processes = mesh.control.gather((socket.gethostname(), os.getppid(), os.getpid()))
     try:
-        with mesh.in_step():
+        with mesh.watchdog.reporting_errors():
             yield mesh
     except RankError as error:
         # A hung rank ignores torchrun's SIGTERM, and would keep the job alive for another half minute.
@@ -45,12 +45,12 @@ def ranks_started(settings: Settings) -> Iterator[Mesh]:
                     os.kill(pid, signal.SIGKILL)
         raise
     if mesh.world > 1:
-        mesh.gather(None)
+        mesh.control.gather(None)
         dist.destroy_process_group()
 
 
 def run_all(runs: Sequence[Settings], mesh: Mesh, alternating: bool = False) -> None:
-    mesh.agree({"the number of variants": len(runs), "--alternate": alternating})
+    mesh.control.agree({"the number of variants": len(runs), "--alternate": alternating})
     if alternating:
         alternate([Profiling(Run(settings, mesh)) for settings in runs])
         return

@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from revpipe.cutting.materialize import materialize
+from revpipe.cutting.sequential import layers_of
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run
+from revpipe.layers.layer import Layer
 from revpipe.models.blocks import ResidualBlock
-from revpipe.pipeline.layers import Layer, compiled, layers_of
-from revpipe.pipeline.materialize import materialize
-from revpipe.pipeline.partition import even
-from revpipe.pipeline.pipeline import Pipeline
+from revpipe.pipeline import Pipeline
+from revpipe.plan.partition import even
 
 _TORCH_SCHEDULES = {
     "gpipe": "ScheduleGPipe",
@@ -82,7 +83,7 @@ def _check(
 def _prepare(run: Run, layers: list[Layer]) -> None:
     materialize(layers, run.device, run.settings.seed)
     for layer in layers if run.settings.compile else ():
-        compiled(layer)
+        layer.compiled()
 
 
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:

@@ -25,14 +25,14 @@ from revpipe.measure.memory import is_out_of_memory, peak_bytes
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now
 from revpipe.measure.traces import merge, trace_name
-from revpipe.pipeline.plan import Plan
+from revpipe.plan.plan import Plan
 
 _DEFAULT_STEPS = 5
 
 
 class Profiling:
     def __init__(self, run: Run) -> None:
-        self.run, self.settings, self.mesh = run, run.settings, run.mesh
+        self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
         self.steps = self.settings.steps or _DEFAULT_STEPS if "time" in self.settings.measure else 0
         self._summary: dict[str, Any] = {}
         self._seconds: list[float] = []
@@ -97,7 +97,7 @@ class Profiling:
     def _log(self, loss: Tensor | None, **more: float) -> None:
         self._rows += 1
         known = [
-            value for value in self.mesh.gather(None if loss is None else loss.item()) if value is not None
+            value for value in self.control.gather(None if loss is None else loss.item()) if value is not None
         ]
         self.run.log({"step": self._rows, "loss": known[-1], **more})
 
@@ -111,37 +111,37 @@ class Profiling:
         grads = [p.grad for group in self._contestant.optimizer.param_groups for p in group["params"]]
         peak = peak_bytes(run.device, lambda: losses.append(self._step()))
         del grads
-        self._summary["peak_activation_bytes"] = self.mesh.gather(peak)
+        self._summary["peak_activation_bytes"] = self.control.gather(peak)
         if pipe := self._contestant.pipe:
-            self._summary["bytes_sent_per_step"] = self.mesh.gather(pipe.bytes_sent)
-        if all(self.mesh.gather(run.device.type == "cpu" and rss_is_meaningful())):
+            self._summary["bytes_sent_per_step"] = self.control.gather(pipe.bytes_sent)
+        if all(self.control.gather(run.device.type == "cpu" and rss_is_meaningful())):
             self._build(self._plan)  # the step before has loaded the libraries' code and workspaces
-            self._summary["peak_rss_bytes"] = self.mesh.gather(peak_rss_bytes(self._step))
+            self._summary["peak_rss_bytes"] = self.control.gather(peak_rss_bytes(self._step))
         if not self.steps:
             self._log(losses[0])
 
     def timed_step(self) -> None:
         now(self.run.device)
-        self.mesh.gather(None)
+        self.control.gather(None)
         began = now(self.run.device)
         loss = self._step()
-        self._seconds.append(max(self.mesh.gather(now(self.run.device) - began)))
+        self._seconds.append(max(self.control.gather(now(self.run.device) - began)))
         self._log(loss, seconds=self._seconds[-1])
 
     def _trace(self) -> None:
         run, mesh = self.run, self.mesh
         # Clocks are read just after meeting. The median gap is the estimate of a host's offset.
-        readings = [mesh.gather((socket.gethostname(), time.time_ns())) for _ in range(9)][1:]
+        readings = [mesh.control.gather((socket.gethostname(), time.time_ns())) for _ in range(9)][1:]
         same_host = readings[0][mesh.rank][0] == readings[0][0][0]
         offset = 0 if same_host else round(median(clocks[mesh.rank][1] - clocks[0][1] for clocks in readings))
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (run.device.type == "cuda")
         with profile(activities=activities) as profiler:
             profiler.add_metadata_json("revpipeClockOffsetNs", str(offset))
-            mesh.gather(None)
+            mesh.control.gather(None)
             with record_function("ProfilerStep#0"):  # the name by which TensorBoard's plugin knows a step
                 loss = self._step()
                 now(run.device)
-        with mesh.together():
+        with mesh.control.together():
             (run.path / "traces").mkdir(exist_ok=True)
             raw = run.path / "traces" / f".rank{mesh.rank}.partial.json"
             profiler.export_chrome_trace(str(raw))
@@ -149,7 +149,7 @@ class Profiling:
                 raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3)
             )
             raw.unlink()
-        with mesh.together():
+        with mesh.control.together():
             if mesh.rank == 0:
                 merge(run.path / "traces", mesh.world, run.path / "traces" / "merged.json.gz")
         if not self._rows:

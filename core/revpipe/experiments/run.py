@@ -9,31 +9,31 @@ from typing import Any
 import torch.distributed as dist
 
 from revpipe.data.dataset import Dataset
+from revpipe.distributed.mesh import Mesh
 from revpipe.experiments import provenance, setup
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
-from revpipe.pipeline.mesh import Mesh
-from revpipe.pipeline.plan import Plan
+from revpipe.plan.plan import Plan
 
 
 class Run:
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
-        self.settings, self.mesh, self.device = settings, mesh, mesh.device
+        self.settings, self.mesh, self.control, self.device = settings, mesh, mesh.control, mesh.device
         local = ("device", "threads", "workers", "data_dir", "timeout")
-        mesh.agree(
+        mesh.control.agree(
             {key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local}
         )
-        with mesh.together():
+        with mesh.control.together():
             self.data: Dataset = setup.dataset(settings)
-        mesh.agree({"data": self.data.digest[:12]})
-        self.ranks = mesh.gather(provenance.hardware(self.device))
+        mesh.control.agree({"data": self.data.digest[:12]})
+        self.ranks = mesh.control.gather(provenance.hardware(self.device))
         self.folder: RunFolder | None = None  # on rank 0
         self.opened = False
 
     def open(self, parameters: int, plan: Plan | None = None) -> str:
         """Claim the folder, once the run is known to be possible. Returns what `RunFolder.claim` does."""
         settings, state = self.settings, None
-        with self.mesh.together():
+        with self.control.together():
             if self.mesh.rank == 0:
                 self.folder = RunFolder(settings.out, settings.exp_mode)
                 ranks = {"ranks": self.mesh.world} if settings.exp_mode == "profiling" else {}
@@ -55,7 +55,7 @@ class Run:
                 state = self.folder.claim(record, settings.resume, settings.overwrite), self.folder.path
                 if plan and state[0] != "finished":
                     plan.save(self.folder.path / "plan.json")
-        shared = self.mesh.gather(state)[0]
+        shared = self.control.gather(state)[0]
         assert shared
         self.path: Path = shared[1]
         self.opened = True
@@ -72,8 +72,8 @@ class Run:
             self.folder.log(row)
 
     def finish(self, summary: dict[str, Any], headline: str) -> None:
-        self.mesh.gather(None)  # every rank's files are complete
-        with self.mesh.together():
+        self.control.gather(None)  # every rank's files are complete
+        with self.control.together():
             if self.folder:
                 with naming(self.path / "summary.json"):
                     write_summary(self.path, summary)

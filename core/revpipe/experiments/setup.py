@@ -21,9 +21,9 @@ from revpipe.data.text import text
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
 from revpipe.loss import ChunkedCrossEntropy
-from revpipe.pipeline.partition import PARTITIONS
-from revpipe.pipeline.pipeline import Pipeline
-from revpipe.pipeline.plan import Plan
+from revpipe.pipeline import Pipeline
+from revpipe.plan.partition import PARTITIONS
+from revpipe.plan.plan import Plan
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -13,14 +13,16 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
+from revpipe.checkpoint.load import load_checkpoint
+from revpipe.checkpoint.manifest import verify
+from revpipe.checkpoint.save import save_checkpoint
 from revpipe.errors import ConfigError, Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
 from revpipe.experiments.scalars import Scalars
 from revpipe.experiments.settings import Settings
-from revpipe.pipeline.checkpoint import load_checkpoint, save_checkpoint, verify
-from revpipe.pipeline.scaler import LossScaler
+from revpipe.scaler import LossScaler
 
 
 def total_steps(settings: Settings, samples: int) -> int:
@@ -57,7 +59,7 @@ def _signals_noted() -> Iterator[list[str]]:
 class Training:
     def __init__(self, run: Run) -> None:
         self._began = time.monotonic()
-        self.run, self.settings, self.mesh = run, run.settings, run.mesh
+        self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
         network = setup.model(self.settings, run.data)
         self._parameters = sum(parameter.numel() for parameter in network.parameters())
         self.pipe = setup.pipeline(self.settings, run.data, run.device, network)
@@ -94,7 +96,7 @@ class Training:
                 bar.set_postfix(loss=f"{row['loss']:.4f}", refresh=False)
                 bar.update()
         scores = {key: value for key, value in row.items() if key.startswith("test_")}
-        if not self.mesh.gather(bool(scores))[0]:
+        if not self.control.gather(bool(scores))[0]:
             scores = self.evaluate()
         summary = {
             "steps": self.steps,
@@ -165,7 +167,7 @@ class Training:
                     logits = torch.cat(result).float().cpu()
                     loss += F.cross_entropy(logits, labels, reduction="sum").item()
                     correct += int((logits.argmax(1) == labels).sum())
-        loss, right, seen = map(math.fsum, zip(*self.mesh.gather((loss, correct, samples)), strict=True))
+        loss, right, seen = map(math.fsum, zip(*self.control.gather((loss, correct, samples)), strict=True))
         if text:
             return {"test_loss": loss / seen, "test_perplexity": math.exp(min(loss / seen, 700))}
         return {"test_loss": loss / seen, "test_accuracy": right / seen}
@@ -178,7 +180,7 @@ class Training:
             reason = "--stop-after"
         elif limit is not None and time.monotonic() - self._began > 60 * limit:
             reason = "--time-limit"
-        return next(filter(None, self.mesh.gather(reason)), None)
+        return next(filter(None, self.control.gather(reason)), None)
 
     def _save(self, step: int) -> None:
         folder = self.run.folder
@@ -191,10 +193,10 @@ class Training:
 
     def _resume(self) -> int:
         """From the newest checkpoint that is whole."""
-        for step, path in reversed(self.mesh.gather(checkpoints(self.run.path))[0].items()):
+        for step, path in reversed(self.control.gather(checkpoints(self.run.path))[0].items()):
             try:
-                with self.mesh.together():
-                    verify(path, self.mesh)
+                with self.control.together():
+                    verify(path, self.control)
             except ConfigError as error:
                 if "upgrade revpipe" in str(error):
                     raise

@@ -6,11 +6,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from revpipe.checkpoint.load import read_model
 from revpipe.errors import ConfigError
 from revpipe.experiments.folder import checkpoints
 from revpipe.files import write_atomically
-from revpipe.pipeline.checkpoint import read_model
-from revpipe.pipeline.pipeline import Pipeline
+from revpipe.pipeline import Pipeline
 
 EXPORT_VERSION = 1
 
@@ -33,7 +33,7 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def load(path: Path, pipe: Pipeline) -> None:
-    with pipe.mesh.together(), torch.no_grad():
+    with pipe.mesh.control.together(), torch.no_grad():
         saved = read(path)
         for name, tensor in pipe.state_dict().items():
             if name not in saved or saved[name].shape != tensor.shape:

@@ -1,1 +1,1 @@
-"""Reversible blocks and their stream arithmetic. Nothing here knows of ranks."""
+"""Where release 0.1.0 kept its modules. A model that was pickled whole names them by this path."""

@@ -1,0 +1,70 @@
+"""The model's parameters and buffers: their names, the layers that use them, and those that a rank holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from revpipe.errors import ConfigError
+from revpipe.layers.layer import Layer
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where one parameter or buffer is used."""
+
+    names: tuple[str, ...]  # the first is its name in the uncut model
+    layers: tuple[int, ...]
+    is_parameter: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def usages(layers: Sequence[Layer]) -> list[Usage]:
+    """Every parameter and buffer once, in the uncut model's order."""
+    found: dict[int, tuple[list[str], dict[int, None], bool]] = {}
+    for layer in layers:
+        for is_parameter, named in (
+            (True, layer.module.named_parameters),
+            (False, layer.module.named_buffers),
+        ):
+            for name, tensor in named(layer.name, remove_duplicate=False):
+                if nn.parameter.is_lazy(tensor):
+                    raise ConfigError(f"{name} is lazy; run the model once before cutting it")
+                names, users, _ = found.setdefault(id(tensor), ([], {}, is_parameter))
+                names.append(name)
+                users[layer.index] = None
+    return [Usage(tuple(names), tuple(users), kind) for names, users, kind in found.values()]
+
+
+class Weights:
+    """One rank's tensors. `layers` are its own by index, and layer i is on pipeline rank `owners[i]`."""
+
+    def __init__(self, usages: list[Usage], layers: dict[int, Layer], owners: Sequence[int]) -> None:
+        self.usages, self.owners, self._layers = usages, owners, layers
+        self._holders = {
+            usage.name: _holder(layers[own[0]], usage)
+            for usage in usages
+            if (own := [index for index in usage.layers if index in layers])
+        }
+        self.own = [usage for usage in usages if usage.name in self._holders]
+
+    def __getitem__(self, usage: Usage) -> Tensor:
+        return getattr(*self._holders[usage.name])  # a module may replace a buffer at any time
+
+    def named(self, parameters: bool) -> Iterator[tuple[str, Tensor]]:
+        return ((usage.name, self[usage]) for usage in self.own if usage.is_parameter == parameters)
+
+    def leads(self, usage: Usage) -> bool:
+        """Whether this rank has the tensor's first user, and so speaks for it."""
+        return usage.layers[0] in self._layers
+
+
+def _holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
+    """The module and attribute under which the layer holds that tensor."""
+    prefix = f"{layer.name}."
+    name = next(name for name in usage.names if name.startswith(prefix))
+    path, _, attribute = name.removeprefix(prefix).rpartition(".")
+    return layer.module.get_submodule(path), attribute

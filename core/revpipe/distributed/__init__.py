@@ -1,0 +1,1 @@
+"""Everything that passes between ranks, and what happens when one of them fails."""

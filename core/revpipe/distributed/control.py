@@ -1,0 +1,82 @@
+"""The control plane: Python objects and errors, shared among all ranks.
+
+Shapes, losses and verdicts travel on a gloo group between the hosts, so they never stall a GPU.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from revpipe.distributed.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
+from revpipe.distributed.launch import new_group
+from revpipe.distributed.watchdog import Watchdog
+from revpipe.errors import ConfigError, RankError, RevpipeError
+
+T = TypeVar("T")
+
+
+class ControlPlane:
+    def __init__(self, rank: int, world: int, timeout: float) -> None:
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+            raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self.rank, self.world, self.timeout = rank, world, timedelta(seconds=timeout)
+        self.group: Any = None
+        if world > 1:
+            # Ranks reach this point after unequal start-up work, which a short timeout must not cut off.
+            try:
+                self.group = new_group(None, max(self.timeout, timedelta(seconds=60)), "gloo")
+            except RuntimeError as error:
+                raise RankError(
+                    f"rank {rank} could not reach the others ({error}); if none has failed, "
+                    "set GLOO_SOCKET_IFNAME to the network interface between the nodes"
+                ) from error
+            self.group.set_timeout(self.timeout)
+        self.watchdog = Watchdog(self.group, self.timeout)
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's `item`, on every rank."""
+        if self.world == 1:
+            return [item]
+        # Most items are small, and then one round does where all_gather_object takes two.
+        message = framed(item)
+        parts = self._gather_bytes(message[:FRAME_BYTES])
+        if longest := max(map(overflow, parts)):
+            rests = self._gather_bytes(message[FRAME_BYTES:].ljust(longest, b"\0"))
+            parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
+        return list(map(unframed, parts))
+
+    def _gather_bytes(self, own: bytearray) -> list[bytearray]:
+        parts = [bytearray(len(own)) for _ in range(self.world)]
+        with self.watchdog.waiting_for():
+            dist.all_gather(list(map(as_tensor, parts)), as_tensor(own), self.group)
+        return parts
+
+    def agree(self, what: dict[str, Any]) -> None:
+        """Raise on all ranks unless they all hold the same `what`."""
+        first, *others = self.gather(what)
+        for rank, other in enumerate(others, start=1):
+            for key, value in first.items():
+                if other.get(key) != value:
+                    raise ConfigError(
+                        f"ranks differ in {key}: rank 0 has {value}, rank {rank} has {other.get(key)}"
+                    )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Local work that may fail. If it does on any rank, all raise, and the ranks stay usable."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(self.shareable(error))
+            raise
+        if failure := next(filter(None, self.gather(None)), None):
+            raise failure
+
+    def shareable(self, error: Exception) -> RevpipeError:
+        """The error as the other ranks should raise it."""
+        if isinstance(error, RevpipeError):
+            return error
+        return RankError(f"rank {self.rank} failed: {type(error).__name__}: {error}")

@@ -1,0 +1,28 @@
+"""Python objects between ranks: a first frame of fixed size, which tells how much more follows.
+
+They are pickled, as in torch's own object collectives: the ranks of one job trust each other.
+"""
+
+import pickle
+from typing import Any
+
+import torch
+
+FRAME_BYTES, _LENGTH_BYTES = 1024, 8
+
+
+def framed(item: Any) -> bytearray:
+    body = pickle.dumps(item)
+    return bytearray(len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(FRAME_BYTES, b"\0")
+
+
+def overflow(first_frame: bytearray) -> int:
+    return max(int.from_bytes(first_frame[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - FRAME_BYTES, 0)
+
+
+def unframed(message: bytearray) -> Any:
+    return pickle.loads(message[_LENGTH_BYTES:])
+
+
+def as_tensor(buffer: bytearray) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

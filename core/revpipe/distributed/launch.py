@@ -1,0 +1,68 @@
+"""Picks this process's device and backend, and makes process groups."""
+
+import os
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from revpipe.choices import choose
+from revpipe.errors import ConfigError
+
+DEVICES = ("auto", "cpu", "cuda")
+
+
+def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.device:
+    """Join the ranks that torchrun started, if it did, and return this rank's device.
+
+    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise.
+    """
+    device = choose("device", device, DEVICES)
+    # Slurm sets CUDA_VISIBLE_DEVICES even where there is no GPU, so only torch is asked.
+    gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+    if device == "cuda" and not gpus:
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+    chosen = (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
+    )
+    if gpus:
+        torch.cuda.set_device(chosen)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if gpus and not own_gpu and os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
+            # The other nodes would wait for this one on NCCL.
+            raise ConfigError(f"this node has {gpus} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks")
+        dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timedelta(seconds=max(timeout, 60)))
+    return chosen
+
+
+def default_device(model: nn.Module) -> torch.device:
+    """Where the model already is, unless that is the CPU and the process group uses NCCL."""
+    for parameter in model.parameters():
+        if parameter.device.type not in ("cpu", "meta"):
+            return parameter.device
+    started = dist.is_available() and dist.is_initialized()
+    if started and "cuda:nccl" in dist.get_backend_config() and torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        return torch.device("cuda", index % torch.cuda.device_count())
+    return torch.device("cpu")
+
+
+def new_group(ranks: list[int] | None, timeout: timedelta, backend: str) -> Any:
+    """Gloo's threads inherit Linux's batch policy, so that they never interrupt the thread that computes.
+
+    With a rank on every core, they otherwise stall it for milliseconds at each message.
+    """
+    polite = False
+    if backend == "gloo" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            polite = True
+    try:
+        return dist.new_group(ranks, timeout, backend)
+    finally:
+        if polite:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

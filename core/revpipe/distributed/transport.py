@@ -1,0 +1,94 @@
+"""The only point-to-point calls. The program decides their order; nothing here reorders them.
+
+An activation is announced by a header with its shapes, so they may change at any microbatch. Each tensor
+travels as it is, without packing, and a buffer lives no longer than its message. A `peer` is a pipeline rank.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from revpipe.distributed.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
+from revpipe.distributed.mesh import Mesh
+from revpipe.layers.activation import Activation, Spec, spec_of
+from revpipe.spans import span
+from revpipe.tree import as_bytes
+
+_HEADER_TAG = 1
+
+
+@dataclass
+class Pending:
+    """A transfer under way. It owns the tensors until `Transport.wait`, which may be called only once."""
+
+    rank: int
+    tensors: list[Tensor]
+    nccl_works: list[Any]
+    gloo_works: list[Any]
+
+
+class Transport:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._control, self._waiting_for = mesh, mesh.control, mesh.watchdog.waiting_for
+        self._group = mesh.pipeline_group()
+        self._wire = mesh.device if mesh.nccl else torch.device("cpu")  # gloo sends from host memory only
+        self.bytes_sent = 0
+
+    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+        with span("transfer"):
+            payload = [tensor.contiguous().to(self._wire) for tensor in tensors]
+        self.bytes_sent += sum(tensor.nbytes for tensor in payload)
+        return self._start(dist.isend, payload, peer)
+
+    def receive(self, spec: Spec, peer: int) -> Pending:
+        return self._start(dist.irecv, [torch.empty(s, dtype=d, device=self._wire) for s, d in spec], peer)
+
+    def send_activation(self, x: Activation, peer: int) -> Pending:
+        rank = self._mesh.rank_of(peer)
+        header = framed((spec_of(x.tensors), x.needs_grad, x.skeleton, x.working_dtype))
+        with self._waiting_for(rank, "transfer"):
+            parts = [as_tensor(part) for part in (header[:FRAME_BYTES], header[FRAME_BYTES:]) if part]
+            works = [dist.isend(part, rank, self._control.group, _HEADER_TAG) for part in parts]
+        pending = self.send(x.tensors, peer)
+        pending.gloo_works += works
+        return pending
+
+    def receive_activation(self, peer: int) -> tuple[Activation, Pending]:
+        """Waits for the header. The Activation's tensors are what `arrived` returns."""
+        header = self._receive_bytes(FRAME_BYTES, peer)
+        if missing := overflow(header):
+            header = header + self._receive_bytes(missing, peer)
+        spec, *rest = unframed(header)
+        return Activation([], *rest), self.receive(spec, peer)
+
+    def wait(self, pending: Pending) -> list[Tensor]:
+        with self._waiting_for(pending.rank):
+            while pending.nccl_works:
+                pending.nccl_works.pop().wait()  # orders two streams; the host goes on
+            while pending.gloo_works:
+                pending.gloo_works.pop().wait(self._control.timeout)
+        tensors, pending.tensors = pending.tensors, []
+        return tensors
+
+    def arrived(self, pending: Pending) -> list[Tensor]:
+        return [tensor.to(self._mesh.device) for tensor in self.wait(pending)]
+
+    def _receive_bytes(self, size: int, peer: int) -> bytearray:
+        rank, buffer = self._mesh.rank_of(peer), bytearray(size)
+        with self._waiting_for(rank):
+            work = dist.irecv(as_tensor(buffer), rank, self._control.group, _HEADER_TAG)
+            assert work is not None
+            work.wait(self._control.timeout)
+        return buffer
+
+    def _start(self, operation: Any, tensors: list[Tensor], peer: int) -> Pending:
+        rank = self._mesh.rank_of(peer)
+        raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
+        with self._waiting_for(rank, "transfer"):
+            if not (self._mesh.nccl and raw):
+                return Pending(rank, tensors, [], [operation(tensor, rank, self._group) for tensor in raw])
+            batch = [dist.P2POp(operation, tensor, rank, self._group) for tensor in raw]
+            return Pending(rank, tensors, dist.batch_isend_irecv(batch), [])

@@ -1,0 +1,97 @@
+"""Turns a failed, dead or hung rank into an error that names it, on every other rank."""
+
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from revpipe.distributed.roll_call import EVERYONE, RollCall
+from revpipe.errors import RankError
+from revpipe.spans import span
+
+_NEVER_SENT = 2**20  # a tag
+
+
+class Watchdog:
+    """`group` is a gloo group of all ranks, or None if there is only one."""
+
+    def __init__(self, group: Any, timeout: timedelta) -> None:
+        self._timeout, self._failure = timeout, ""
+        self._roll_call: RollCall | None = None
+        self.gloo_groups: list[Any] = []  # to hang up on after a failure, and to destroy in the end
+        if group is not None:
+            self._roll_call = RollCall(group.get_group_store(), group.rank(), group.size())
+            self.gloo_groups.append(group)
+            weakref.finalize(self, _close, self._roll_call, self.gloo_groups)
+
+    @contextmanager
+    def waiting_for(self, peer: int = EVERYONE, kind: str = "wait") -> Iterator[None]:
+        """Wraps every blocking call, to turn a broken or timed-out one into the culprit's name."""
+        if not (roll_call := self._roll_call):
+            yield
+            return
+        if self._failure:
+            raise RankError(f"this pipeline is closed after an earlier failure: {self._failure}")
+        began = time.monotonic()
+        roll_call.waiting = (peer, began)
+        try:
+            with span(kind):
+                yield
+        except RuntimeError as error:
+            waited = time.monotonic() - began
+            timed_out = waited > 0.95 * self._timeout.total_seconds()
+            roll_call.report(peer)
+            self._hang_up()
+            blame = roll_call.blame(
+                peer, f"timed out after {waited:.0f} s" if timed_out else "lost a connection"
+            )
+            self._failure = str(blame)
+            raise blame from error
+        finally:
+            roll_call.waiting = None
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """Work in the midst of transfers. An error here is made known to the other ranks at once."""
+        try:
+            yield
+        except BaseException as error:
+            if self._roll_call and not self._failure:
+                self._failure = f"{type(error).__name__}: {error}"
+                self._roll_call.report(self._failure)
+                self._hang_up()
+            raise
+
+    def await_gpu(self) -> None:
+        """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost peer."""
+        if not self._roll_call:
+            return
+        done, deadline = torch.cuda.Event(), time.monotonic() + self._timeout.total_seconds()
+        done.record()
+        with self.waiting_for():
+            while not done.query():
+                if time.monotonic() > deadline or self._roll_call.alarmed:
+                    raise RuntimeError("the device did not finish the step")
+                time.sleep(5e-5)
+
+    def _hang_up(self) -> None:
+        """Make the peers' pending calls fail now. Gloo closes a group's connections when a wait expires."""
+        for group in self.gloo_groups:
+            for peer in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
+                with suppress(RuntimeError):
+                    work = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
+                    assert work is not None
+                    work.wait(timedelta(milliseconds=1))
+
+
+def _close(roll_call: RollCall, gloo_groups: list[Any]) -> None:
+    # NCCL groups stay: destroying one is collective, and garbage collection is not.
+    roll_call.close()
+    for group in gloo_groups:
+        with suppress(ValueError, RuntimeError, AssertionError):  # already gone with the default group
+            dist.destroy_process_group(group)

@@ -1,0 +1,88 @@
+"""What passes between layers, and so between ranks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revpipe import tree
+
+Spec = list[tuple[tuple[int, ...], torch.dtype]]
+
+
+def spec_of(tensors: list[Tensor]) -> Spec:
+    return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+@dataclass(slots=True)
+class Activation:
+    """A microbatch on its way forward: any nest of tensors, or inside a sequence the two streams."""
+
+    tensors: list[Tensor]  # detached and contiguous
+    needs_grad: list[bool]
+    skeleton: Any = None
+    working_dtype: torch.dtype | None = None  # of branch inputs and gradients; None outside a sequence
+    decoded: Tensor | None = None  # the second stream in that type, if the kernel that made it wrote both
+
+    @staticmethod
+    def of(value: Any) -> "Activation":
+        # Contiguous, as after a transfer: kernels, and so bits, must not depend on the cut.
+        tensors, skeleton = tree.flatten(value)
+        needs_grad = [tensor.requires_grad for tensor in tensors]
+        return Activation([tensor.detach().contiguous() for tensor in tensors], needs_grad, skeleton)
+
+    def value(self) -> Any:
+        return tree.unflatten(self.tensors, self.skeleton)
+
+    def clone(self) -> "Activation":
+        return Activation(
+            [t.clone() for t in self.tensors], self.needs_grad, self.skeleton, self.working_dtype
+        )
+
+    def to(self, device: torch.device) -> "Activation":
+        return Activation(
+            tree.to_device(self.tensors, device), self.needs_grad, self.skeleton, self.working_dtype
+        )
+
+
+@dataclass(slots=True)
+class Gradient:
+    """A microbatch on its way back: a gradient for each tensor of the Activation that it answers."""
+
+    tensors: list[Tensor | None]
+    streams: list[Tensor] = field(default_factory=list)  # for a reversed branch, which inverts them in place
+    cast: Tensor | None = (
+        None  # the second gradient in lower precision, if the kernel that made it wrote both
+    )
+
+
+@dataclass(frozen=True)
+class GradientLayout:
+    """The tensors in which a Gradient travels. Both ends work them out, so they need no header."""
+
+    needs_grad: list[bool]
+    gradients: Spec
+    streams: Spec
+
+    @staticmethod
+    def answering(x: Activation, with_streams: bool) -> "GradientLayout":
+        spec = spec_of(x.tensors)
+        gradients = [
+            (shape, x.working_dtype or dtype)
+            for (shape, dtype), needed in zip(spec, x.needs_grad, strict=True)
+            if needed
+        ]
+        return GradientLayout(x.needs_grad, gradients, spec if with_streams and gradients else [])
+
+    def pack(self, gradient: Gradient, device: torch.device) -> list[Tensor]:
+        wanted = (grad for grad, needed in zip(gradient.tensors, self.needs_grad, strict=True) if needed)
+        tensors = [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype) in zip(wanted, self.gradients, strict=True)
+        ]
+        return tensors + (gradient.streams if self.streams else [])
+
+    def unpack(self, tensors: list[Tensor]) -> Gradient:
+        rest = iter(tensors)
+        return Gradient([next(rest) if needed else None for needed in self.needs_grad], list(rest))

@@ -1,0 +1,71 @@
+"""Everything that a layer's run depends on besides its input."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from revpipe import tree
+from revpipe.layers.random_state import generators
+from revpipe.streams.checks import Record
+
+Criterion = Callable[[Callable[[Any], Any], Any], Tensor]  # (the last layer, its input) to the loss
+
+
+class Autocast(NamedTuple):
+    """Autocast's settings for one kind of device."""
+
+    device_type: str
+    enabled: bool
+    dtype: torch.dtype
+    caches: bool
+
+    @staticmethod
+    def current(device_type: str) -> "Autocast":
+        enabled, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+        return Autocast(device_type, enabled, dtype, torch.is_autocast_cache_enabled())
+
+    @staticmethod
+    def for_layers(device: torch.device) -> "Autocast":
+        """The caller's, less the cache: it would keep a copy of every weight, past optimizer steps too."""
+        return Autocast.current(device.type)._replace(caches=False)
+
+    def apply(self) -> None:
+        """Set them directly, since `torch.autocast` checks its arguments anew on every entry."""
+        torch.set_autocast_enabled(self.device_type, self.enabled)
+        torch.set_autocast_dtype(self.device_type, self.dtype)
+        torch.set_autocast_cache_enabled(self.caches)
+
+
+@dataclass(frozen=True)
+class StepContext:
+    """One microbatch's circumstances in a pipeline, or those of one call of a sequence on its own."""
+
+    device: torch.device
+    autocast: Autocast
+    side: Mapping[str, Any]
+    # (seed, step, replica, microbatch), from which each layer's random numbers follow. A sequence on its
+    # own has none: it draws from the generators as they are, like any module.
+    key: tuple[int, ...] | None
+    training: bool = True
+    verify: bool = False  # rerun checkpointed branches to their end, and compare
+    criterion: Criterion | None = None
+    # Shared by the microbatches of a step:
+    records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
+    differentiable: set[int] = field(default_factory=set)  # the layers whose output has needed a gradient
+
+    @property
+    def standalone(self) -> bool:
+        return self.key is None
+
+    @cached_property
+    def generators(self) -> list[torch.Generator]:
+        return generators(self.device)
+
+    def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
+        """A pipeline moves them to the device for one run at a time."""
+        own = {name: value for name, value in self.side.items() if name in names}
+        return own if self.standalone else tree.to_device(own, self.device)

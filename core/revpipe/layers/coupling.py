@@ -1,0 +1,192 @@
+"""The half step, the unit of all reversible work: the streams (a, b) become (b, a + branch(b)).
+
+Two of them make a block. One rerun of the branch serves both to invert it, a = (a + branch(b)) − branch(b),
+and to differentiate it. A branch that treats the slices of one dimension independently can run in chunks, so
+that only one chunk's activations are alive when it is rerun.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revpipe import tree
+from revpipe.errors import ConfigError
+from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.context import StepContext
+from revpipe.layers.graph import Deferred, Graph
+from revpipe.layers.layer import Layer, Saved
+from revpipe.layers.policies import Policy
+from revpipe.layers.rerun import Run
+from revpipe.streams.checks import Record
+from revpipe.streams.formats import Stream, add_gradients
+
+
+@dataclass(eq=False)
+class Coupling(Layer):
+    """One branch of a reversible block."""
+
+    invertible = True
+
+    stream: Stream
+    chunks: int
+    chunk_dim: int
+    decodes_ahead: bool = False  # the kernel of the sum also writes the next branch's input
+
+    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+        step = HalfStep(self, policy, ctx, x)
+        for _ in self.split(x.tensors[1]):
+            step.run_branch(x)
+        return step.add(x), step
+
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
+        value, side = graph.input(x.tensors.pop(), x.needs_grad[0]), self.side_inputs(ctx)
+        if side and self.chunks > 1 and self.chunk_dim == 0:  # side inputs have a row for each sample
+            side = tree.map_tensors(side, lambda t: self.split(t)[chunk] if t.dim() else t)
+        shape = value.shape
+        update = self.call(self.module, value, side)
+        if not isinstance(update, Tensor) or update.shape != shape:
+            gave = tuple(update.shape) if isinstance(update, Tensor) else f"a {type(update).__name__}"
+            raise ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")
+        graph.finish([update])
+        return Activation([update.detach()], [update.requires_grad])
+
+    def split(self, whole: Tensor) -> Sequence[Tensor]:
+        """Views of the chunks."""
+        return (whole,) if self.chunks == 1 else whole.chunk(self.chunks, self.chunk_dim)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts), self.chunk_dim)
+
+    def record(self, ctx: StepContext, chunk: int, of_input: bool = False) -> Record:
+        key = (2 * self.index - of_input, chunk)
+        if key not in ctx.records:
+            name = f"the input of {self.name}" if of_input else self.name
+            ctx.records[key] = self.stream.record(name, key[0], ctx.device)
+        return ctx.records[key]
+
+    def settings(self) -> tuple[Any, ...]:
+        return *super().settings(), self.stream, self.chunks, self.chunk_dim
+
+
+@dataclass(eq=False)
+class FirstCoupling(Coupling):
+    """A sequence's first branch. It begins by copying its input into both streams."""
+
+    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+        dtype = check_stream_input(x.value(), f"the sequence that starts with {self.name}").dtype
+        output, step = super().forward(self.streams_of(x.tensors.pop(), x.needs_grad[0], ctx), policy, ctx)
+        return output, _SummedGradients(step, dtype)
+
+    def streams_of(self, value: Tensor, needs_grad: bool, ctx: StepContext) -> Activation:
+        # Under autocast, branches see the streams in at least fp32, as its norms do.
+        dtype = torch.promote_types(value.dtype, torch.float32) if ctx.autocast.enabled else value.dtype
+        state = value.new_empty(value.shape, dtype=self.stream.storage)
+        decoded = value.new_empty(value.shape, dtype=dtype) if self.chunks == 1 else None
+        self.stream.add(None, value, state, decoded, self.record(ctx, 0, of_input=True))
+        return Activation([state, state], [needs_grad] * 2, None, dtype, decoded)
+
+
+class HalfStep(Saved):
+    """One microbatch's way through a Coupling and back."""
+
+    def __init__(self, layer: Coupling, policy: type[Policy], ctx: StepContext, x: Activation) -> None:
+        assert x.working_dtype is not None
+        self.layer, self._policy, self._ctx = layer, policy, ctx
+        self._shape, self._dtype = x.tensors[1].shape, x.working_dtype
+        self._input_needs_grad, self._trains = x.needs_grad[1], any(x.needs_grad)
+        self._verifies = policy.keeps_input and ctx.verify and layer.stream.exact
+        self.runs: list[Policy] = []  # one for each chunk
+        self._updates: list[Tensor] = []
+
+    def run_branch(self, x: Activation, graph: Graph | None = None) -> None:
+        """Run the branch on the next chunk of b. By default the run has a graph of its own."""
+        layer, chunk = self.layer, len(self.runs)
+        if x.decoded is None:
+            x.decoded = layer.stream.decode(layer.split(x.tensors[1])[chunk], self._dtype)
+        value, x.decoded = self._input(x.decoded), None
+        self.runs.append(self._policy(Run(layer, self._ctx, chunk, graph)))
+        output = self.runs[chunk].forward(value)
+        self._updates += output.tensors
+        self._trains |= output.needs_grad[0]
+
+    def add(self, x: Activation) -> Activation:
+        """Add the chunks' outputs to a, and return the new streams."""
+        layer, ctx, trains, (a, b) = self.layer, self._ctx, self._trains, x.tensors
+        updates, self._updates, self._update_dtype = self._updates, [], self._updates[0].dtype
+        self._kept = b if trains and self._policy.keeps_input and not ctx.standalone else None
+        total = torch.empty_like(a)
+        decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
+        for chunk, (state, out) in enumerate(zip(layer.split(a), layer.split(total), strict=True)):
+            record = layer.record(ctx, chunk)
+            layer.stream.add(
+                state, updates[chunk], out, decoded, record, trains and self._policy.rebuilds_input
+            )
+            if trains and self._verifies:
+                layer.stream.fingerprint(updates[chunk], record, rerun=False)
+        return Activation([b, total], [trains] * 2, None, self._dtype, decoded)
+
+    def _input(self, value: Tensor) -> Activation:
+        return Activation([value], [self._input_needs_grad])
+
+    def restore(self, chunk: int, streams: Sequence[Tensor], kept: Tensor | None = None) -> Graph:
+        """That chunk's graph, ready for backward.
+
+        A policy that rebuilds the input inverts that chunk of `streams`, the layer's output, in place. One
+        that keeps it works from the layer's own copy, or from `kept`, that chunk's input in floats.
+        """
+        layer, stream, inverts = self.layer, self.layer.stream, self._policy.rebuilds_input
+        x = None if kept is None else self._input(kept.clone())
+        if (state := streams[0] if inverts else self._kept) is not None:
+            x = self._input(stream.decode(layer.split(state)[chunk], self._dtype))
+        graph, output = self.runs[chunk].restore(x, to_the_end=inverts or self._verifies)
+        if inverts or self._verifies:
+            assert output is not None
+            update, record = output.tensors[0], layer.record(self._ctx, chunk)
+            if inverts:
+                stream.subtract(layer.split(streams[1])[chunk], update, record)
+            else:
+                stream.fingerprint(update, record, rerun=True)
+        return graph
+
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        if not self._trains:  # neither in this branch nor before it
+            return Gradient([None, None])
+        layer = self.layer
+        grad_b, grad_a = (
+            torch.zeros(self._shape, dtype=self._dtype, device=self._ctx.device) if grad is None else grad
+            for grad in gradient.tensors
+        )
+        cast, gradient.cast = gradient.cast, None
+        through = []
+        for chunk, grad in enumerate(layer.split(grad_a)):
+            if cast is not None and cast.dtype == self._update_dtype:
+                grad = layer.split(cast)[chunk]
+            (caught,) = self.restore(chunk, gradient.streams).backward([grad], deferred)
+            through.append(torch.zeros_like(grad, dtype=self._dtype) if caught is None else caught)
+        # The branch before this one most likely gave its output in the same type.
+        wanted = self._update_dtype if layer.chunks == 1 else self._dtype
+        grad_b, cast = add_gradients(grad_b, layer.join(through), wanted)
+        return Gradient([grad_a, grad_b], gradient.streams[::-1], cast)
+
+
+class _SummedGradients(Saved):
+    """Both streams were copies of one tensor of type `dtype`."""
+
+    def __init__(self, step: Saved, dtype: torch.dtype) -> None:
+        self._step, self._dtype = step, dtype
+
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        first, second = self._step.backward(gradient, deferred).tensors
+        if first is None or second is None:
+            return Gradient([None])
+        return Gradient([first.to(self._dtype) + second.to(self._dtype)])
+
+
+def check_stream_input(value: object, name: str) -> Tensor:
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        gave = value.dtype if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise ConfigError(f"{name} takes one floating-point tensor, not {gave}; pass the rest as side inputs")
+    return value

@@ -1,0 +1,77 @@
+"""One layer's autograd graph, cut off from its neighbours.
+
+Every layer has a graph of its own, on one rank as on many, so gradients are summed in the same order
+however the model is cut. The graph holds neither its inputs nor its outputs, only what autograd saves.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from revpipe.layers.split_backward import split_backward
+
+Grads = list[Tensor | None]
+Deferred = list[Callable[[], None]]  # jobs that add weight gradients
+
+# Makes a function's output need a gradient. It never gets one itself.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Input(torch.autograd.Function):
+    """An input that catches its gradient. Unlike a leaf it can be freed, and overwritten in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, value: list[Tensor], caught: Grads) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.caught, ctx.index = caught, len(caught) - 1
+        return value.pop().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
+        ctx.caught[ctx.index] = grad
+        return None, None, None
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._caught: Grads = []
+        self._inputs: dict[Node, int] = {}
+        self._outputs: list[tuple[GradientEdge, torch.dtype] | None] = []
+
+    def input(self, value: Tensor, needs_grad: bool) -> Tensor:
+        self._caught.append(None)
+        if not (needs_grad and torch.is_grad_enabled()):
+            return value
+        tracked = _Input.apply(_ANCHOR, [value], self._caught)
+        self._inputs[tracked.grad_fn] = len(self._caught) - 1
+        return tracked
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        self._outputs = [(get_gradient_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
+
+    def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
+        """The inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
+        edges, values = [], []
+        for output, grad in zip(self._outputs, grads, strict=True):
+            if output and grad is not None:
+                edges.append(output[0])
+                values.append(grad if grad.dtype == output[1] else grad.to(output[1]))
+
+        if not edges:
+            pass
+        elif deferred is not None and not self._inputs:
+            deferred.append(partial(torch.autograd.backward, edges, values))
+        elif deferred is not None and (split := split_backward(edges, values, self._inputs.keys())):
+            for node, grad in split.input_grads.items():
+                self._caught[self._inputs[node]] = grad
+            deferred.append(split.weights_job)
+        else:
+            torch.autograd.backward(edges, values)
+        caught = self._caught[:]
+        self._caught[:] = [None] * len(caught)
+        return caught

@@ -1,0 +1,88 @@
+"""The protocol of a layer, the unit between any two of which a model can be cut.
+
+A layer's index is the same on every rank and for every cut, and keys its random numbers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from revpipe.layers import side
+from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.buffers import Buffers
+from revpipe.layers.context import StepContext
+from revpipe.layers.graph import Deferred, Graph
+
+if TYPE_CHECKING:
+    from revpipe.layers.policies import Policy
+
+
+class Saved(ABC):
+    """What one microbatch's forward pass through a layer left for its backward pass."""
+
+    @abstractmethod
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        """The input's gradient. The weights' gradients are added now, or by the jobs put in `deferred`."""
+
+    def recompute(self, x: Activation) -> Activation:
+        """For a layer that kept nothing and is not invertible: run it again on its input, before backward."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Layer(ABC):
+    """A kind of layer is a subclass."""
+
+    invertible: ClassVar[bool] = False  # whether it can rebuild its input from its output
+
+    index: int
+    name: str  # its path in the uncut model
+    module: nn.Module
+    call: side.Call = field(default=side.call, kw_only=True)
+
+    @abstractmethod
+    def forward(self, x: Activation, policy: type["Policy"], ctx: StepContext) -> tuple[Activation, Saved]:
+        """Take over `x`, have the policy run the module, and return the output."""
+
+    @abstractmethod
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
+        """Run the module once, within `graph`. Only `rerun.Run` calls this."""
+
+    def settings(self) -> tuple[Any, ...]:
+        """What bears on the layer's cost and result besides its module."""
+        return (type(self).__name__,)
+
+    @cached_property
+    def buffers(self) -> Buffers:
+        return Buffers(self.module)
+
+    @cached_property
+    def side_names(self) -> frozenset[str]:
+        return side.side_names(self.module)
+
+    def side_inputs(self, ctx: StepContext) -> dict[str, Any]:
+        return ctx.side_inputs(self.side_names) if ctx.side else {}
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(self.name)
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self.named_parameters()
+        yield from self.module.named_buffers(self.name)
+
+    def compiled(self) -> Self:
+        if type(self.module).forward.__module__.startswith("torch.nn."):
+            # Module.compile would leave it eager: tracing never starts in torch's own code.
+            return replace(self, call=_compiled_call())
+        self.module.compile(dynamic=False)
+        return self
+
+
+@cache
+def _compiled_call() -> side.Call:
+    return torch.compile(side.call, dynamic=False)

@@ -1,0 +1,91 @@
+"""The kinds of layer that are any module, called as it is."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from revpipe import tree
+from revpipe.errors import ConfigError
+from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.context import StepContext
+from revpipe.layers.graph import Deferred, Graph
+from revpipe.layers.layer import Layer, Saved
+from revpipe.layers.policies import Policy
+from revpipe.layers.rerun import Run
+from revpipe.streams.formats import Stream
+
+
+@dataclass(eq=False)
+class Ordinary(Layer):
+    is_last: bool = field(default=False, kw_only=True)  # the model's last layer also computes the loss
+
+    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+        saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
+        needed_again = policy.keeps_input or policy.rebuilds_input
+        return saved.policy.forward(self.writable(x, needed_again)), saved
+
+    def writable(self, x: Activation, needed_again: bool) -> Activation:
+        """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
+        return x.clone() if needed_again or self.index == 0 else x
+
+    def argument(self, x: Activation, graph: Graph) -> Any:
+        return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), x.skeleton)
+
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
+        value, side = self.argument(x, graph), self.side_inputs(ctx)
+        if self.is_last and ctx.criterion:
+            result = ctx.criterion(lambda hidden: self.call(self.module, hidden, side), value)
+        else:
+            result = self.call(self.module, value, side)
+        tensors, skeleton = tree.flatten(result)
+        if not self.is_last and (foreign := tree.foreign_type(skeleton)):
+            raise ConfigError(
+                f"layer {self.name} gave a {foreign.__name__}; layers may pass on tensors, numbers and "
+                "strings, in tuples, lists and dicts"
+            )
+        graph.finish(tensors)
+        return Activation.of(result)
+
+    def settings(self) -> tuple[Any, ...]:
+        return *super().settings(), self.index == 0, self.is_last
+
+
+@dataclass(eq=False)
+class Join(Ordinary):
+    """The layer after a reversible sequence. Its module gets the two streams, joined along `dim`."""
+
+    stream: Stream
+    dim: int
+
+    def writable(self, x: Activation, needed_again: bool) -> Activation:
+        return x  # joining makes a copy
+
+    def argument(self, x: Activation, graph: Graph) -> Any:
+        assert x.working_dtype is not None
+        decoded = (self.stream.decode(state, x.working_dtype) for state in x.tensors)
+        return torch.cat(list(map(graph.input, decoded, x.needs_grad)), self.dim)
+
+    def settings(self) -> tuple[Any, ...]:
+        return *super().settings(), self.stream, self.dim
+
+
+class _Saved(Saved):
+    def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
+        self._layer, self.policy, self._kept = layer, policy, kept
+        self._graph: Graph | None = None
+
+    def recompute(self, x: Activation) -> Activation:
+        self._graph, output = self.policy.restore(
+            self._layer.writable(x, needed_again=False), to_the_end=True
+        )
+        assert output is not None
+        return output
+
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        if self._graph is None:
+            x = self._kept and self._layer.writable(self._kept, needed_again=True)
+            self._graph = self.policy.restore(x, to_the_end=False)[0]
+            del x
+        grads = self._graph.backward(gradient.tensors, deferred)
+        return Gradient([None if grad is None else grad.contiguous() for grad in grads])

@@ -1,0 +1,24 @@
+"""Keep the input and the graph, but none of the graph's tensors. A rerun puts them back."""
+
+from revpipe.layers.activation import Activation
+from revpipe.layers.graph import Graph
+from revpipe.layers.policies import Policy
+from revpipe.layers.saved_tensors import SavedTensors
+
+
+class Checkpoint(Policy):
+    keeps_input = True
+
+    def forward(self, x: Activation) -> Activation:
+        self._saved = SavedTensors(self.run.layer.name)
+        with self._saved.dropped():
+            self._graph, output = self.run.first(x)
+        return output
+
+    def restore(self, x: Activation | None, to_the_end: bool) -> tuple[Graph, Activation | None]:
+        assert x is not None
+        rerun = self._saved.refill(lambda: self.run.again(x), to_the_end)
+        return self._graph, rerun[1] if rerun else None
+
+    def release(self) -> None:
+        self._saved.drop()

@@ -1,0 +1,91 @@
+"""Hands side inputs (masks, positions, context) to the modules whose `forward` names them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from revpipe.choices import suggestion
+from revpipe.errors import ConfigError
+
+Call = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Sequential) -> bool:
+    """Whether `kind`'s own forward is all that calling `module` does."""
+    before = module._forward_pre_hooks or module._backward_pre_hooks
+    hooked = before or module._forward_hooks or module._backward_hooks
+    return type(module).forward is kind.forward and not hooked
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward
+
+
+def _childrens_names(module: nn.Module) -> frozenset[str]:
+    children = (
+        c for child in module.children() for c in (child if type(child) is nn.ModuleList else [child])
+    )
+    return frozenset().union(*map(side_names, children))
+
+
+def _keywords(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    """The names of its arguments after the first, and whether it takes `**kwargs`."""
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except ValueError:  # scripted modules have no signature
+        return frozenset(), False
+    named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+@lru_cache  # reading a signature costs more than a small module's forward
+def _method_keywords(method: Callable[..., Any]) -> tuple[frozenset[str], bool]:
+    return _keywords(MethodType(method, object))
+
+
+def side_names(module: nn.Module) -> frozenset[str]:
+    """A forward with `**kwargs` is taken to pass them on, so it also gets what its children name."""
+    module = getattr(module, "_orig_mod", module)  # see through torch.compile
+    if _is_sequential(module):
+        return _childrens_names(module)
+    method = getattr(module.forward, "__func__", None)
+    own, takes_more = _method_keywords(method) if method else _keywords(module.forward)
+    if not takes_more:
+        return own
+    return _childrens_names(module) | (own - getattr(module, "stream_arguments", frozenset()))
+
+
+def taken(module: nn.Module, side: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of `side` that `module` names."""
+    return {name: side[name] for name in sorted(side_names(module) & side.keys())} if side else {}
+
+
+def call(module: nn.Module, value: Any, side: Mapping[str, Any]) -> Any:
+    """`module(value, **side)`, which reaches into an nn.Sequential. `side` is what the module takes."""
+    if not side or not _is_sequential(module):
+        return module(value, **side)
+
+    def in_turn(value: Any) -> Any:
+        for child in module:  # type: ignore[attr-defined]
+            value = call(child, value, taken(child, side))
+        return value
+
+    if is_plain(module):
+        return in_turn(value)
+    module.forward = in_turn  # for this call only, so that its hooks run
+    try:
+        return module(value)
+    finally:
+        del module.forward
+
+
+def check_named(given: Iterable[str], known: frozenset[str]) -> None:
+    """A misspelt mask must not be dropped in silence."""
+    for name in given:
+        if name not in known:
+            hint = f"; {suggestion(name, sorted(known))}" if known else ""
+            raise ConfigError(f"no layer's forward names the side input {name!r}{hint}")

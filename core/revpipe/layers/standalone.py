@@ -1,0 +1,168 @@
+"""A reversible sequence on its own, inside ordinary autograd.
+
+It takes the same half steps as a pipeline, but their graphs stay joined to the caller's, so that hooks,
+`autograd.grad` and DistributedDataParallel work as on any module. The streams themselves are outside the
+graph. In it each is stood for by *handles*: tensors of its shape that take no memory and only carry
+gradients. As backward reaches a branch, its policy restores what the branch's graph needs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revpipe.errors import StreamError
+from revpipe.layers.activation import Activation
+from revpipe.layers.context import StepContext
+from revpipe.layers.coupling import Coupling, FirstCoupling, HalfStep
+from revpipe.layers.graph import Graph
+from revpipe.layers.policies import Policy
+from revpipe.streams import checks
+from revpipe.streams.formats import add_gradients
+
+
+class _Sum(torch.autograd.Function):
+    """Two handles on the sum of `terms`: one for the branch that reads it, and one for its other use."""
+
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *terms: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.dtypes, like = [term.dtype for term in terms], terms[0]
+        return tuple(like.new_empty_strided(like.shape, [0] * like.dim(), dtype=dtype) for _ in range(2))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [grad.contiguous() for grad in grads if grad is not None]
+        if not given:
+            return (None,) * (1 + len(ctx.dtypes))
+        total, cast = (
+            add_gradients(given[0], given[1], ctx.dtypes[-1]) if len(given) == 2 else (given[0], None)
+        )
+        return None, *(cast if cast is not None and cast.dtype == d else total.to(d) for d in ctx.dtypes)
+
+
+class _Valued(torch.autograd.Function):
+    """Gives a handle its value."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, value: list[Tensor]) -> Tensor:
+        return value.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, None
+
+
+class _Before(torch.autograd.Function):
+    """The identity, whose backward first calls `action` with the tensors `kept`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, action: Callable[..., None], *kept: Tensor) -> Tensor:
+        ctx.action = action
+        ctx.save_for_backward(*kept)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise StreamError("create_graph=True needs activations='store'")
+        kept = ctx.saved_tensors
+        ctx.action(*kept)
+        return grad, None, *(None for _ in kept)
+
+
+class _Joined(Graph):
+    """A run's graph as part of the caller's: its input comes from a handle, and its output is handed on."""
+
+    def __init__(self, handle: Tensor) -> None:
+        self.tensors = [handle]  # taken out when used, lest the graph keep itself alive
+
+    def input(self, value: Tensor, needs_grad: bool) -> Tensor:
+        return _Valued.apply(self.tensors.pop(), [value])
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        self.tensors += outputs
+
+
+class StandalonePass:
+    """One call of a sequence, and what its backward needs."""
+
+    def __init__(self, policy: type[Policy], ctx: StepContext, report_drift: Callable[[float], None]) -> None:
+        self._policy, self._ctx, self._report_drift = policy, ctx, report_drift
+        self._runs: list[tuple[HalfStep, int]] = []  # each chunk of each half step, in order
+        self._first_trained: int | None = None  # the run at which backward ends
+        self._remaining = 0  # the runs that backward has yet to pass
+        self._streams: list[Tensor] = []  # as far as they are inverted
+        self._unread: list[checks.Record] = []
+
+    def forward(self, layers: Sequence[Coupling], value: Tensor, dim: int) -> Tensor:
+        first = layers[0]
+        assert isinstance(first, FirstCoupling)
+        x = first.streams_of(value.detach(), value.requires_grad, self._ctx)
+        dtype = x.working_dtype
+        assert dtype is not None
+        (_, handle_a), (read_b, handle_b) = (_Sum.apply(dtype, value) for _ in range(2))
+
+        for layer in layers:
+            x.needs_grad = [handle_a.requires_grad, read_b.requires_grad]
+            step = HalfStep(layer, self._policy, self._ctx, x)
+            updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
+            x = step.add(x)
+            handle_a, (read_b, handle_b) = handle_b, _Sum.apply(dtype, handle_a, layer.join(updates))
+            del updates
+
+        if fault := checks.read(self._ctx.records.values(), rebuilt=False).fault:
+            raise StreamError(fault.message)
+        pairs = zip((handle_a, handle_b), x.tensors, strict=True)
+        output = torch.cat([_Valued.apply(h, [first.stream.decode(state, dtype)]) for h, state in pairs], dim)
+        if self._first_trained is None:
+            return output
+        return _Before.apply(output, self._begin, *(x.tensors if self._policy.rebuilds_input else ()))
+
+    def _run_branch(self, step: HalfStep, x: Activation, graph: _Joined) -> Tensor:
+        """The next chunk's update, such that its run is restored just before backward enters it."""
+        step.run_branch(x, graph)
+        update, layer, chunk = graph.tensors.pop(), step.layer, len(step.runs) - 1
+        if not (self._policy.keeps_input or self._policy.rebuilds_input):
+            return update
+        self._runs.append((step, chunk))
+        if not update.requires_grad:
+            return update
+        if self._first_trained is None:
+            self._first_trained = len(self._runs) - 1
+        kept = []  # by autograd, so that it is freed after use and an outer checkpoint can drop it
+        if self._policy.keeps_input and x.working_dtype:
+            kept.append(layer.stream.decode(layer.split(x.tensors[1])[chunk], x.working_dtype))
+        return _Before.apply(update, partial(self._reach, len(self._runs) - 1), *kept)
+
+    def _begin(self, *streams: Tensor) -> None:
+        self._streams = [state.clone() for state in streams]
+        self._remaining, self._unread = len(self._runs), []
+
+    def _reach(self, index: int, *kept: Tensor) -> None:
+        """Backward is about to enter run `index`. The streams must also pass the runs that it skips."""
+        while self._remaining > index:
+            if self._remaining < len(self._runs):
+                step, chunk = self._runs[self._remaining]
+                step.runs[chunk].release()
+            self._remaining -= 1
+            step, chunk = self._runs[self._remaining]
+            if self._policy.rebuilds_input or self._remaining == index:
+                self._unread.append(step.layer.record(self._ctx, chunk))
+                self._unread[-1].forget_rebuilt()
+                step.restore(chunk, self._streams, *kept)
+            if chunk == 0:
+                self._streams.reverse()
+
+        # Reading the records stalls a GPU, so there it waits for the last branch.
+        done, exact = index == self._first_trained, self._runs[index][0].layer.stream.exact
+        if done or (exact and self._ctx.device.type == "cpu"):
+            findings, self._unread = checks.read(self._unread, rebuilt=True), []
+            if findings.fault:
+                raise StreamError(findings.fault.message)
+            if done:
+                self._streams = []
+                self._report_drift(findings.drift)
+                checks.warn_of_drift(findings.drift)

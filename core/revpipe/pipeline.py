@@ -1,0 +1,282 @@
+"""The Pipeline that users train with."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revpipe.cutting.materialize import materialize
+from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.weights import Weights, usages
+from revpipe.distributed.launch import default_device
+from revpipe.distributed.mesh import Mesh
+from revpipe.distributed.norm import grad_norm
+from revpipe.errors import ConfigError
+from revpipe.layers.layer import Layer
+from revpipe.layers.modules import sequences_within
+from revpipe.loss import ChunkedCrossEntropy
+from revpipe.plan.plan import Plan
+from revpipe.plan.planning import make_plan
+from revpipe.plan.request import Request
+from revpipe.runtime.objective import LossFn, Objective
+from revpipe.runtime.step import Outcome, Step
+from revpipe.runtime.worker import Worker
+from revpipe.schedule.actions import Schedule
+from revpipe.schedule.table import resolve, to_csv
+from revpipe.spans import span
+from revpipe.streams.checks import warn_of_drift
+
+
+class Pipeline:
+    """Cuts an `nn.Sequential` over the default process group (one rank if there is none) and trains it.
+
+    Every rank builds the same Pipeline and makes the same calls on it. A *layer* is an ordinary module or
+    one branch of a reversible block, and a *stage* is consecutive layers on one rank.
+
+    Example:
+        >>> blocks = [ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)]
+        >>> model = nn.Sequential(nn.Linear(3, 8), ReversibleSequence(blocks), nn.Linear(16, 2))
+        >>> pipe = Pipeline(model, loss_fn=nn.CrossEntropyLoss(), num_microbatches=4)
+        >>> optimizer = torch.optim.AdamW(pipe.parameters())
+        >>> loss = pipe.step(torch.randn(16, 3), torch.randint(2, (16,)))
+        >>> optimizer.step()
+
+    Args:
+        model: An `nn.Sequential` or a ReversibleSequence. On the meta device, each rank initialises only its
+            own layers.
+        loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss.
+        num_microbatches: Into how many a replica's batch is split.
+        schedule: A schedule's name, the path of a CSV file, or `auto`.
+        chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
+        activations: What layers keep for backward: `store`, `checkpoint`, `reverse`, or `auto`.
+        data_parallel: The number of replicas of the whole pipeline.
+        loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean; by default its size.
+        memory_budget: The bytes of activation memory that the planner may use on each rank.
+        timeout: The seconds to wait for another rank.
+        partition: Where to cut: `cost` (the default), `even`, `parameters`, `time`, each stage's number of
+            layers, or the names of the layers that begin the second and later stages.
+        sample: `(inputs, targets)` or `(inputs, targets, side inputs)`, for the planner to measure.
+        plan: A Plan or its file, in place of `schedule`, `partition` and `activations`.
+        device: By default the model's, or this rank's GPU if the process group is NCCL.
+        compile: Whether to `torch.compile` each layer.
+
+    Raises:
+        ConfigError: On all ranks, for a bad argument or batch, or if the ranks were given different ones.
+        StreamError: From a step whose gradient would have been wrong. It leaves no gradient behind.
+        RankError: If another rank failed or stopped answering. The pipeline is then closed.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loss_fn: LossFn,
+        num_microbatches: int,
+        schedule: str | Path = "1f1b",
+        chunks_per_rank: int = 1,
+        activations: str = "reverse",
+        data_parallel: int = 1,
+        loss_weight: Callable[[Any], Any] | None = None,
+        memory_budget: int | None = None,
+        timeout: float = 600.0,
+        partition: str | Sequence[int] | Sequence[str] | None = None,
+        sample: tuple[Any, ...] | None = None,
+        plan: Plan | str | Path | None = None,
+        device: torch.device | str | None = None,
+        compile: bool = False,
+    ) -> None:
+        layers = layers_of(model)
+        tensors = usages(layers)
+        if isinstance(loss_fn, type):
+            raise ConfigError(f"loss_fn is a class; pass {loss_fn.__name__}()")
+        if not callable(loss_fn):
+            raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+        if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
+            raise ConfigError(
+                "loss_fn has parameters, which no rank would train; move them into the last layer"
+            )
+        request = Request.checked(
+            schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget
+        )
+        self.device = default_device(model) if device is None else torch.device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(torch.cuda.current_device() if self.device.index is None else self.device)
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.mesh = mesh = Mesh(data_parallel, self.device, timeout)
+        self.steps = 0  # calls of `step` so far; part of the key to the random numbers
+        self.drift = 0.0  # the last step's largest relative error of a rebuilt float stream
+        self.loss_scale: float | None = None  # set by a LossScaler
+
+        with mesh.control.together():
+            if plan is None:
+                self.plan = request.first_plan(layers, mesh.pp_size)
+            else:
+                self.plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+            self._microbatches = request.microbatches
+            self.schedule = self._schedule_of(self.plan)
+            self.plan.check(len(layers), self.schedule.stages, mesh.pp_size)
+            if request.partition == "time" and plan is None and sample is None:
+                raise ConfigError(
+                    "partition='time' measures the layers, so it needs sample=(inputs, targets)"
+                )
+            if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
+                raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
+        identity = _identity(layers, request, self.plan, self.schedule, data_parallel)
+        mesh.control.agree({**identity, "sample": sample is not None, "use of NCCL": mesh.nccl})
+        seed = mesh.control.gather(torch.initial_seed())[0]
+        if isinstance(loss_fn, nn.Module):
+            loss_fn.to(self.device)  # class weights, say
+        if isinstance(loss_fn, ChunkedCrossEntropy):
+            loss_weight = loss_weight or loss_fn.weight
+        objective = Objective(loss_fn, loss_weight)
+        if plan is None and request.activations != "auto":
+            for sequence in (sequence for layer in layers for sequence in sequences_within(layer.module)):
+                sequence.activations = request.activations
+
+        # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
+        self._planner: Callable[..., Plan] | None = None
+        if request.needs_measuring and plan is None:
+            self._planner = partial(make_plan, mesh, layers, request, loss_fn, compile=compile)
+            if sample is not None:
+                self._adopt(self._planner((sample[0], sample[1], sample[2] if len(sample) == 3 else {})))
+
+        owners = [
+            self.schedule.placement[s]
+            for s, (a, b) in enumerate(pairwise(self.plan.bounds))
+            for _ in range(a, b)
+        ]
+        self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
+        self.layer_names = [layer.name for layer in layers]
+        with mesh.control.together():
+            materialize(list(self._layers.values()), self.device, seed)
+        if compile:
+            self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
+        self.weights = Weights(tensors, self._layers, owners)
+        self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
+        self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+
+    def _schedule_of(self, plan: Plan) -> Schedule:
+        return resolve(plan.schedule, self.mesh.pp_size, self._microbatches, plan.chunks_per_rank)
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan, self.schedule, self._planner = plan, self._schedule_of(plan), None
+        if self.mesh.rank == 0:
+            print(f"revpipe plan: {plan}", file=sys.stderr)
+
+    @property
+    def replica(self) -> int:
+        """Which of the `data_parallel` replicas this rank belongs to, and so whose batch it passes."""
+        return self.mesh.replica
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank uses the inputs."""
+        return self.schedule.placement[0] == self.mesh.pp_rank
+
+    @property
+    def is_last(self) -> bool:
+        """Whether this rank uses the targets, and gets the outputs of `predict`."""
+        return self.schedule.placement[-1] == self.mesh.pp_rank
+
+    @property
+    def bytes_sent(self) -> int:
+        """Activations and gradients that this rank has sent to other stages so far."""
+        return self._worker.transport.bytes_sent
+
+    def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
+        """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
+        if self._planner:
+            self._adopt(self._planner((inputs, targets, side), settled=self.plan))
+            self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+        with span("step"):
+            outcome = self._run("step", inputs, targets, side)
+        self.steps += 1
+        self.drift = outcome.drift
+        warn_of_drift(self.drift)
+        return outcome.loss
+
+    def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
+        """The batch's loss in eval mode, on every rank."""
+        with self._in_eval_mode():
+            return self._run("evaluate", inputs, targets, side).loss
+
+    def predict(self, inputs: Any, **side: Any) -> Any:
+        """The model's outputs in eval mode on the rank with the last stage, and None on the others."""
+        with self._in_eval_mode():
+            return self._run("predict", inputs, None, side).predictions
+
+    def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
+        return Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        flags = [
+            (module, module.training) for layer in self._layers.values() for module in layer.module.modules()
+        ]
+        for layer in self._layers.values():
+            layer.module.eval()
+        try:
+            yield
+        finally:
+            for module, training in flags:
+                module.training = training
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, under their names in the uncut model."""
+        return self.weights.named(parameters=True)  # type: ignore[return-value]
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        return self.weights.named(parameters=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the uncut model's state dict."""
+        return {
+            key: value
+            for layer in self._layers.values()
+            for key, value in layer.module.state_dict(prefix=f"{layer.name}.").items()
+        }
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip by the whole model's gradient norm, and return that norm."""
+        if not max_norm > 0:
+            raise ConfigError(f"max_norm must be positive, not {max_norm}")
+        norm = grad_norm(self.mesh, self.weights)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        return norm.to(torch.get_default_dtype())
+
+
+def _identity(
+    layers: list[Layer], request: Request, plan: Plan, schedule: Schedule, replicas: int
+) -> dict[str, Any]:
+    """All that ranks must have in common, lest they wait for each other for ever."""
+
+    def digest(value: object) -> str:
+        return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+    shapes = [
+        (layer.name, layer.settings(), [(name, t.shape, t.dtype) for name, t in layer.named_tensors()])
+        for layer in layers
+    ]
+    return {
+        **vars(request),
+        "data_parallel": replicas,
+        "model": f"{len(layers)} layers with digest {digest(shapes)}",
+        "plan": digest((plan.bounds, plan.activations, to_csv(schedule))),
+    }

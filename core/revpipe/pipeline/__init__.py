@@ -1,1 +1,0 @@
-"""Cuts a model over ranks and runs a schedule on it."""

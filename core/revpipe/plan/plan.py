@@ -1,0 +1,99 @@
+"""A plan: the schedule, the cut, and what each layer keeps for its backward."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from revpipe.choices import ACTIVATIONS, choose
+from revpipe.errors import ConfigError
+from revpipe.files import read_versioned, write_json
+from revpipe.layers.layer import Layer
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a Pipeline runs. `pipe.plan` is the one in force, and `Pipeline(plan=...)` repeats it.
+
+    Example:
+        >>> plan = Plan("1f1b", 1, bounds=(0, 2, 3), activations=("store", "checkpoint", "store"))
+        >>> print(plan)
+        schedule 1f1b, 2 stages
+          stage 0: layers 0 to 1 (1 store, 1 checkpoint)
+          stage 1: layers 2 to 2 (1 store)
+
+    Args:
+        schedule: A schedule's name, or the path of its CSV file.
+        chunks_per_rank: The number of stages on each rank.
+        bounds: Stage s has the layers from `bounds[s]` to `bounds[s + 1] - 1`.
+        activations: Each layer's policy: `store`, `checkpoint` or `reverse`.
+        predicted_seconds: The planner's prediction of a step's time.
+        predicted_bytes: The planner's prediction of each rank's peak activation memory.
+
+    Raises:
+        ConfigError: From `load`, for a file that is not a plan, and from a Pipeline that it does not fit.
+    """
+
+    schedule: str
+    chunks_per_rank: int
+    bounds: tuple[int, ...]
+    activations: tuple[str, ...]
+    predicted_seconds: float | None = None
+    predicted_bytes: tuple[int, ...] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def save(self, path: str | Path) -> None:
+        write_json(Path(path), self.to_dict())
+
+    @staticmethod
+    def load(path: str | Path) -> "Plan":
+        record = read_versioned(Path(path), FORMAT_VERSION)
+        try:
+            predicted = record.get("predicted_bytes")
+            return Plan(
+                str(record["schedule"]),
+                int(record["chunks_per_rank"]),
+                tuple(map(int, record["bounds"])),
+                tuple(choose("activations", mode, ACTIVATIONS) for mode in record["activations"]),
+                record.get("predicted_seconds"),
+                None if predicted is None else tuple(predicted),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(f"{path} is not a plan: {type(error).__name__} {error}") from None
+
+    def check(self, layers: int, stages: int, ranks: int) -> None:
+        if len(self.bounds) != stages + 1 and (meant := (len(self.bounds) - 1) * ranks / stages).is_integer():
+            raise ConfigError(f"the plan is for a pipeline of {meant:.0f} ranks, but this one has {ranks}")
+        fits = len(self.activations) == layers and len(self.bounds) == stages + 1
+        if not fits or self.bounds[0] != 0 or self.bounds[-1] != layers:
+            raise ConfigError(
+                f"the plan is for {len(self.activations)} layers in {len(self.bounds) - 1} stages, "
+                f"not {layers} in {stages}"
+            )
+        if any(start >= end for start, end in pairwise(self.bounds)):
+            raise ConfigError(f"the plan's bounds {list(self.bounds)} leave a stage empty")
+        for mode in self.activations:
+            choose("activations", mode, ACTIVATIONS)
+
+    def __str__(self) -> str:
+        lines = [f"schedule {self.schedule}, {len(self.bounds) - 1} stages"]
+        for stage, (start, end) in enumerate(pairwise(self.bounds)):
+            modes = ", ".join(f"{n} {mode}" for mode, n in Counter(self.activations[start:end]).items())
+            lines.append(f"  stage {stage}: layers {start} to {end - 1} ({modes})")
+        if self.predicted_seconds is not None and self.predicted_bytes is not None:
+            peaks = ", ".join(f"{peak / 2**20:.2f}" for peak in self.predicted_bytes)
+            lines.append(f"predicted: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
+        return "\n".join(lines)
+
+
+def uniform(layers: Sequence[Layer], mode: str) -> tuple[str, ...]:
+    """One policy for all layers. A model with nothing to reverse is checkpointed instead."""
+    if mode == "reverse" and not any(layer.invertible for layer in layers):
+        mode = "checkpoint"
+    return (mode,) * len(layers)

@@ -1,0 +1,93 @@
+"""From a sample batch to one plan that all ranks share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from revpipe import tree
+from revpipe.distributed.mesh import Mesh
+from revpipe.distributed.transport import Transport
+from revpipe.errors import ConfigError
+from revpipe.layers.activation import Activation
+from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.layer import Layer
+from revpipe.layers.random_state import random_state_kept
+from revpipe.plan.costs import LayerCosts
+from revpipe.plan.plan import Plan
+from revpipe.plan.probe import measure_layers, measure_link
+from revpipe.plan.request import Request
+from revpipe.plan.search import Search
+from revpipe.runtime.batch import split
+from revpipe.runtime.objective import LossFn, Objective
+from revpipe.schedule.simulator import Link
+
+Sample = tuple[Any, Any, Mapping[str, Any]]
+
+
+def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Sample:
+    """The same on all ranks, pieced together from those that were given its parts."""
+    with mesh.control.together():
+        batch = split(*sample, microbatches)
+    parts = {"inputs": batch.inputs, "targets": batch.targets, **{f"={k}": v for k, v in batch.side.items()}}
+    sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
+    offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))[: mesh.pp_size]
+    givers = {name: rank for rank, (names, _) in enumerate(offers) for name in names}
+    if lacking := {"inputs", "targets"} - givers.keys():
+        raise ConfigError(f"the planner needs a batch to measure, but no rank was given {min(lacking)}")
+    index = int(np.argmax(offers[givers["inputs"]][1]))
+
+    def on_host(pieces: Any) -> Any:
+        piece = pieces[index % len(pieces)]
+        return tree.map_tensors(
+            piece, lambda t: t.detach().to("cpu", copy=True).requires_grad_(t.requires_grad)
+        )
+
+    shares = mesh.control.gather(
+        {name: on_host(parts[name]) for name, giver in givers.items() if giver == mesh.rank}
+    )
+    whole = {name: piece for share in shares for name, piece in share.items()}
+    return whole.pop("inputs"), whole.pop("targets"), {name[1:]: piece for name, piece in whole.items()}
+
+
+def measure(
+    mesh: Mesh, layers: Sequence[Layer], microbatches: int, loss_fn: LossFn, sample: Sample, compile: bool
+) -> LayerCosts:
+    """All ranks measure at once, and so compete for the machine as they will in a step."""
+    inputs, target, side = _largest_microbatch(mesh, sample, microbatches)
+    criterion = Objective(loss_fn).criterion(target, 1.0, mesh.device)
+    ctx = StepContext(mesh.device, Autocast.for_layers(mesh.device), side, (0, 0, 0, 0), criterion=criterion)
+    with (
+        mesh.control.together(),
+        random_state_kept(mesh.device),
+        torch.autocast(mesh.device.type, enabled=False),
+    ):
+        costs = measure_layers(layers, Activation.of(inputs).to(mesh.device), ctx, compile)
+    return replace(costs, table=np.mean(mesh.control.gather(costs.table), axis=0))
+
+
+def make_plan(
+    mesh: Mesh,
+    layers: Sequence[Layer],
+    request: Request,
+    loss_fn: LossFn,
+    sample: Sample,
+    compile: bool,
+    settled: Plan | None = None,
+    ranks: int | None = None,
+    link: Link | None = None,
+) -> Plan:
+    """For the mesh's own pipeline, unless `ranks` and `link` describe another."""
+    costs = measure(mesh, layers, request.microbatches, loss_fn, sample, compile)
+    link = link or measure_link(mesh, Transport(mesh), int(np.median(costs.output_bytes)))
+    with mesh.control.together():
+        plan = (
+            Search(layers, request, ranks or mesh.pp_size, costs, link, settled).best()
+            if mesh.rank == 0
+            else None
+        )
+    plan = mesh.control.gather(plan)[0]
+    assert plan is not None
+    return plan

@@ -1,0 +1,74 @@
+"""What the user asked of a Pipeline, checked, and the plan that follows from it without measuring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
+from revpipe.layers.layer import Layer
+from revpipe.plan import partition as partitions
+from revpipe.plan.plan import Plan, uniform
+from revpipe.schedule.generators import SCHEDULES, placement
+from revpipe.schedule.table import is_file, resolve
+
+
+@dataclass(frozen=True)
+class Request:
+    schedule: str
+    microbatches: int
+    chunks_per_rank: int
+    activations: str
+    partition: str | tuple[int | str, ...] | None  # None: even, unless the planner finds better
+    memory_budget: int | None
+
+    @staticmethod
+    def checked(
+        schedule: str | Path,
+        microbatches: int,
+        chunks_per_rank: int,
+        activations: str,
+        partition: str | Sequence[int | str] | None,
+        memory_budget: float | None,
+    ) -> "Request":
+        if isinstance(partition, str):
+            partition = choose("partition", partition, partitions.PARTITIONS)
+        if isinstance(memory_budget, float) and 1 <= memory_budget < 1e18:  # 8e9 is a fair way to write it
+            memory_budget = int(memory_budget)
+        from_file = isinstance(schedule, str | Path) and is_file(schedule)
+        return Request(
+            str(schedule) if from_file else choose("schedule", schedule, (*SCHEDULES, "auto")),
+            count("num_microbatches", microbatches, MAX_MICROBATCHES),
+            count("chunks_per_rank", chunks_per_rank),
+            choose("activations", activations, (*ACTIVATIONS, "auto")),
+            partition if partition is None or isinstance(partition, str) else tuple(partition),
+            None if memory_budget is None else count("memory_budget (bytes)", memory_budget),
+        )
+
+    @property
+    def needs_measuring(self) -> bool:
+        return (
+            "auto" in (self.schedule, self.activations)
+            or self.memory_budget is not None
+            or self.partition == "time"
+        )
+
+    def fixed_bounds(self, layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
+        """The cut, as far as it can be made without measuring."""
+        if isinstance(self.partition, tuple):
+            return partitions.by_hand(layers, stages, self.partition)
+        return (partitions.by_parameters if self.partition == "parameters" else partitions.even)(
+            layers, stages
+        )
+
+    def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
+        """The plan, or while something is left to the planner, the most frugal one."""
+        name, chunks = self.schedule, self.chunks_per_rank
+        if name == "auto":
+            name = "interleaved" if chunks > 1 else "1f1b"
+        stages = (
+            resolve(name, ranks, self.microbatches).stages
+            if is_file(name)
+            else len(placement(name, ranks, chunks))
+        )
+        mode = "reverse" if self.activations == "auto" else self.activations
+        return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, mode))

@@ -1,1 +1,0 @@
-"""Measures a model's layers once, and finds the fastest plan within a memory budget."""

@@ -1,0 +1,148 @@
+"""A stage: consecutive layers on one rank, each under its policy.
+
+A layer whose policy keeps nothing needs its input back before its backward, and the stage sees to that:
+
+    an invertible layer   gets its output back with the gradient, and inverts it. If the next layer is not
+                          inverted too, the stage keeps that output for it.
+    any other             is recomputed. A run of such layers keeps one input between them.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from revpipe.distributed.tied import Scope
+from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.context import StepContext
+from revpipe.layers.graph import Deferred
+from revpipe.layers.layer import Layer, Saved
+from revpipe.layers.modules import sequences_within
+from revpipe.layers.policies import Policy, policy_named
+from revpipe.layers.policies.store import Store
+
+
+def is_inverted(invertible: bool, policy: str) -> bool:
+    return invertible and policy_named(policy).rebuilds_input
+
+
+@dataclass
+class _Member:
+    layer: Layer
+    policy: type[Policy]
+    returns_input: bool  # with the gradient, since the layer before it is inverted
+    scope: Scope
+    splits_backward: bool
+
+    def __post_init__(self) -> None:
+        self.inverted = self.policy.rebuilds_input and self.layer.invertible
+        self.recomputed = self.policy.rebuilds_input and not self.layer.invertible
+
+
+@dataclass(slots=True)
+class _Entry:
+    member: _Member
+    saved: Saved
+    streams: list[Tensor]  # its input, if it has to return that and cannot rebuild it
+    input: Activation | None  # of the first in a run of recomputed layers
+
+
+Tape = list[_Entry]  # what one microbatch's forward pass left
+
+
+class Stage:
+    """`after_inverted`: the layer before the stage is inverted, so the stage returns its input to it.
+
+    `immediate`: each forward is followed at once by its backward. Whatever the stage would rerun first is
+    then stored, which saves the rerun and costs no memory.
+
+    `scope_of(index)` gives the context for a layer's backward, if it needs one.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        policies: Sequence[str],
+        after_inverted: bool,
+        immediate: bool = False,
+        scope_of: Callable[[int], Scope | None] = lambda index: None,
+    ) -> None:
+        inverted = [after_inverted, *map(is_inverted, (layer.invertible for layer in layers), policies)]
+        self.returns_input, self.needs_output = inverted[0], inverted[-1]
+        chosen = list(map(policy_named, policies))
+        if immediate:
+            start = len(layers) - 1
+            while start and all(
+                chosen[i].rebuilds_input and not layers[i].invertible for i in (start - 1, start)
+            ):
+                start -= 1
+            chosen[start:] = [Store] * (len(layers) - start)
+        self._members = [
+            _Member(
+                layer,
+                policy,
+                returns_input,
+                scope_of(layer.index) or nullcontext,
+                # An inner sequence is rebuilt as one backward goes through it, and not for a second.
+                all(sequence.activations == "store" for sequence in sequences_within(layer.module)),
+            )
+            for layer, policy, returns_input in zip(layers, chosen, inverted, strict=False)
+        ]
+
+    def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
+        """Takes over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
+        tape: Tape = []
+        with torch.set_grad_enabled(ctx.training):
+            for member in self._members:
+                if not ctx.training:
+                    x = member.layer.forward(x, Store, ctx)[0]
+                    continue
+                streams = (
+                    x.tensors[:] if member.returns_input and not member.inverted and any(x.needs_grad) else []
+                )
+                kept = x if member.recomputed and not (tape and tape[-1].member.recomputed) else None
+                x, saved = member.layer.forward(x, member.policy, ctx)
+                tape.append(_Entry(member, saved, streams, kept))
+                if any(x.needs_grad):
+                    ctx.differentiable.add(member.layer.index)
+        x.decoded = None
+        return x, tape
+
+    def backward(self, tape: Tape, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        """Each layer's entry is dropped, with all that it kept, as soon as it has been used."""
+        recomputed = False
+        while tape:
+            member = tape[-1].member
+            if member.recomputed and not recomputed:
+                _recompute(tape)
+            recomputed = member.recomputed
+            entry = tape.pop()
+            jobs: Deferred | None = [] if deferred is not None and member.splits_backward else None
+            with member.scope():
+                gradient = entry.saved.backward(gradient, jobs)
+            if jobs and deferred is not None:
+                deferred.append(partial(_run_jobs, jobs, member.scope))
+            if not (member.returns_input and member.inverted):
+                gradient.streams = entry.streams
+            del entry
+        gradient.cast = None
+        return gradient
+
+
+def _recompute(tape: Tape) -> None:
+    """Rerun the recomputed layers at the tape's end, from the input that the first of them kept."""
+    start = len(tape) - 1
+    while (x := tape[start].input) is None:
+        start -= 1
+    tape[start].input = None
+    for entry in tape[start:]:
+        x = entry.saved.recompute(x)
+
+
+def _run_jobs(jobs: Deferred, scope: Scope) -> None:
+    with scope():
+        while jobs:
+            jobs.pop(0)()

@@ -1,0 +1,75 @@
+"""What one rank keeps from step to step: its stages, its programs, and its links to the other ranks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from revpipe.cutting.weights import Weights
+from revpipe.distributed.mesh import Mesh
+from revpipe.distributed.replicas import Replicas
+from revpipe.distributed.tied import TiedWeights
+from revpipe.distributed.transport import Transport
+from revpipe.layers.layer import Layer
+from revpipe.runtime.objective import Objective
+from revpipe.runtime.stage import Stage, is_inverted
+from revpipe.schedule.actions import Program, Schedule
+from revpipe.schedule.generators import forward_only, generate
+from revpipe.schedule.lowering import lower
+from revpipe.schedule.table import is_file
+
+_CACHED_PROGRAMS = 16
+
+
+class Worker:
+    """`layers` are this rank's by index, and `model` has all of them."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        model: Sequence[Layer],
+        layers: dict[int, Layer],
+        weights: Weights,
+        objective: Objective,
+    ) -> None:
+        self.mesh, self.layers, self.weights, self.objective = mesh, layers, weights, objective
+        self.replicas, self.tied = Replicas(mesh, weights), TiedWeights(mesh, weights)
+        self.transport = Transport(mesh)
+        self.side_names = frozenset().union(*(layer.side_names for layer in layers.values()))
+        self.all_side_names = frozenset().union(*(layer.side_names for layer in model))
+        self._invertible = [layer.invertible for layer in model]
+
+    def follow(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
+        """Build this rank's stages. The plan must keep the layers on their ranks."""
+        self.schedule = schedule
+        self._programs: dict[tuple[bool, int], tuple[Schedule, Program]] = {}
+        self.stages = {
+            stage: Stage(
+                [self.layers[index] for index in range(start, end)],
+                policies[start:end],
+                after_inverted=start > 0 and is_inverted(self._invertible[start - 1], policies[start - 1]),
+                immediate=stage == schedule.stages - 1 and schedule.immediate,
+                scope_of=self.tied.scope,
+            )
+            for stage, (start, end) in enumerate(pairwise(bounds))
+            if schedule.placement[stage] == self.mesh.pp_rank
+        }
+
+    def can_train_on(self, microbatches: int) -> bool:
+        """A schedule from a file cannot be made longer."""
+        return microbatches <= self.schedule.microbatches or not is_file(self.schedule.name)
+
+    def program(self, training: bool, microbatches: int) -> tuple[Schedule, Program]:
+        """This rank's passes and transfers for a batch of that many microbatches."""
+        if (training, microbatches) not in self._programs:
+            schedule = self.schedule
+            if not training or not microbatches:
+                schedule = forward_only(schedule.placement, microbatches)
+            elif microbatches <= schedule.microbatches:
+                schedule = schedule.truncated(microbatches)
+            else:
+                schedule = generate(
+                    schedule.name, schedule.ranks, microbatches, schedule.stages // schedule.ranks
+                )
+            if len(self._programs) >= _CACHED_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            self._programs[training, microbatches] = schedule, lower(schedule)[self.mesh.pp_rank]
+        return self._programs[training, microbatches]

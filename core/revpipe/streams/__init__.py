@@ -1,0 +1,1 @@
+"""The two residual streams: their formats, their fused kernels, and the checks on their values."""

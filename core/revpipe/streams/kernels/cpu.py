@@ -1,0 +1,93 @@
+"""The kernels of `eager.py`, each as one vectorised loop."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from revpipe.streams.kernels.eager import ORIGINAL, STATE_PEAK, UPDATE_PEAK
+from revpipe.streams.kernels.loop import F32, F64, I32, STORAGE, Loop
+
+DTYPES = tuple(STORAGE)
+_ELEMENTS_A_THREAD = 2**19  # fewer would not repay the thread's start
+
+
+@cache
+def _couple(
+    dtypes: tuple[torch.dtype | None, ...], subtract: bool, checksum: int | None
+) -> Callable[..., None]:
+    loop, (has_state, has_update, has_total, decoded_dtype) = Loop(dtypes), dtypes
+    result = state = loop.read(0) if has_state else I32(0)
+    if has_update:
+        update = loop.read(1)
+        step = loop.fptosi(loop.rint(loop.fmul(update, loop.to_float(loop.scalar, update.type))), I32)
+        result = loop.sub(state, step) if subtract else loop.add(state, step)
+    if subtract:
+        loop.write(0, result)
+    if has_total:
+        loop.write(2, result)
+        for slot, value in ((UPDATE_PEAK, update), (STATE_PEAK, state)):
+            magnitude = loop.and_(loop.bitcast(loop.to_float(value, F32), I32), I32(0x7FFFFFFF))
+            loop.reduce(slot, loop.maximum, magnitude)
+    if decoded_dtype:
+        wide = F64 if decoded_dtype == torch.float64 else F32
+        unit = loop.to_float(loop.fdiv(F64(1), loop.scalar), wide)
+        loop.write(3, loop.fmul(loop.to_float(result, wide), unit))
+    if checksum is not None:
+        x = state if has_state and not subtract else result
+        loop.reduce(checksum, loop.add, loop.add(x, loop.mul(x, x)))
+    return loop.compile()
+
+
+@cache
+def _add_and_cast(dtype: torch.dtype) -> Callable[..., None]:
+    loop = Loop((torch.float32, torch.float32, torch.float32, dtype))
+    total = loop.fadd(loop.read(0), loop.read(1))
+    loop.write(2, total)
+    loop.write(3, total)
+    return loop.compile()
+
+
+def couple(
+    state: Tensor | None,
+    update: Tensor | None,
+    total: Tensor | None,
+    decoded: Tensor | None,
+    record: Tensor | None,
+    scale: float,
+    subtract: bool,
+    checksum: int | None,
+) -> None:
+    operands = (state, update, total, decoded)
+    dtypes = tuple([None if tensor is None else tensor.dtype for tensor in operands])
+    _launch(_couple(dtypes, subtract, checksum), scale, record, operands)
+
+
+def add_and_cast(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    total, cast = torch.empty_like(first), torch.empty_like(first, dtype=dtype)
+    _launch(_add_and_cast(dtype), 0.0, None, (first, second, total, cast))
+    return total, cast
+
+
+def _launch(
+    loop: Callable[..., None], scalar: float, record: Tensor | None, operands: tuple[Tensor | None, ...]
+) -> None:
+    """Run the loop on as many threads as torch may use and the size repays."""
+    addresses = [None if tensor is None else tensor.data_ptr() for tensor in operands]
+    size = next(tensor for tensor in operands if tensor is not None).numel()
+    threads = min(torch.get_num_threads(), size // _ELEMENTS_A_THREAD)
+    if threads <= 1:
+        loop(0, size, scalar, None if record is None else record.data_ptr(), *addresses)
+        return
+    records = torch.zeros(threads, 4, dtype=torch.int32, device="cpu")
+    with ThreadPoolExecutor(threads) as pool:  # ctypes releases the interpreter's lock
+        shares = [(size * i // threads, size * (i + 1) // threads, scalar) for i in range(threads)]
+        for job in [
+            pool.submit(loop, *s, r.data_ptr(), *addresses) for s, r in zip(shares, records, strict=True)
+        ]:
+            job.result()
+    if record is not None:
+        record[:ORIGINAL].clamp_(min=records[:, :ORIGINAL].amax(0))
+        record[ORIGINAL:].add_(records[:, ORIGINAL:].sum(0, dtype=torch.int32))
