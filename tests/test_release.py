@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from launching import ROOT, command, environment
+from reference import batch
 
 RELEASE = "3089316"
 
@@ -37,3 +39,12 @@ def test_seeded_runs_give_the_releases_bits(released, tmp_path, world):
         before, now = (json.loads((tmp_path / f"{index}.{rank}").read_text()) for index in range(2))
         assert before["source"].startswith(str(released))
         assert now["runs"] == before["runs"]
+
+
+def test_a_model_that_the_release_pickled_whole_loads_and_runs(released, tmp_path):
+    save = "import sys; from reference import *; torch.save((m := classifier(), m(batch(4)[0])), sys.argv[1])"
+    assert (
+        started(f"{released}:{ROOT / 'tests'}", [sys.executable, "-c", save, tmp_path / "model"]).wait() == 0
+    )
+    model, output = torch.load(tmp_path / "model", weights_only=False)
+    assert torch.equal(model(batch(4)[0]), output)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
-from revpipe.layers.random_state import generators, random_state_kept, reseed
+from revpipe.layers.random_state import random_state_kept, seed_of
 from revpipe.tree import as_bytes
 
 _CPU = torch.device("cpu")
@@ -67,7 +67,7 @@ def _initialise(layer: Layer, seed: int, made: dict[Tensor, Tensor]) -> None:
     for module, name, tensor in places:
         setattr(module, name, blanks[tensor])
     with random_state_kept(_CPU), torch.no_grad(), _CPU:
-        reseed(generators(_CPU), (seed, "weights", layer.index))
+        torch.default_generator.manual_seed(seed_of((seed, "weights", layer.index)))
         _reset(layer.module)
     paths = {module: path for path, module in layer.module.named_modules(prefix=layer.name)}
     for module, name, tensor in places:

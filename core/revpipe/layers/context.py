@@ -1,6 +1,7 @@
 """Everything that a layer's run depends on besides its input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from revpipe import tree
-from revpipe.layers.random_state import generators
+from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
 
 Criterion = Callable[[Callable[[Any], Any], Any], Tensor]  # (the last layer, its input) to the loss
@@ -33,8 +34,17 @@ class Autocast(NamedTuple):
         """The caller's, less the cache: it would keep a copy of every weight, past optimizer steps too."""
         return Autocast.current(device.type)._replace(caches=False)
 
-    def apply(self) -> None:
-        """Set them directly, since `torch.autocast` checks its arguments anew on every entry."""
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """They are set directly, since `torch.autocast` checks its arguments anew on every entry."""
+        outside = Autocast.current(self.device_type)
+        self._set()
+        try:
+            yield
+        finally:
+            outside._set()
+
+    def _set(self) -> None:
         torch.set_autocast_enabled(self.device_type, self.enabled)
         torch.set_autocast_dtype(self.device_type, self.dtype)
         torch.set_autocast_cache_enabled(self.caches)
@@ -53,6 +63,7 @@ class StepContext:
     training: bool = True
     verify: bool = False  # rerun checkpointed branches to their end, and compare
     criterion: Criterion | None = None
+    _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
     differentiable: set[int] = field(default_factory=set)  # the layers whose output has needed a gradient
@@ -64,6 +75,12 @@ class StepContext:
     @cached_property
     def generators(self) -> list[torch.Generator]:
         return generators(self.device)
+
+    def seed(self, layer: int, chunk: int) -> int:
+        if (layer, chunk) not in self._seeds:
+            assert self.key is not None
+            self._seeds[layer, chunk] = seed_of((*self.key, layer, chunk))
+        return self._seeds[layer, chunk]
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """A pipeline moves them to the device for one run at a time."""

@@ -29,7 +29,7 @@ class _Input(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, value: list[Tensor], caught: Grads) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.caught, ctx.index = caught, len(caught) - 1
-        return value.pop().detach()
+        return value.pop()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
@@ -44,6 +44,7 @@ class Graph:
         self._outputs: list[tuple[GradientEdge, torch.dtype] | None] = []
 
     def input(self, value: Tensor, needs_grad: bool) -> Tensor:
+        """Make `value`, which is in no other graph, an input of this one."""
         self._caught.append(None)
         if not (needs_grad and torch.is_grad_enabled()):
             return value
@@ -65,13 +66,20 @@ class Graph:
         if not edges:
             pass
         elif deferred is not None and not self._inputs:
-            deferred.append(partial(torch.autograd.backward, edges, values))
+            deferred.append(partial(_backward, edges, values))
         elif deferred is not None and (split := split_backward(edges, values, self._inputs.keys())):
             for node, grad in split.input_grads.items():
                 self._caught[self._inputs[node]] = grad
             deferred.append(split.weights_job)
         else:
-            torch.autograd.backward(edges, values)
+            _backward(edges, values)
         caught = self._caught[:]
         self._caught[:] = [None] * len(caught)
         return caught
+
+
+def _backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
+    """`torch.autograd.backward`, less its checks in Python, which the engine repeats."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(edges), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

@@ -136,7 +136,8 @@ class ReversibleSequence(nn.Module):
         policy = policy_named(self.activations if torch.is_grad_enabled() else "store")
         ctx = StepContext(device, Autocast.for_layers(device), side, key=None, verify=True)
         run = StandalonePass(policy, ctx, lambda drift: setattr(self, "drift", drift))
-        return run.forward(self.couplings(), x, self.dim)
+        with ctx.autocast.applied():
+            return run.forward(self.couplings(), x, self.dim)
 
     def extra_repr(self) -> str:
         return f"stream={self.stream!r}, activations={self.activations!r}, dim={self.dim}"

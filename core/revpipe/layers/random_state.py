@@ -17,11 +17,8 @@ def generators(device: torch.device) -> list[Generator]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
-def reseed(seeded: Sequence[Generator], key: tuple[int | str, ...]) -> None:
-    """Make the random state a function of `key` alone."""
-    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
-    for generator in seeded:
-        generator.manual_seed(seed)
+def seed_of(key: tuple[int | str, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
 
 
 class RandomState:

@@ -6,14 +6,16 @@ First runs have gradients enabled even where the graph is dropped at once. Some 
 torch.compile, take other kernels under `no_grad`, and a rerun must give the same bits.
 """
 
+from contextlib import ExitStack
+
 import torch
 
 from revpipe.layers.activation import Activation
 from revpipe.layers.buffers import Snapshot
-from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Graph
 from revpipe.layers.layer import Layer
-from revpipe.layers.random_state import RandomState, reseed
+from revpipe.layers.random_state import RandomState
 from revpipe.spans import span
 
 
@@ -28,19 +30,13 @@ class Run:
         self._random: RandomState | None = None
 
     def once(self, x: Activation) -> tuple[Graph, Activation]:
-        """A run that will not be repeated."""
+        """A run that will not be repeated. The caller has applied the context's autocast."""
         ctx, layer = self.ctx, self.layer
         graph, self._graph = self._graph or Graph(), None
         if ctx.key is not None:
-            reseed(ctx.generators, (*ctx.key, layer.index, self._chunk))
-        outside = Autocast.current(ctx.autocast.device_type)
-        if outside == ctx.autocast:
-            return graph, layer.compute(x, graph, ctx, self._chunk)
-        ctx.autocast.apply()
-        try:
-            return graph, layer.compute(x, graph, ctx, self._chunk)
-        finally:
-            outside.apply()
+            for generator in ctx.generators:
+                generator.manual_seed(ctx.seed(layer.index, self._chunk))
+        return graph, layer.compute(x, graph, ctx, self._chunk)
 
     def first(self, x: Activation) -> tuple[Graph, Activation]:
         """A run that `again` can repeat."""
@@ -55,17 +51,18 @@ class Run:
         return result
 
     def again(self, x: Activation) -> tuple[Graph, Activation]:
-        """Repeat the first run in a new graph, and leave the buffers and the random state as they are."""
-        buffers = self.layer.buffers
-        real = buffers.replace(self._buffers) if buffers.slots else None
-        present = RandomState(self.ctx.generators) if self._random else None
-        try:
-            if self._random:
-                self._random.restore()
-            with span("rebuild"), torch.enable_grad():
+        """Repeat the first run in a new graph, and leave the buffers and the random state as they are.
+
+        A stage's backward already has gradients on and autocast off, so most reruns need no setting changed.
+        """
+        ctx, buffers = self.ctx, self.layer.buffers
+        with span("rebuild"):
+            if not (ctx.standalone or ctx.autocast.enabled or buffers.slots):
                 return self.once(x)
-        finally:
-            if real:
-                buffers.put(real)
-            if present:
-                present.restore()
+            with torch.enable_grad(), ctx.autocast.applied(), ExitStack() as undo:
+                if buffers.slots:
+                    undo.callback(buffers.put, buffers.replace(self._buffers))
+                if self._random:
+                    undo.callback(RandomState(ctx.generators).restore)
+                    self._random.restore()
+                return self.once(x)

@@ -62,7 +62,7 @@ def measure(
     with (
         mesh.control.together(),
         random_state_kept(mesh.device),
-        torch.autocast(mesh.device.type, enabled=False),
+        torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
     ):
         costs = measure_layers(layers, Activation.of(inputs).to(mesh.device), ctx, compile)
     return replace(costs, table=np.mean(mesh.control.gather(costs.table), axis=0))

@@ -95,7 +95,9 @@ class Stage:
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
         """Takes over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
         tape: Tape = []
-        with torch.set_grad_enabled(ctx.training):
+        for member in self._members:  # all at once is faster than between runs, which flush the caches
+            ctx.seed(member.layer.index, 0)
+        with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
             for member in self._members:
                 if not ctx.training:
                     x = member.layer.forward(x, Store, ctx)[0]
@@ -112,22 +114,26 @@ class Stage:
         return x, tape
 
     def backward(self, tape: Tape, gradient: Gradient, deferred: Deferred | None) -> Gradient:
-        """Each layer's entry is dropped, with all that it kept, as soon as it has been used."""
+        """Each layer's entry is dropped, with all that it kept, as soon as it has been used.
+
+        The caller has switched autocast and its cache off, as torch asks for a backward pass.
+        """
         recomputed = False
-        while tape:
-            member = tape[-1].member
-            if member.recomputed and not recomputed:
-                _recompute(tape)
-            recomputed = member.recomputed
-            entry = tape.pop()
-            jobs: Deferred | None = [] if deferred is not None and member.splits_backward else None
-            with member.scope():
-                gradient = entry.saved.backward(gradient, jobs)
-            if jobs and deferred is not None:
-                deferred.append(partial(_run_jobs, jobs, member.scope))
-            if not (member.returns_input and member.inverted):
-                gradient.streams = entry.streams
-            del entry
+        with torch.enable_grad():
+            while tape:
+                member = tape[-1].member
+                if member.recomputed and not recomputed:
+                    _recompute(tape)
+                recomputed = member.recomputed
+                entry = tape.pop()
+                jobs: Deferred | None = [] if deferred is not None and member.splits_backward else None
+                with member.scope():
+                    gradient = entry.saved.backward(gradient, jobs)
+                if jobs and deferred is not None:
+                    deferred.append(partial(_run_jobs, jobs, member.scope))
+                if not (member.returns_input and member.inverted):
+                    gradient.streams = entry.streams
+                del entry
         gradient.cast = None
         return gradient
 

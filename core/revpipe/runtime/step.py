@@ -59,7 +59,7 @@ class Step:
         self.key = (torch.initial_seed(), number, self.mesh.replica)
         self.records: dict[tuple[int, int], checks.Record] = {}
         self.differentiable: set[int] = set()
-        self.contexts: dict[int, StepContext] = {}
+        self.side: dict[int, dict[str, Any]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self.deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
         self.outputs: dict[int, Any] = {}  # each microbatch's loss, or its predictions
@@ -77,7 +77,7 @@ class Step:
         self.shares = [weight / (total or 1) for weight in everyone[mesh.rank].weights]
 
         try:
-            # Backward runs outside autocast, as torch asks; each layer switches it on for its forward.
+            # Backward runs outside autocast, as torch asks; it is switched on for each forward and rerun.
             with (
                 mesh.watchdog.reporting_errors(),
                 random_state_kept(mesh.device),
@@ -157,25 +157,30 @@ class Step:
         return self.mailbox.activations.pop(message)
 
     def context(self, microbatch: int) -> StepContext:
-        if microbatch not in self.contexts:
-            # Leaves of our own catch the gradients, which reach the caller's tensors once, summed over ranks.
-            side = {name: pieces[microbatch % len(pieces)] for name, pieces in self.batch.side.items()}
-            criterion = None
-            if self.shares and self.batch.targets is not None:
-                target, share = self.batch.targets[microbatch], self.shares[microbatch]
-                criterion = self.worker.objective.criterion(target, share, self.mesh.device)
-            self.contexts[microbatch] = StepContext(
-                self.mesh.device,
-                self.autocast,
-                tree.map_tensors(side, lambda t: t.detach().requires_grad_(t.requires_grad)),
-                (*self.key, microbatch),
-                self.training,
-                verify=self.number % _VERIFY_EVERY == 0 and microbatch == 0,
-                criterion=criterion,
-                records=self.records,
-                differentiable=self.differentiable,
+        criterion = None
+        if self.shares and self.batch.targets is not None:
+            target, share = self.batch.targets[microbatch], self.shares[microbatch]
+            criterion = self.worker.objective.criterion(target, share, self.mesh.device)
+        return StepContext(
+            self.mesh.device,
+            self.autocast,
+            self.side_leaves(microbatch),
+            (*self.key, microbatch),
+            self.training,
+            verify=self.number % _VERIFY_EVERY == 0 and microbatch == 0,
+            criterion=criterion,
+            records=self.records,
+            differentiable=self.differentiable,
+        )
+
+    def side_leaves(self, microbatch: int) -> dict[str, Any]:
+        """Leaves of our own catch the gradients, which reach the caller's tensors once, summed over ranks."""
+        if microbatch not in self.side:
+            given = {name: pieces[microbatch % len(pieces)] for name, pieces in self.batch.side.items()}
+            self.side[microbatch] = tree.map_tensors(
+                given, lambda t: t.detach().requires_grad_(t.requires_grad)
             )
-        return self.contexts[microbatch]
+        return self.side[microbatch]
 
     def backward(self, action: Pass) -> None:
         stage, key = self.worker.stages[action.stage], (action.stage, action.microbatch)
@@ -235,7 +240,7 @@ class Step:
         for name, spec in sorted(specs.items()):
             pieces = self.batch.side.get(name, [])
             given = tree.needing_grad(pieces)
-            leaves = tree.needing_grad([self.context(m).side[name] for m in range(len(pieces))])
+            leaves = tree.needing_grad([self.side_leaves(m)[name] for m in range(len(pieces))])
             if not given and name in self.worker.side_names and pieces:
                 raise ConfigError(
                     f"the side input {name!r} needs a gradient on other ranks, but not on {mesh.rank}"

@@ -5,14 +5,18 @@ fixed point, and gradients treat its rounding as the identity. All tensors here 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from revpipe.choices import STREAMS, choose, count
-from revpipe.streams import kernels
 from revpipe.streams.checks import ExactRecord, FloatRecord, Record
+from revpipe.streams.kernels import eager, kernels_for
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT
 
 _FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -63,9 +67,15 @@ class ExactStream(Stream):
     fraction_bits: int
     name, storage, exact = "exact", torch.int32, True
 
-    @property
+    @cached_property
     def scale(self) -> float:
         return 2.0**self.fraction_bits
+
+    @cached_property
+    def _kernels(self) -> Callable[[Tensor, Tensor], ModuleType]:
+        """A tracer sees only torch's own operators. A sequence makes its Stream anew for each call."""
+        traced = torch.jit.is_tracing() or get_proxy_mode() is not None
+        return (lambda first, second: eager) if traced else kernels_for
 
     def record(self, name: str, position: int, device: torch.device) -> Record:
         return ExactRecord(name, position, self.fraction_bits, device)
@@ -79,30 +89,26 @@ class ExactStream(Stream):
         record: Record,
         will_subtract: bool = False,
     ) -> None:
-        checksum = ORIGINAL if will_subtract else None
-        kernels.couple(
-            state,
-            update.contiguous(),
-            self.scale,
-            total=total,
-            decoded=decoded,
-            record=record.values,
-            checksum=checksum,
-        )
+        update, checksum = update.contiguous(), ORIGINAL if will_subtract else None
+        kernels = self._kernels(update if state is None else state, update)
+        kernels.couple(state, update, total, decoded, record.values, self.scale, False, checksum)
 
     def subtract(self, state: Tensor, update: Tensor, record: Record) -> None:
-        kernels.couple(
-            state, update.contiguous(), self.scale, record=record.values, subtract=True, checksum=REBUILT
+        update = update.contiguous()
+        self._kernels(state, update).couple(
+            state, update, None, None, record.values, self.scale, True, REBUILT
         )
 
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
-        decoded = state.new_empty(state.shape, dtype=dtype)
-        kernels.couple(state, None, self.scale, decoded=decoded)
+        decoded = torch.empty_like(state, dtype=dtype, memory_format=torch.contiguous_format)
+        self._kernels(state, state).couple(state, None, None, decoded, None, self.scale, False, None)
         return decoded
 
     def fingerprint(self, update: Tensor, record: Record, rerun: bool) -> None:
-        checksum = REBUILT if rerun else ORIGINAL
-        kernels.couple(None, update.contiguous(), self.scale, record=record.values, checksum=checksum)
+        update, checksum = update.contiguous(), REBUILT if rerun else ORIGINAL
+        self._kernels(update, update).couple(
+            None, update, None, None, record.values, self.scale, False, checksum
+        )
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,7 @@ class FloatStream(Stream):
 
 def add_gradients(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Their sum. Where a branch's output has the lower precision `dtype`, the same pass also casts it."""
-    if first.dtype == second.dtype == torch.float32 and dtype.itemsize == 2 and dtype.is_floating_point:
-        return kernels.add_and_cast(first, second, dtype)
-    return (first + second).contiguous(), None
+    if dtype not in (torch.bfloat16, torch.float16) or not first.dtype == second.dtype == torch.float32:
+        return (first + second).contiguous(), None
+    differentiated = first.requires_grad or second.requires_grad
+    return (eager if differentiated else kernels_for(first, second)).add_and_cast(first, second, dtype)

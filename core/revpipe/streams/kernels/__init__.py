@@ -15,13 +15,12 @@ from torch import Tensor
 from revpipe.streams.kernels import eager
 
 _FUSED = {"cpu": "cpu", "cuda": "gpu"}
+_DTYPES = frozenset({torch.int32, torch.float64, torch.float32, torch.bfloat16, torch.float16})
 
 
 @cache
 def backend(device_type: str) -> ModuleType:
-    """The fused kernels of that kind of device if they work on this machine, and else the eager ones."""
-    if device_type not in _FUSED:
-        return eager
+    """The fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
     try:
         fused = import_module(f"{__name__}.{_FUSED[device_type]}")
         if _trial(fused, device_type) != _trial(eager, device_type):
@@ -44,39 +43,28 @@ def _trial(kernels: ModuleType, device_type: str) -> list[float]:
     return [value for tensor in (total, decoded, record) for value in tensor.tolist()]
 
 
-def _backend_for(*operands: Tensor | None) -> ModuleType:
-    """Fused kernels take addresses, so they get only plain, dense tensors of one size on one device."""
-    tensors = [tensor for tensor in operands if tensor is not None]
-    size, device = tensors[0].numel(), tensors[0].device
-    kernels = backend(device.type)
-    try:
-        for t in tensors:
-            dense = type(t) is Tensor and t.is_contiguous() and t.data_ptr() and not t.is_neg()
-            if not (dense and t.dtype in kernels.DTYPES and t.numel() == size and t.device == device):
-                return eager
-    except RuntimeError:  # under vmap, a tensor has no address
+def kernels_for(first: Tensor, second: Tensor) -> ModuleType:
+    """The kernels for a call that reads these two, and writes only tensors that are laid out like the first.
+
+    Fused kernels take addresses, so they get only plain, dense tensors of one size on one device.
+    """
+    if not (type(first) is type(second) is Tensor and _is_dense(first)):
         return eager
-    return kernels if size and not torch.jit.is_tracing() else eager
+    if second is not first and not (_is_dense(second) and second.numel() == first.numel()):
+        return eager
+    if first.is_cpu and second.is_cpu:
+        return backend("cpu")
+    return backend("cuda") if first.is_cuda and first.device == second.device else eager
 
 
-def couple(
-    state: Tensor | None,
-    update: Tensor | None,
-    scale: float,
-    *,
-    total: Tensor | None = None,
-    decoded: Tensor | None = None,
-    record: Tensor | None = None,
-    subtract: bool = False,
-    checksum: int | None = None,
-) -> None:
-    """See `eager.couple`."""
-    kernels = _backend_for(state, update, total, decoded)
-    kernels.couple(state, update, total, decoded, record, scale, subtract, checksum)
-
-
-def add_and_cast(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """See `eager.add_and_cast`, which also serves where the sum is itself differentiated."""
-    kernels = _backend_for(first, second)
-    fusable = dtype in kernels.DTYPES and not (first.requires_grad or second.requires_grad)
-    return (kernels if fusable else eager).add_and_cast(first, second, dtype)
+def _is_dense(tensor: Tensor) -> bool:
+    """An empty tensor has no address, and neither has a lazy zero. Under vmap, asking for it raises."""
+    try:
+        return (
+            tensor.dtype in _DTYPES
+            and tensor.is_contiguous()
+            and tensor.data_ptr() != 0
+            and not tensor.is_neg()
+        )
+    except RuntimeError:
+        return False

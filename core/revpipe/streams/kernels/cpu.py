@@ -8,19 +8,23 @@ import torch
 from torch import Tensor
 
 from revpipe.streams.kernels.eager import ORIGINAL, STATE_PEAK, UPDATE_PEAK
-from revpipe.streams.kernels.loop import F32, F64, I32, STORAGE, Loop
+from revpipe.streams.kernels.loop import F32, F64, I32, Loop
 
-DTYPES = tuple(STORAGE)
 _ELEMENTS_A_THREAD = 2**19  # fewer would not repay the thread's start
 
 
 @cache
 def _couple(
-    dtypes: tuple[torch.dtype | None, ...], subtract: bool, checksum: int | None
+    has_state: bool,
+    update_dtype: torch.dtype | None,
+    has_total: bool,
+    decoded_dtype: torch.dtype | None,
+    subtract: bool,
+    checksum: int | None,
 ) -> Callable[..., None]:
-    loop, (has_state, has_update, has_total, decoded_dtype) = Loop(dtypes), dtypes
+    loop = Loop((torch.int32, update_dtype, torch.int32, decoded_dtype))
     result = state = loop.read(0) if has_state else I32(0)
-    if has_update:
+    if update_dtype:
         update = loop.read(1)
         step = loop.fptosi(loop.rint(loop.fmul(update, loop.to_float(loop.scalar, update.type))), I32)
         result = loop.sub(state, step) if subtract else loop.add(state, step)
@@ -60,25 +64,42 @@ def couple(
     subtract: bool,
     checksum: int | None,
 ) -> None:
-    operands = (state, update, total, decoded)
-    dtypes = tuple([None if tensor is None else tensor.dtype for tensor in operands])
-    _launch(_couple(dtypes, subtract, checksum), scale, record, operands)
+    loop = _couple(
+        state is not None,
+        None if update is None else update.dtype,
+        total is not None,
+        None if decoded is None else decoded.dtype,
+        subtract,
+        checksum,
+    )
+    _launch(
+        loop,
+        (update if state is None else state).numel(),  # type: ignore[union-attr]
+        scale,
+        record,
+        None if state is None else state.data_ptr(),
+        None if update is None else update.data_ptr(),
+        None if total is None else total.data_ptr(),
+        None if decoded is None else decoded.data_ptr(),
+    )
 
 
 def add_and_cast(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     total, cast = torch.empty_like(first), torch.empty_like(first, dtype=dtype)
-    _launch(_add_and_cast(dtype), 0.0, None, (first, second, total, cast))
+    _launch(
+        _add_and_cast(dtype), first.numel(), 0.0, None, *map(Tensor.data_ptr, (first, second, total, cast))
+    )
     return total, cast
 
 
 def _launch(
-    loop: Callable[..., None], scalar: float, record: Tensor | None, operands: tuple[Tensor | None, ...]
+    loop: Callable[..., None], size: int, scalar: float, record: Tensor | None, *addresses: int | None
 ) -> None:
     """Run the loop on as many threads as torch may use and the size repays."""
-    addresses = [None if tensor is None else tensor.data_ptr() for tensor in operands]
-    size = next(tensor for tensor in operands if tensor is not None).numel()
-    threads = min(torch.get_num_threads(), size // _ELEMENTS_A_THREAD)
-    if threads <= 1:
+    if (
+        size < 2 * _ELEMENTS_A_THREAD
+        or (threads := min(torch.get_num_threads(), size // _ELEMENTS_A_THREAD)) == 1
+    ):
         loop(0, size, scalar, None if record is None else record.data_ptr(), *addresses)
         return
     records = torch.zeros(threads, 4, dtype=torch.int32, device="cpu")

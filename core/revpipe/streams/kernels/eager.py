@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-DTYPES = (torch.int32, torch.float64, torch.float32, torch.bfloat16, torch.float16)
-
 # The four int32 slots of a record. A peak is the bit pattern of an fp32 magnitude: those are ordered as the
 # magnitudes are, with NaN above inf, so an integer maximum keeps the worst.
 UPDATE_PEAK, STATE_PEAK, ORIGINAL, REBUILT = range(4)

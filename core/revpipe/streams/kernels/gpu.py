@@ -13,7 +13,6 @@ from torch import Tensor
 
 from revpipe.streams.kernels import eager
 
-DTYPES = eager.DTYPES
 BLOCK = 2048
 _UPDATE_PEAK, _STATE_PEAK = tl.constexpr(eager.UPDATE_PEAK), tl.constexpr(eager.STATE_PEAK)
 

@@ -15,18 +15,19 @@ I16, I32, I64, F32, F64 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.Flo
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 _FEATURES = binding.get_host_cpu_features()
-STORAGE: dict[torch.dtype | None, ir.Type] = {
+if not _FEATURES.get("f16c", True):  # LLVM would call a conversion library that is not there
+    raise ImportError("this x86 processor has no F16C instructions")
+_STORAGE: dict[torch.dtype | None, ir.Type] = {
     torch.int32: I32,
     torch.float64: F64,
     torch.float32: F32,
     torch.bfloat16: I16,
+    torch.float16: ir.HalfType(),
 }
-if _FEATURES.get("f16c", True):  # an x86 without it would call a conversion library that is not there
-    STORAGE[torch.float16] = ir.HalfType()
 
 
 class Loop(ir.IRBuilder):
-    """The body of `for i in range(begin, end)`, for operands of `dtypes`. One whose type is None is absent.
+    """The body of `for i in range(begin, end)`, for operands of `dtypes`.
 
     The compiled function takes `begin`, `end`, a double `scalar`, the address of an int32 record, and the
     address of each operand. No operand that is written may overlap another.
@@ -48,7 +49,7 @@ class Loop(ir.IRBuilder):
     def read(self, operand: int) -> ir.Value:
         """The operand's element i. Sixteen-bit floats are widened to fp32."""
         dtype = self._dtypes[operand]
-        value = self.load(self._element(operand), typ=STORAGE[dtype])
+        value = self.load(self._element(operand), typ=_STORAGE[dtype])
         if dtype == torch.bfloat16:
             return self.bitcast(self.shl(self.zext(value, I32), I32(16)), F32)
         return self.fpext(value, F32) if dtype == torch.float16 else value
@@ -62,7 +63,7 @@ class Loop(ir.IRBuilder):
             bits = self.select(self.fcmp_unordered("uno", value, value), I32(0x7FC00000), rounded)
             value = self.trunc(self.lshr(bits, I32(16)), I16)
         elif dtype == torch.float16:
-            value = self.fptrunc(value, STORAGE[dtype])
+            value = self.fptrunc(value, _STORAGE[dtype])
         self.store(value, self._element(operand))
 
     def reduce(self, slot: int, combine: Callable[[ir.Value, ir.Value], ir.Value], value: ir.Value) -> None:
@@ -80,7 +81,7 @@ class Loop(ir.IRBuilder):
         return self.sitofp(value, kind) if value.type == I32 else self.fptrunc(value, kind)
 
     def _element(self, operand: int) -> ir.Value:
-        return self.gep(self._operands[operand], [self._index], source_etype=STORAGE[self._dtypes[operand]])
+        return self.gep(self._operands[operand], [self._index], source_etype=_STORAGE[self._dtypes[operand]])
 
     def compile(self) -> Callable[..., None]:
         """Close the loop, which runs at least once, and have LLVM vectorise it."""
