@@ -20,7 +20,7 @@ from revpipe.experiments.run import Run
 from revpipe.layers.layer import Layer
 from revpipe.models.blocks import ResidualBlock
 from revpipe.pipeline import Pipeline
-from revpipe.plan.partition import even
+from revpipe.plan.partition import by_cost
 
 _TORCH_SCHEDULES = {
     "gpipe": "ScheduleGPipe",
@@ -108,7 +108,7 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
         )
 
     stages, own = [], []
-    for index, (start, end) in enumerate(pairwise(even(layers, len(places)))):
+    for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places)))):
         if places[index] == mesh.rank:
             _prepare(run, layers[start:end])
             own += layers[start:end]

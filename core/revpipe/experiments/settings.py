@@ -157,7 +157,7 @@ class Settings:
         None,
         lambda _, v: ",".join(_items(v)),
         "parallelism",
-        "even, parameters, time, layers a stage (5,4,5) or the names that begin stages",
+        "cost (the default), even, parameters, time, layers a stage (5,4,5) or the names that begin stages",
         layout=True,
     )
     activations: str = _flag(

@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 from revpipe.choices import count
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
+from revpipe.plan.estimate import multiplications
 
-PARTITIONS = ("even", "parameters", "time")
+PARTITIONS = ("cost", "even", "parameters", "time")
 
 
 def check_stages(layers: int, stages: int) -> None:
@@ -36,6 +37,18 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
             del starts[end]
     inner = (starts[(2 * s * len(starts) + stages) // (2 * stages)] for s in range(1, stages))
     return (0, *inner, len(layers))
+
+
+def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
+    """Equal shares of the arithmetic as the weights foretell it, and where they do not, the even cut.
+
+    A layer without parameters stays with the one before it, so that no optimizer is empty.
+    """
+    trained = [layer for layer in layers if next(layer.module.parameters(), None) is not None]
+    costs = multiplications([layer.module for layer in trained])
+    if costs is None or len(trained) < stages:
+        return even(layers, stages)
+    return (0, *(trained[start].index for start in balanced(costs, stages)[1:-1]), len(layers))
 
 
 def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:

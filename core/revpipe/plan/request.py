@@ -18,7 +18,7 @@ class Request:
     microbatches: int
     chunks_per_rank: int
     activations: str
-    partition: str | tuple[int | str, ...] | None  # None: even, unless the planner finds better
+    partition: str | tuple[int | str, ...] | None  # None: by cost, unless the planner finds better
     memory_budget: int | None
 
     @staticmethod
@@ -56,9 +56,8 @@ class Request:
         """The cut, as far as it can be made without measuring."""
         if isinstance(self.partition, tuple):
             return partitions.by_hand(layers, stages, self.partition)
-        return (partitions.by_parameters if self.partition == "parameters" else partitions.even)(
-            layers, stages
-        )
+        cuts = {"even": partitions.even, "parameters": partitions.by_parameters}
+        return cuts.get(self.partition or "cost", partitions.by_cost)(layers, stages)
 
     def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
         """The plan, or while something is left to the planner, the most frugal one."""
