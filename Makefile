@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 SNAKEMAKE := "$(BIN)/snakemake"
 
-.PHONY: all install install-peers test test-cluster lint bench reference-figures report notebook tensorboard constraints
+.PHONY: all install install-peers test test-mock-gpu test-cluster lint bench reference-figures report notebook tensorboard constraints
 
 all: install
 	$(SNAKEMAKE) all $(ARGS)
@@ -30,6 +30,20 @@ install-peers: .venv/peers
 test: install
 	"$(BIN)/pytest" $(ARGS)
 
+# Triton stands apart, since torch would otherwise load it in every process.
+.venv/triton: .venv/installed
+	$(PIP) --no-deps --upgrade --target $@ triton
+	touch $@
+
+.venv/mock_cuda.so: tests/mock_cuda/device.cpp .venv/installed
+	torch=$$("$(BIN)/python" -c 'import torch; print(torch.__path__[0])') && $(CXX) -std=c++20 -shared -fPIC $< -o $@ \
+		-I"$$torch/include" -L"$$torch/lib" -Xlinker -rpath -Xlinker "$$torch/lib" -lc10 -ltorch_cpu
+
+test-mock-gpu: .venv/triton .venv/mock_cuda.so
+	PYTHONPATH=.venv/triton "$(BIN)/pytest" tests/test_triton.py
+	PYTHONPATH=.venv/triton:tests/mock_cuda MOCK_CUDA_LIBRARY=.venv/mock_cuda.so TRITON_INTERPRET=1 \
+		"$(BIN)/pytest" tests/test_gpu.py $(ARGS)
+
 test-cluster: install
 	tests/cluster/run $(ARGS)
 
@@ -55,6 +69,6 @@ notebook: .venv/explore
 tensorboard: .venv/explore
 	"$(BIN)/tensorboard" --logdir results $(ARGS)
 
-constraints: .venv/explore .venv/peers
-	{ head -n 1 constraints.txt; "$(BIN)/pip" freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+constraints: .venv/explore .venv/peers .venv/triton
+	{ head -n 1 constraints.txt; PYTHONPATH=.venv/triton "$(BIN)/pip" freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
 	mv constraints.new constraints.txt

@@ -1,9 +1,15 @@
-"""`pytest -m gpu`: these need torch and pytest only. Several ranks share one GPU over gloo."""
+"""`pytest -m gpu`: these need torch and pytest only. Several ranks share one GPU over gloo.
+
+`make test-mock-gpu` runs them on the device in mock_cuda/, with Triton's interpreter.
+"""
+
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import oracle
 from ranks import Ranks
 from reference import (
     MODES,
@@ -20,10 +26,52 @@ from revpipe import LossScaler, load_checkpoint, save_checkpoint
 from revpipe.measure.memory import peak_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+MOCK = hasattr(torch.cuda, "mock_synchronisations")
 
 
 def device():
     return torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+
+
+@pytest.mark.parametrize("dtype", oracle.FORMATS, ids=str)
+def test_the_triton_kernels_are_chosen_and_do_what_integers_do(dtype):
+    from revpipe.streams.kernels import gpu, kernels_for
+
+    assert kernels_for(*torch.ones(2, 3, device="cuda")) is gpu
+    for size, bits in ((1, 16), (7, 0), (64, 30), (2 * gpu.BLOCK + 3, 16)):
+        oracle.check_couple(gpu, "cuda", dtype, size, bits)
+    if dtype.itemsize == 2:
+        oracle.check_add_and_cast(gpu, "cuda", dtype, 2 * gpu.BLOCK + 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sequence_alone_matches_autograd(mode):
+    model, (x, y) = classifier(activations=mode), batch(8)
+    expected = reference(model, x, y)[1]
+    torch.nn.functional.cross_entropy(model.cuda()(x.cuda()), y.cuda()).backward()
+    torch.testing.assert_close(gradients(model), expected, rtol=2e-3, atol=1e-4, check_device=False)
+
+
+def synchronisations(work):
+    if MOCK:
+        before = torch.cuda.mock_synchronisations()
+        work()
+        return torch.cuda.mock_synchronisations() - before
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_host_waits_for_the_gpu_once_a_step(mode):
+    pipe, (x, y) = pipeline(classifier(), activations=mode, device="cuda"), batch(8)
+    pipe.step(x, y)
+    x, y = x.cuda(), y.cuda()
+    assert synchronisations(lambda: pipe.step(x, y)) == 1
 
 
 def against_autograd(schedule, replicas=1):
@@ -65,6 +113,8 @@ def same_bits(compiled):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_reverse_gives_stores_bits_under_bf16_with_dropout(ranks, compiled):
+    if MOCK and compiled:
+        pytest.skip("the mock device has no torch.compile")
     ranks(2).run(same_bits, compiled)
 
 
@@ -84,7 +134,7 @@ def test_fp16_and_checkpoints(ranks, tmp_path):
 
 
 def peak(blocks):
-    pipe, (x, y) = pipeline(classifier(blocks), device=device()), batch(2**18)
+    pipe, (x, y) = pipeline(classifier(blocks), device=device()), batch(2**10 if MOCK else 2**18)
     pipe.step(x, y)
     return peak_bytes(device(), lambda: pipe.step(x, y))
 
