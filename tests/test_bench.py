@@ -2,8 +2,10 @@
 
 import json
 
+import pytest
+
 from revpipe.bench.contest import Contest
-from revpipe.bench.report import Score, speed_ratio
+from revpipe.bench.report import Score, median_interval, speed_ratio
 from revpipe.cli.main import main
 
 
@@ -24,3 +26,18 @@ def test_auto_gets_each_checkpointing_peers_peak_as_its_budget(tmp_path, monkeyp
         assert f"{speed_ratio(Score(**ours), Score(**scores[peer]))} × {peer}" in (
             (tmp_path / "deep-48.md").read_text()
         )
+
+
+def test_the_interval_of_a_median_is_the_sign_tests():
+    # Of 25 ordered values, the 8th and the 18th bound the median with 95% confidence.
+    assert median_interval(Score([1] * 25), Score(list(range(25, 0, -1)))) == "8.000–18.000"
+    assert median_interval(Score([1] * 5), Score([2] * 5)) == ""
+
+
+def test_the_streams_traffic_is_what_its_kernels_must_move(tmp_path):
+    main(["bench", "overhead", "--rounds=1", "--device=cpu", f"--out={tmp_path}"])
+    scores = json.loads((tmp_path / "overhead.json").read_text())["scores"]
+    for precision, update in (("fp32", 4), ("bf16", 2)):
+        add, decode, subtract, gradient = 4 + update + 4 + 4, 4 + 4, 4 + update + 4, 4 + 4 + 4 + update % 4
+        assert scores[precision]["stream_bytes"] == pytest.approx(add + decode + subtract + gradient, abs=0.1)
+    assert "| bf16 | 46.0 |" in (tmp_path / "overhead.md").read_text()

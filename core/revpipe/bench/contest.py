@@ -37,8 +37,8 @@ class Contest:
     def run(self) -> None:
         for phase in ("screen", "memory", "time"):
             shutil.rmtree(self._folder / phase, ignore_errors=True)
-        if self._ranks == 1:
-            entries = setups.alone(self._installed("revlib"))
+        if self._ranks == 1 or self._name in setups.LIKE_FOR_LIKE:
+            entries = setups.alone(self._installed("revlib")) if self._ranks == 1 else setups.like_for_like()
             self._measure_time(entries)
             self._measure_memory(entries)
         else:

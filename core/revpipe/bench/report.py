@@ -1,6 +1,8 @@
 """A contest's scores as Markdown. A ratio of speed is taken round by round, and given with its range."""
 
+import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 from statistics import median
 from typing import Any
 
@@ -22,12 +24,24 @@ class Score:
         return [peak for peak in (self.peak_bytes, self.rss_bytes) if peak]
 
 
+def _ratios(ours: Score, theirs: Score) -> list[float]:
+    return sorted(other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True))
+
+
 def speed_ratio(ours: Score, theirs: Score) -> str:
-    ratios = [other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True)]
-    return f"{median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+    ratios = _ratios(ours, theirs)
+    return f"{median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})"
 
 
-def _table(rows: list[dict[str, str]]) -> list[str]:
+def median_interval(ours: Score, theirs: Score) -> str:
+    """The sign test's 95% confidence interval for the median ratio. Fewer than six rounds give none."""
+    ratios = _ratios(ours, theirs)
+    tails = accumulate(math.comb(len(ratios), below) for below in range(len(ratios)))
+    outside = sum(40 * tail <= 2 ** len(ratios) for tail in tails)
+    return f"{ratios[outside - 1]:.3f}–{ratios[-outside]:.3f}" if outside else ""
+
+
+def table(rows: list[dict[str, str]]) -> list[str]:
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
     return ["| " + " | ".join(cells) + " |" for cells in lines]
@@ -41,7 +55,7 @@ def _rival(name: str, scores: dict[str, Score]) -> str | None:
     if "-within-" in name:
         return name.partition("-within-")[2]
     if name.endswith("1f1b") or ("reverse" in name and BASELINES[1] in peers):
-        return BASELINES["reverse" in name]
+        return BASELINES["store" not in name]
     return min(peers, key=lambda peer: median(scores[peer].seconds))
 
 
@@ -57,6 +71,7 @@ def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
         "Plan": f"{plan['schedule']}, {len(plan['bounds']) - 1} stages" if predicted else "",
         "s a step": f"{median(score.seconds):.3g}" if score.seconds else "",
         "Speed against": f"{speed_ratio(score, scores[rival])} × {rival}" if rival else "",
+        "95% interval": median_interval(score, scores[rival]) if rival else "",
         "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
         "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
         "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",
@@ -76,7 +91,7 @@ def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
         f"{sizes.format_map(settings)}{', compiled' * settings['compile']}; "
         f"{len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
         "",
-        *_table([_row(contestant, scores) for contestant in scores]),
+        *table([_row(contestant, scores) for contestant in scores]),
     ]
     if any(score.oversubscribed for score in scores.values()):
         lines += ["", "Ranks shared cores or GPUs, so these times are not throughput."]

@@ -6,9 +6,12 @@ Entries = dict[str, dict[str, Any]]
 
 _TRANSFORMER = {"dataset": "text", "context": 128, "tied": False, "heads": 4}
 _DEEP = {**_TRANSFORMER, "width": 128, "microbatch_size": 16, "num_microbatches": 4}
+_PAIRED = {**_TRANSFORMER, "num_microbatches": 4, "steps": 100}
 
 # `steps` is the number of timed rounds; with none, only memory is measured.
 SETUPS: Entries = {
+    "narrow-8": {**_PAIRED, "depth": 8, "width": 128, "context": 49, "microbatch_size": 8},
+    "wide-6": {**_PAIRED, "depth": 6, "width": 256, "microbatch_size": 4},
     "wide-12": {
         **_TRANSFORMER,
         "depth": 12,
@@ -22,6 +25,7 @@ SETUPS: Entries = {
     "deep-96": {**_DEEP, "depth": 96},
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
 }
+LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here both sides run 1F1B, and nothing is planned
 FRONTIER_ONLY = ("deep-48",)  # here nobody competes with stored activations
 # Every ratio of speed is taken against these two, besides the fastest peer.
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")
@@ -51,6 +55,17 @@ def peers(deepspeed: bool) -> Entries:
         }
         for engine, schedule, chunks in kinds
         for mode in ("store", "checkpoint")
+    }
+
+
+def like_for_like() -> Entries:
+    """Each policy with default settings, beside torch's nearest."""
+    return {
+        **{name: own for name, own in peers(deepspeed=False).items() if name in BASELINES},
+        "revpipe-store-1f1b": {**_ORDINARY, "activations": "store"},
+        "revpipe-store-exact-1f1b": {**_REVERSIBLE, "activations": "store"},
+        "revpipe-checkpoint-1f1b": {**_ORDINARY, "activations": "checkpoint"},
+        "revpipe-reverse": _REVERSIBLE,
     }
 
 

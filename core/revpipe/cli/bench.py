@@ -11,10 +11,11 @@ from revpipe.experiments.settings import whole
 def main(arguments: list[str]) -> None:
     from revpipe.bench.setups import SETUPS
 
+    known = ["overhead", *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
-    parser.add_argument("setups", nargs="*", metavar="SETUP", help=f"of {', '.join(SETUPS)} (default: all)")
+    parser.add_argument("setups", nargs="*", metavar="SETUP", help=f"of {', '.join(known)} (default: all)")
     parser.add_argument("--out", type=Path, default=Path("results/bench"), help="default: results/bench")
     parser.add_argument("--ranks", default="2", metavar="X", help="default: 2")
     parser.add_argument("--rounds", metavar="X", help="timed steps of each contestant")
@@ -24,12 +25,17 @@ def main(arguments: list[str]) -> None:
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting of every run"
     )
     given = parser.parse(arguments)
-    names = [choose("set-up", name, SETUPS) for name in given.setups or SETUPS]
+    names = [choose("set-up", name, known) for name in given.setups or known]
     changes = {"device": choose("device", given.device, ("auto", "cpu", "cuda")), "compile": given.compile}
     changes |= {"steps": whole("rounds", given.rounds)} if given.rounds else {}
+    ranks = whole("ranks", given.ranks, least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
+    from revpipe.bench import overhead
     from revpipe.bench.contest import Contest
 
     for name in names:
-        Contest(name, {**SETUPS[name], **changes}, whole("ranks", given.ranks, least=2), given.out).run()
+        if name == "overhead":
+            overhead.run(changes["device"], whole("rounds", changes.get("steps", overhead.ROUNDS)), given.out)
+        else:
+            Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
