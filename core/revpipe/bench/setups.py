@@ -11,7 +11,7 @@ _PAIRED = {**_TRANSFORMER, "num_microbatches": 4, "steps": 100}
 # `steps` is the number of timed rounds; with none, only memory is measured.
 SETUPS: Entries = {
     "narrow-8": {**_PAIRED, "depth": 8, "width": 128, "context": 49, "microbatch_size": 8},
-    "wide-6": {**_PAIRED, "depth": 6, "width": 256, "microbatch_size": 4},
+    "wide-6": {**_PAIRED, "depth": 6, "width": 256, "microbatch_size": 4, "steps": 60},
     "wide-12": {
         **_TRANSFORMER,
         "depth": 12,

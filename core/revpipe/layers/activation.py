@@ -27,8 +27,11 @@ class Activation:
 
     @staticmethod
     def of(value: Any) -> "Activation":
+        return Activation.detached(*tree.flatten(value))
+
+    @staticmethod
+    def detached(tensors: list[Tensor], skeleton: Any) -> "Activation":
         # Contiguous, as after a transfer: kernels, and so bits, must not depend on the cut.
-        tensors, skeleton = tree.flatten(value)
         needs_grad = [tensor.requires_grad for tensor in tensors]
         return Activation([tensor.detach().contiguous() for tensor in tensors], needs_grad, skeleton)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from revpipe.layers.split_backward import split_backward
@@ -37,6 +38,10 @@ class _Input(torch.autograd.Function):
         return None, None, None
 
 
+# Without Function.apply's wrapper, which serves torch.func's transforms and costs as much as the call.
+_apply_input = super(torch.autograd.Function, _Input).apply  # type: ignore[misc]
+
+
 class Graph:
     def __init__(self) -> None:
         self._caught: Grads = []
@@ -48,12 +53,12 @@ class Graph:
         self._caught.append(None)
         if not (needs_grad and torch.is_grad_enabled()):
             return value
-        tracked = _Input.apply(_ANCHOR, [value], self._caught)
+        tracked = _apply_input(_ANCHOR, [value], self._caught)
         self._inputs[tracked.grad_fn] = len(self._caught) - 1
         return tracked
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
-        self._outputs = [(get_gradient_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
+        self._outputs = [(_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
         """The inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
@@ -76,6 +81,13 @@ class Graph:
         caught = self._caught[:]
         self._caught[:] = [None] * len(caught)
         return caught
+
+
+def _edge(output: Tensor) -> GradientEdge:
+    """`get_gradient_edge`, with a short way for the output of one of torch's own operators."""
+    if (node := output.grad_fn) is None or isinstance(node, FunctionCtx):
+        return get_gradient_edge(output)
+    return GradientEdge(node, output.output_nr)
 
 
 def _backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:

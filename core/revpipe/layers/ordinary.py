@@ -45,7 +45,7 @@ class Ordinary(Layer):
                 "strings, in tuples, lists and dicts"
             )
         graph.finish(tensors)
-        return Activation.of(result)
+        return Activation.detached(tensors, skeleton)
 
     def settings(self) -> tuple[Any, ...]:
         return *super().settings(), self.index == 0, self.is_last
