@@ -71,6 +71,11 @@ def test_even_still_counts_layers():
     assert cut(language(500, [64] * 8), 2, "even") == (0, 6, 11)
 
 
+def test_layers_without_matrices_are_counted():
+    model = nn.Sequential(nn.Linear(4, 64), *(nn.LayerNorm(64) for _ in range(8)), nn.Linear(64, 2))
+    assert cut(model, 2) == (0, 5, 10)
+
+
 def test_models_that_pool_as_they_widen_are_cut_evenly():
     widening = nn.Sequential(*(block(width, 4 * width) for width in (8, 8, 16, 16, 32, 32, 64, 64)))
     for model in (widening, models.build("revnet-tiny", (1, 8, 8), 10)):

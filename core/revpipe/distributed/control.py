@@ -10,12 +10,21 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from revpipe.distributed.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
+from revpipe.distributed.frames import (
+    FRAME_BYTES,
+    GATHER_TAG,
+    Incoming,
+    as_tensor,
+    framed,
+    overflow,
+    unframed,
+)
 from revpipe.distributed.launch import new_group
 from revpipe.distributed.watchdog import Watchdog
 from revpipe.errors import ConfigError, RankError, RevpipeError
 
 T = TypeVar("T")
+_MOST_RANKS_PAIRWISE = 8
 
 
 class ControlPlane:
@@ -49,10 +58,21 @@ class ControlPlane:
         return list(map(unframed, parts))
 
     def _gather_bytes(self, own: bytearray) -> list[bytearray]:
-        parts = [bytearray(len(own)) for _ in range(self.world)]
         with self.watchdog.waiting_for():
-            dist.all_gather(list(map(as_tensor, parts)), as_tensor(own), self.group)
-        return parts
+            if self.world > _MOST_RANKS_PAIRWISE:
+                parts = [bytearray(len(own)) for _ in range(self.world)]
+                dist.all_gather(list(map(as_tensor, parts)), as_tensor(own), self.group)
+                return parts
+            # A few ranks write to each other directly, which saves the collective's thread and its rounds.
+            others = [rank for rank in range(self.world) if rank != self.rank]
+            incoming = {rank: Incoming(len(own), rank, self.group, GATHER_TAG) for rank in others}
+            sends: list[Any] = [dist.isend(as_tensor(own), rank, self.group, GATHER_TAG) for rank in others]
+            parts = [
+                incoming[rank].wait(self.timeout) if rank in incoming else own for rank in range(self.world)
+            ]
+            for work in sends:
+                work.wait(self.timeout)
+            return parts
 
     def agree(self, what: dict[str, Any]) -> None:
         """Raise on all ranks unless they all hold the same `what`."""

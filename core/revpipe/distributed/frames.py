@@ -4,11 +4,14 @@ They are pickled, as in torch's own object collectives: the ranks of one job tru
 """
 
 import pickle
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 FRAME_BYTES, _LENGTH_BYTES = 1024, 8
+HEADER_TAG, OVERFLOW_TAG, GATHER_TAG = 1, 2, 3  # tensors travel under the tag 0
 
 
 def framed(item: Any) -> bytearray:
@@ -26,3 +29,15 @@ def unframed(message: bytearray) -> Any:
 
 def as_tensor(buffer: bytearray) -> torch.Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+class Incoming:
+    """Bytes that are on their way from `rank`. Posting a receive early saves gloo's handshake later."""
+
+    def __init__(self, size: int, rank: int, group: Any, tag: int) -> None:
+        self._buffer = bytearray(size)
+        self._work: Any = dist.irecv(as_tensor(self._buffer), rank, group, tag)
+
+    def wait(self, timeout: timedelta) -> bytearray:
+        self._work.wait(timeout)
+        return self._buffer

@@ -11,13 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from revpipe.distributed.frames import FRAME_BYTES, as_tensor, framed, overflow, unframed
+from revpipe.distributed.frames import (
+    FRAME_BYTES,
+    HEADER_TAG,
+    OVERFLOW_TAG,
+    Incoming,
+    as_tensor,
+    framed,
+    overflow,
+    unframed,
+)
 from revpipe.distributed.mesh import Mesh
 from revpipe.layers.activation import Activation, Spec, spec_of
 from revpipe.spans import span
 from revpipe.tree import as_bytes
-
-_HEADER_TAG = 1
 
 
 @dataclass
@@ -50,17 +57,27 @@ class Transport:
         rank = self._mesh.rank_of(peer)
         header = framed((spec_of(x.tensors), x.needs_grad, x.skeleton, x.working_dtype))
         with self._waiting_for(rank, "transfer"):
-            parts = [as_tensor(part) for part in (header[:FRAME_BYTES], header[FRAME_BYTES:]) if part]
-            works = [dist.isend(part, rank, self._control.group, _HEADER_TAG) for part in parts]
+            parts = ((header[:FRAME_BYTES], HEADER_TAG), (header[FRAME_BYTES:], OVERFLOW_TAG))
+            works = [
+                dist.isend(as_tensor(part), rank, self._control.group, tag) for part, tag in parts if part
+            ]
         pending = self.send(x.tensors, peer)
         pending.gloo_works += works
         return pending
 
-    def receive_activation(self, peer: int) -> tuple[Activation, Pending]:
+    def expect_header(self, peer: int) -> Incoming:
+        """For the next activation from that peer that is not yet expected."""
+        rank = self._mesh.rank_of(peer)
+        with self._waiting_for(rank, "transfer"):
+            return Incoming(FRAME_BYTES, rank, self._control.group, HEADER_TAG)
+
+    def receive_activation(self, expected: Incoming, peer: int) -> tuple[Activation, Pending]:
         """Waits for the header. The Activation's tensors are what `arrived` returns."""
-        header = self._receive_bytes(FRAME_BYTES, peer)
-        if missing := overflow(header):
-            header = header + self._receive_bytes(missing, peer)
+        rank, control = self._mesh.rank_of(peer), self._control
+        with self._waiting_for(rank):
+            header = expected.wait(control.timeout)
+            if missing := overflow(header):
+                header = header + Incoming(missing, rank, control.group, OVERFLOW_TAG).wait(control.timeout)
         spec, *rest = unframed(header)
         return Activation([], *rest), self.receive(spec, peer)
 
@@ -75,14 +92,6 @@ class Transport:
 
     def arrived(self, pending: Pending) -> list[Tensor]:
         return [tensor.to(self._mesh.device) for tensor in self.wait(pending)]
-
-    def _receive_bytes(self, size: int, peer: int) -> bytearray:
-        rank, buffer = self._mesh.rank_of(peer), bytearray(size)
-        with self._waiting_for(rank):
-            work = dist.irecv(as_tensor(buffer), rank, self._control.group, _HEADER_TAG)
-            assert work is not None
-            work.wait(self._control.timeout)
-        return buffer
 
     def _start(self, operation: Any, tensors: list[Tensor], peer: int) -> Pending:
         rank = self._mesh.rank_of(peer)

@@ -13,19 +13,21 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 def multiplications(modules: Sequence[nn.Module]) -> list[int] | None:
-    """Each module's at one position. None if the number of positions seems to change along the model."""
+    """Each module's at one position.
+
+    None if the number of positions seems to change along the model, or if only its two ends have matrices.
+    """
     matrices = [_matrices(module, first=index == 0) for index, module in enumerate(modules)]
     multiplying = [index for index, own in enumerate(matrices) if own]
-    if not multiplying or _is_pyramid(
-        [modules[index] for index in multiplying if 0 < index < multiplying[-1]]
-    ):
+    middle = [modules[index] for index in multiplying[:-1] if index > 0]
+    if not middle or _is_pyramid(middle):
         return None
     # A head that scores a table's rows runs at every position. Any other most likely follows a pooling.
     rows = {
         inner.num_embeddings for module in modules for inner in module.modules() if isinstance(inner, _TABLES)
     }
     *body, head = multiplying
-    alike = body and type(modules[head]) is type(modules[body[-1]])
+    alike = type(modules[head]) is type(modules[body[-1]])
     if not alike and not any(len(matrix) in rows for matrix in matrices[head]):
         matrices[head] = []
     return [1 + sum(matrix.numel() for matrix in own) for own in matrices]

@@ -7,16 +7,23 @@ import torch
 
 from revpipe.distributed.transport import Pending, Transport
 from revpipe.layers.activation import Activation, Gradient, GradientLayout
-from revpipe.schedule.actions import Message, Schedule, Transfer
+from revpipe.schedule.actions import Message, Program, Schedule, Transfer
 
 
 class Mailbox:
-    def __init__(self, schedule: Schedule, transport: Transport, device: torch.device) -> None:
+    def __init__(
+        self, schedule: Schedule, program: Program, transport: Transport, device: torch.device
+    ) -> None:
         self._placement, self._transport, self._device = schedule.placement, transport, device
         self.activations: dict[Message, Activation] = {}
         self.gradients: dict[Message, Gradient] = {}
         self._layouts: dict[Message, GradientLayout] = {}
         self._pending: dict[Message, Pending] = {}
+        self._headers = {
+            action.message: transport.expect_header(action.peer)
+            for action in program
+            if isinstance(action, Transfer) and action.kind == "recv" and action.message.forward
+        }
 
     def expect_answer(self, message: Message, with_streams: bool) -> None:
         """Note how the gradient of that activation will travel, if it has to."""
@@ -35,7 +42,9 @@ class Mailbox:
             tensors = self._layouts.pop(message).pack(self.gradients.pop(message), self._device)
             self._pending[message] = transport.send(tensors, peer)
         elif message.forward:
-            self.activations[message], self._pending[message] = transport.receive_activation(peer)
+            self.activations[message], self._pending[message] = transport.receive_activation(
+                self._headers.pop(message), peer
+            )
         else:
             layout = self._layouts[message]
             self._pending[message] = transport.receive(layout.gradients + layout.streams, peer)

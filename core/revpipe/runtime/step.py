@@ -119,7 +119,7 @@ class Step:
     def follow_program(self) -> None:
         microbatches = next(len(peer.sizes) for peer in self.peers if peer.sizes is not None)
         self.schedule, program = self.worker.program(self.training, microbatches)
-        self.mailbox = Mailbox(self.schedule, self.worker.transport, self.mesh.device)
+        self.mailbox = Mailbox(self.schedule, program, self.worker.transport, self.mesh.device)
         self.worker.tied.begin_step()
         for action in program:
             if isinstance(action, Transfer):
