@@ -22,12 +22,14 @@ class Ordinary(Layer):
 
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
-        needed_again = policy.keeps_input or policy.rebuilds_input
-        return saved.policy.forward(self.writable(x, needed_again)), saved
+        given = self.writable(x, copy=policy.keeps_input or policy.rebuilds_input)
+        output = saved.policy.forward(given)
+        saved.overwrites_input = policy.keeps_input and any(tensor._version for tensor in given.tensors)
+        return output, saved
 
-    def writable(self, x: Activation, needed_again: bool) -> Activation:
+    def writable(self, x: Activation, copy: bool) -> Activation:
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
-        return x.clone() if needed_again or self.index == 0 else x
+        return x.clone() if copy or self.index == 0 else x
 
     def argument(self, x: Activation, graph: Graph) -> Any:
         return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), x.skeleton)
@@ -58,7 +60,7 @@ class Join(Ordinary):
     stream: Stream
     dim: int
 
-    def writable(self, x: Activation, needed_again: bool) -> Activation:
+    def writable(self, x: Activation, copy: bool) -> Activation:
         return x  # joining makes a copy
 
     def argument(self, x: Activation, graph: Graph) -> Any:
@@ -74,17 +76,18 @@ class _Saved(Saved):
     def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
         self._layer, self.policy, self._kept = layer, policy, kept
         self._graph: Graph | None = None
+        self.overwrites_input = (
+            False  # then the rerun too needs a copy: the layer before may hold the original
+        )
 
     def recompute(self, x: Activation) -> Activation:
-        self._graph, output = self.policy.restore(
-            self._layer.writable(x, needed_again=False), to_the_end=True
-        )
+        self._graph, output = self.policy.restore(self._layer.writable(x, copy=False), to_the_end=True)
         assert output is not None
         return output
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         if self._graph is None:
-            x = self._kept and self._layer.writable(self._kept, needed_again=True)
+            x = self._kept and self._layer.writable(self._kept, copy=self.overwrites_input)
             self._graph = self.policy.restore(x, to_the_end=False)[0]
             del x
         grads = self._graph.backward(gradient.tensors, deferred)

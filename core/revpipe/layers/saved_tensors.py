@@ -6,11 +6,14 @@ use, because the rerun's result is what inverts a stream, and because a split ba
 
 import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+# Hides a hook from torch.compile, which would trace it in the eager parts of a module. Unlike
+# torch.compiler.disable, it adds nothing to each call.
+from torch._dynamo.decorators import skip
 from torch.autograd.graph import saved_tensors_hooks
 
 from revpipe.errors import StreamError
@@ -23,20 +26,13 @@ class _Slot:
 
     __slots__ = ("__weakref__", "shape", "tensor", "version")
 
-    def __init__(self, shape: torch.Size) -> None:
-        self.shape = shape
-        self.tensor: Tensor | None = None
-        self.version = 0
+    shape: torch.Size
+    tensor: Tensor | None
+    version: int
 
 
 class _Filled(BaseException):
     """Ends a rerun early. Not an Exception, so that the module cannot catch it by accident."""
-
-
-@torch.compiler.disable
-def _untraced(hook: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    """Calls a hook out of sight of torch.compile, which would trace it in the eager parts of a module."""
-    return hook(tensor)
 
 
 class SavedTensors:
@@ -48,38 +44,17 @@ class SavedTensors:
 
     def dropped(self) -> saved_tensors_hooks:
         """The context for the first run."""
-
-        def pack(tensor: Tensor) -> _Slot:
-            slot = _Slot(tensor.shape)
-            self._slots.append(weakref.ref(slot))
-            return slot
-
-        return saved_tensors_hooks(partial(_untraced, pack), self._unpack)
+        return saved_tensors_hooks(self._pack, self._unpack)
 
     def refill(self, rerun: Callable[[], T], to_the_end: bool) -> T | None:
         """Rerun, and unless `to_the_end` stop at the last saved tensor, before the last product."""
-        filled = 0
-
-        def pack(tensor: Tensor) -> Tensor:
-            nonlocal filled
-            if filled == len(self._slots):
-                raise self._diverged()
-            detached = tensor.detach()
-            if (slot := self._slots[filled]()) is not None:
-                if slot.shape != tensor.shape:
-                    raise self._diverged()
-                slot.tensor, slot.version = detached, detached._version
-            filled += 1
-            if filled == len(self._slots) and not to_the_end:
-                raise _Filled
-            return detached
-
+        self._filled, self._stops = 0, not to_the_end
         try:
-            with saved_tensors_hooks(partial(_untraced, pack), lambda tensor: tensor):
+            with saved_tensors_hooks(self._fill_next, lambda tensor: tensor):
                 result = rerun()
         except _Filled:
             return None
-        if filled < len(self._slots):
+        if self._filled < len(self._slots):
             raise self._diverged()
         return result
 
@@ -87,6 +62,27 @@ class SavedTensors:
         for reference in self._slots:
             if (slot := reference()) is not None:
                 slot.tensor = None
+
+    @skip
+    def _pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot()
+        slot.shape, slot.tensor = tensor.shape, None
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    @skip
+    def _fill_next(self, tensor: Tensor) -> Tensor:
+        if self._filled == len(self._slots):
+            raise self._diverged()
+        detached = tensor.detach()
+        if (slot := self._slots[self._filled]()) is not None:
+            if slot.shape != tensor.shape:
+                raise self._diverged()
+            slot.tensor, slot.version = detached, detached._version
+        self._filled += 1
+        if self._stops and self._filled == len(self._slots):
+            raise _Filled
+        return detached
 
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:
