@@ -1,7 +1,9 @@
-"""Seeded runs whose bits no change may move. Usage: pinned_runs.py OUT, alone or under torchrun.
+"""Seeded runs whose bits no change may move, nor raise their peaks of memory.
 
-Only released names are used here, so the script runs on any release. Kernels differ between processors,
-so digests are compared on one machine and never stored.
+Usage: pinned_runs.py OUT, alone or under torchrun.
+
+Besides the memory meter only released names are used, so the script runs on any release.
+Kernels differ between processors, so digests are compared on one machine and never stored.
 """
 
 import hashlib
@@ -18,6 +20,7 @@ from torch import nn
 
 import revpipe
 from revpipe import ChunkedCrossEntropy, Pipeline, ReversibleBlock, ReversibleSequence, models
+from revpipe.measure.memory import peak_bytes
 
 MODES = ("store", "checkpoint", "reverse")
 TOKENS = torch.randint(13, (6, 5), generator=torch.Generator().manual_seed(0))
@@ -112,6 +115,25 @@ def train(case, mode, precision, schedule):
     return record
 
 
+def peak(name, chunks, mode, precision, schedule):
+    """Of a step in which a stream is 16 KiB, with default settings."""
+    model = models.build(models.architecture(name, depth=4, width=16, branch_chunks=chunks), (16,), 13)
+    tokens, loss_fn = torch.zeros(48, 16, dtype=torch.long), ChunkedCrossEntropy()
+    model.body.activations = mode
+    if schedule:
+        pipe = Pipeline(model, loss_fn=loss_fn, num_microbatches=3, schedule=schedule, activations=mode)
+
+    def step():
+        with torch.autocast("cpu", precision, precision is not None):
+            loss = pipe.step(tokens, tokens) if schedule else loss_fn(model(tokens[:16]), tokens[:16])
+        if not schedule:
+            loss.backward()
+
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    return peak_bytes(torch.device("cpu"), step)
+
+
 def main(out):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", revpipe.DriftWarning)
@@ -122,8 +144,15 @@ def main(out):
         for case, mode, schedule in itertools.product(CASES, MODES, schedules)
         for precision in PRECISIONS.get(case, (None, torch.bfloat16))
     }
+    kinds = (("gpt-tiny", 1), ("revgpt-tiny", 1), ("revgpt-tiny", 4))
+    peaks = {
+        repr(case): peak(*case[0], *case[1:])
+        for case in itertools.product(kinds, MODES, (None, torch.bfloat16), schedules)
+    }
     rank = dist.get_rank() if dist.is_initialized() else 0
-    Path(f"{out}.{rank}").write_text(json.dumps({"source": revpipe.__file__, "runs": records}, indent=1))
+    Path(f"{out}.{rank}").write_text(
+        json.dumps({"source": revpipe.__file__, "runs": records, "peaks": peaks}, indent=1)
+    )
 
 
 if __name__ == "__main__":

@@ -177,9 +177,12 @@ def replicas(schedule):
         assert all(torch.equal(p, other[name]) for name, p in pipe.named_parameters() if name in other)
 
 
+OPTIONS = {"scale": 0.5, "longer than a header's first frame": "x" * 2000}
+
+
 class Pack(nn.Linear):
     def forward(self, x):
-        return super().forward(x), x.argmax(1), x[:, :1] > 0, x[:, :1].detach().cos(), None, {"scale": 0.5}
+        return super().forward(x), x.argmax(1), x[:, :1] > 0, x[:, :1].detach().cos(), None, OPTIONS
 
 
 class Carry(nn.Linear):

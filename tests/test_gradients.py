@@ -78,7 +78,7 @@ class Interrupted(nn.Module):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_branches_and_fused_streams_keep_the_bits():
+def test_compiled_branches_keep_the_bits():
     found = []
     for mode in MODES:
         model = classifier(6, dropout=0.2)

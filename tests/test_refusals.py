@@ -1,6 +1,7 @@
 """What would be wrong or would hang is an error on every rank, and names its cause."""
 
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from reference import WIDTH, batch, check_step, classifier, pipeline
 from revpipe import ConfigError, DriftWarning, Plan, RankError, StreamError
+from revpipe.distributed import control
 
 
 class Sometimes(nn.Linear):
@@ -114,6 +116,18 @@ def test_a_model_that_would_not_run_as_written_is_refused(change, message):
     change(model := classifier())
     with pytest.raises(ConfigError, match=message):
         pipeline(model)
+
+
+def gathered(pairwise):
+    """Items of one frame and of several, directly and by the collective that many ranks use."""
+    with patch.object(control, "_MOST_RANKS_PAIRWISE", 3 if pairwise else 2):
+        mesh = pipeline(classifier()).mesh
+        return mesh.gather(mesh.rank), mesh.gather("x" * 1000 * mesh.rank)
+
+
+@pytest.mark.parametrize("pairwise", [False, True])
+def test_every_rank_gathers_every_ranks_item(ranks, pairwise):
+    assert ranks(3).run(gathered, pairwise) == [([0, 1, 2], ["", "x" * 1000, "x" * 2000])] * 3
 
 
 def misbehaving(how, where):

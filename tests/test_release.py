@@ -28,7 +28,7 @@ def started(core, arguments):
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_seeded_runs_give_the_releases_bits(released, tmp_path, world):
+def test_seeded_runs_give_the_releases_bits_in_no_more_memory(released, tmp_path, world):
     launcher, cores = command(world) if world > 1 else [sys.executable], (released, ROOT / "core")
     jobs = [
         started(core, [*launcher, ROOT / "tests/pinned_runs.py", tmp_path / str(index)])
@@ -39,6 +39,8 @@ def test_seeded_runs_give_the_releases_bits(released, tmp_path, world):
         before, now = (json.loads((tmp_path / f"{index}.{rank}").read_text()) for index in range(2))
         assert before["source"].startswith(str(released))
         assert now["runs"] == before["runs"]
+        for case, peak in now["peaks"].items():
+            assert peak <= before["peaks"][case] + 1024, case  # the checks' records take a few bytes a chunk
 
 
 def test_a_model_that_the_release_pickled_whole_loads_and_runs(released, tmp_path):
