@@ -1,19 +1,26 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-PIP := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+# pip would spend minutes compiling every module. Python compiles and keeps the few that `make` imports.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 SNAKEMAKE := "$(BIN)/snakemake"
 
 .PHONY: all install install-peers test test-mock-gpu test-cluster lint bench reference-figures report notebook tensorboard constraints
 
-all: install
+all: .venv/workflow
 	$(SNAKEMAKE) all $(ARGS)
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/workflow: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("revpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[workflow]'
+	touch $@
+
+.venv/installed: .venv/workflow
 	$(PIP) --editable '.[dev]'
+	-"$(BIN)/python" -m compileall -qq -j0 .venv/lib
 	touch $@
 
 .venv/explore: .venv/installed
@@ -30,9 +37,10 @@ install-peers: .venv/peers
 test: install
 	"$(BIN)/pytest" $(ARGS)
 
-# Triton stands apart, since torch would otherwise load it in every process.
+# Triton stands apart, since torch would otherwise load it in every process. It is pinned here, since
+# among the constraints it would contradict the version that a GPU build of torch asks for.
 .venv/triton: .venv/installed
-	$(PIP) --no-deps --upgrade --target $@ triton
+	$(PIP) --no-deps --upgrade --target $@ triton==3.9.0
 	touch $@
 
 .venv/mock_cuda.so: tests/mock_cuda/device.cpp .venv/installed
@@ -69,6 +77,6 @@ notebook: .venv/explore
 tensorboard: .venv/explore
 	"$(BIN)/tensorboard" --logdir results $(ARGS)
 
-constraints: .venv/explore .venv/peers .venv/triton
-	{ head -n 1 constraints.txt; PYTHONPATH=.venv/triton "$(BIN)/pip" freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+constraints: .venv/explore .venv/peers
+	{ head -n 1 constraints.txt; "$(BIN)/pip" freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
 	mv constraints.new constraints.txt

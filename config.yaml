@@ -37,12 +37,12 @@ scales:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
                    steps: 240, lr: 3e-3, eval_every: 40, checkpoint_every: 60, keep_checkpoints: 4}
         sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
-        together: seed
+        together: [method, seed]
       language:
         settings: {ranks: 2, model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 2,
                    steps: 120, lr: 6e-3, eval_every: 30, eval_samples: 128}
         sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
-        together: seed
+        together: [method, seed]
     profiling:
       throughput:
         settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 5}

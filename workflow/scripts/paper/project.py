@@ -140,8 +140,11 @@ class Project:
         )
 
     def local_threads(self, launch: Launch, cores: int | None) -> int:
-        """A timed launch takes every core, so that nothing runs beside it."""
-        return cores or 1 if launch.timed else launch.ranks * self.threads_per_rank(launch)
+        """A timed launch takes every core, so that nothing runs beside it.
+
+        Any other takes half a core for each thread, since its ranks often wait for each other.
+        """
+        return cores or 1 if launch.timed else -(-launch.ranks * self.threads_per_rank(launch) // 2)
 
     def minutes(self, launch: Launch) -> int:
         return min(launch.minutes, self.config["time_limit"])
