@@ -22,6 +22,15 @@ SCHEDULES = [
 MODES = ["store", "checkpoint", "reverse"]
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def branch(dropout=0.0, width=WIDTH):
     layers = [nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)]
     return nn.Sequential(*layers, nn.Dropout(dropout))

@@ -103,7 +103,11 @@ def same_bits(compiled):
     found = []
     for mode in ("store", "reverse"):
         pipe = pipeline(
-            classifier(48, dropout=0.2), activations=mode, device=device(), compile=compiled, timeout=200
+            classifier(6 if MOCK else 48, dropout=0.2),
+            activations=mode,
+            device=device(),
+            compile=compiled,
+            timeout=200,
         )
         with torch.autocast("cuda", torch.bfloat16):
             pipe.step(*batch(8))
@@ -140,4 +144,4 @@ def peak(blocks):
 
 
 def test_memory_is_flat_in_depth(ranks):
-    assert ranks(3).run(peak, 60) == pytest.approx(ranks(3).run(peak, 6), rel=0.1)
+    assert ranks(3).run(peak, 18 if MOCK else 60) == pytest.approx(ranks(3).run(peak, 6), rel=0.1)

@@ -13,6 +13,7 @@ from reference import (
     CLASSES,
     MODES,
     WIDTH,
+    Apply,
     assert_matches,
     batch,
     check_step,
@@ -22,15 +23,6 @@ from reference import (
     sequence,
 )
 from revpipe import ConfigError
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Averaging(nn.Linear):

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import oracle
 from launching import environment
-from reference import MODES, WIDTH, assert_same_bits, batch, classifier, gradients, pipeline, sequence
+from reference import MODES, WIDTH, Apply, assert_same_bits, batch, classifier, gradients, pipeline, sequence
 from revpipe import ReversibleBlock, ReversibleSequence
 from revpipe.streams import kernels
 from revpipe.streams.kernels import cpu, eager
@@ -107,21 +107,12 @@ ODD_UPDATES = {
 }
 
 
-class Odd(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 @pytest.mark.parametrize("kind", ODD_UPDATES)
 def test_updates_that_are_not_plain_arrays_are_read_as_torch_reads_them(kind):
     def step(function, mode):
         model = classifier()
-        model[1][1].f = Odd(function)
-        model[1][1].g = Odd(lambda x: function(x).bfloat16())
+        model[1][1].f = Apply(function)
+        model[1][1].g = Apply(lambda x: function(x).bfloat16())
         pipe = pipeline(model, 2, activations=mode)
         return {"loss": pipe.step(*batch(8)), **gradients(pipe)}
 
