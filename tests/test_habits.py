@@ -20,9 +20,10 @@ from reference import (
     classifier,
     gradients,
     pipeline,
+    plain_forward,
     sequence,
 )
-from revpipe import ConfigError
+from revpipe import ConfigError, Plan
 
 
 class Averaging(nn.Linear):
@@ -68,6 +69,30 @@ def test_a_buffer_on_the_meta_device_is_initialised_or_named(dtype):
     with pytest.raises(ConfigError, match=r"0\.table is on the meta device and nothing initialises it"):
         pipeline(forgetful)
     assert pipeline(careful).state_dict()["0.table"].equal(torch.arange(256).to(dtype))
+
+
+def test_a_rerun_that_overwrites_its_input_unseen_leaves_the_layer_before_alone():
+    def step(overwrite):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), Apply(overwrite), nn.Linear(6, CLASSES))
+        pipe = pipeline(model, plan=Plan("1f1b", 1, (0, 4), ("store", "store", "checkpoint", "store")))
+        pipe.step(*batch(8))
+        return gradients(pipe)
+
+    found = step(lambda x: (x.data.sign_(), x.sin())[1])
+    torch.testing.assert_close(found, step(lambda x: (x + (x.sign() - x).detach()).sin()))
+
+
+class Constant(nn.Linear):
+    def forward(self, x):
+        return self.bias.expand_as(x)
+
+
+def test_a_branch_may_return_a_view_of_a_parameter():
+    model, (x, y) = classifier(), batch(8)
+    model[1][1].f = Constant(1, WIDTH)
+    predicted = check_step(model, x, y).predict(x)
+    torch.testing.assert_close(predicted, plain_forward(model, x).detach(), rtol=1e-3, atol=1e-3)
 
 
 def inner_sequence(schedule, mode):

@@ -87,6 +87,33 @@ def test_stateful_and_in_place_branches_move_their_buffers_once(mode):
     assert rerun[0].f[2].num_batches_tracked == 1
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("calls", None)
+
+    def forward(self, x):
+        self.calls = torch.ones(()) if self.calls is None else self.calls + 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("mode", ["checkpoint", "reverse"])
+def test_a_buffer_that_forward_makes_moves_once(mode):
+    model = ReversibleSequence([ReversibleBlock(Counting(), branch())])
+    assert backward(model, mode, torch.randn(4, WIDTH))[0].f.calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_branch_is_checkpointed_on_a_float_stream():
+    model, (x, y) = classifier(stream="fp32", activations="checkpoint"), batch(8)
+    model[1][0].f = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
+    _, expected = reference(model, x, y)
+    model[1][0].f = torch.jit.script(model[1][0].f)
+    with torch.jit.optimized_execution(False):  # which would change the graph between the two runs
+        F.cross_entropy(model(x), y).backward()
+    torch.testing.assert_close(gradients(model), expected)
+
+
 def test_autograd_grad_retain_graph_and_two_calls_work():
     model, x = sequence(3), torch.randn(4, WIDTH, requires_grad=True)
     loss = model(x).square().sum() + model(2 * x).sum()

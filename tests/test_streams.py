@@ -102,7 +102,8 @@ ODD_UPDATES = {
     "transposed": lambda x: x.T.contiguous().T,
     "expanded": lambda x: x[:1].expand_as(x),
     "lazily negated": lambda x: x._neg_view(),
-    "integer": lambda x: (3 * x).long(),
+    "int64": lambda x: (3 * x).long(),
+    "int32": lambda x: (3 * x).int(),
     "whose gradient is a lazy zero": torch.sgn,
 }
 
@@ -119,6 +120,17 @@ def test_updates_that_are_not_plain_arrays_are_read_as_torch_reads_them(kind):
     expected = step(lambda x: ODD_UPDATES[kind](x) + torch.zeros(x.shape), "store")
     for mode in MODES:
         torch.testing.assert_close(step(ODD_UPDATES[kind], mode), expected)
+
+
+def test_strided_chunks_take_an_fp16_update_under_bf16_autocast():
+    def step(chunks):
+        torch.manual_seed(0)
+        blocks = [ReversibleBlock(Apply(torch.Tensor.half), nn.Tanh(), chunks=chunks, chunk_dim=1)]
+        pipe = pipeline(nn.Sequential(nn.Linear(6, WIDTH), ReversibleSequence(blocks)))
+        with torch.autocast("cpu"):
+            return {"loss": pipe.step(*batch(8)), **gradients(pipe)}
+
+    assert_same_bits(step(2), step(1))
 
 
 def test_tracers_and_vmap_see_the_streams_arithmetic():

@@ -141,7 +141,8 @@ class HalfStep(Saved):
         x = None if kept is None else self._input(kept.clone())
         if (state := streams[0] if inverts else self._kept) is not None:
             x = self._input(stream.decode(layer.split(state)[chunk], self._dtype))
-        graph, output = self.runs[chunk].restore(x, to_the_end=inverts or self._verifies)
+        # A sequence on its own never stops a rerun early, which TorchScript would take for an error.
+        graph, output = self.runs[chunk].restore(x, inverts or self._verifies or self._ctx.standalone)
         if inverts or self._verifies:
             assert output is not None
             update, record = output.tensors[0], layer.record(self._ctx, chunk)

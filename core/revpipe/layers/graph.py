@@ -58,6 +58,8 @@ class Graph:
         return tracked
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
+        if not torch.is_grad_enabled():  # a view of a parameter would claim a gradient, and have no node
+            return
         self._outputs = [(_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:

@@ -22,10 +22,8 @@ class Ordinary(Layer):
 
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
-        given = self.writable(x, copy=policy.keeps_input or policy.rebuilds_input)
-        output = saved.policy.forward(given)
-        saved.overwrites_input = policy.keeps_input and any(tensor._version for tensor in given.tensors)
-        return output, saved
+        needed_again = policy.keeps_input or policy.rebuilds_input
+        return saved.policy.forward(self.writable(x, copy=needed_again)), saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
@@ -76,9 +74,6 @@ class _Saved(Saved):
     def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
         self._layer, self.policy, self._kept = layer, policy, kept
         self._graph: Graph | None = None
-        self.overwrites_input = (
-            False  # then the rerun too needs a copy: the layer before may hold the original
-        )
 
     def recompute(self, x: Activation) -> Activation:
         self._graph, output = self.policy.restore(self._layer.writable(x, copy=False), to_the_end=True)
@@ -87,7 +82,8 @@ class _Saved(Saved):
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         if self._graph is None:
-            x = self._kept and self._layer.writable(self._kept, copy=self.overwrites_input)
+            # The rerun too gets a copy, since the layer before may have saved the original.
+            x = self._kept and self._layer.writable(self._kept, copy=True)
             self._graph = self.policy.restore(x, to_the_end=False)[0]
             del x
         grads = self._graph.backward(gradient.tensors, deferred)

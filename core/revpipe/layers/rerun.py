@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import torch
 
 from revpipe.layers.activation import Activation
-from revpipe.layers.buffers import Snapshot
+from revpipe.layers.buffers import Buffers, Snapshot
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Graph
 from revpipe.layers.layer import Layer
@@ -40,7 +40,7 @@ class Run:
 
     def first(self, x: Activation) -> tuple[Graph, Activation]:
         """A run that `again` can repeat."""
-        buffers, standalone = self.layer.buffers, self.ctx.standalone
+        buffers, standalone = self._find_buffers(), self.ctx.standalone
         if standalone:
             self._random = RandomState(self.ctx.generators)
         if not buffers.slots:
@@ -55,7 +55,7 @@ class Run:
 
         A stage's backward already has gradients on and autocast off, so most reruns need no setting changed.
         """
-        ctx, buffers = self.ctx, self.layer.buffers
+        ctx, buffers = self.ctx, self._find_buffers()
         with span("rebuild"):
             if not (ctx.standalone or ctx.autocast.enabled or buffers.slots):
                 return self.once(x)
@@ -66,3 +66,7 @@ class Run:
                     undo.callback(RandomState(ctx.generators).restore)
                     self._random.restore()
                 return self.once(x)
+
+    def _find_buffers(self) -> Buffers:
+        """A pipeline lists them once. A module on its own may gain or lose one in any run."""
+        return Buffers(self.layer.module) if self.ctx.standalone else self.layer.buffers

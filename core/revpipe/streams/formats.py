@@ -89,12 +89,12 @@ class ExactStream(Stream):
         record: Record,
         will_subtract: bool = False,
     ) -> None:
-        update, checksum = update.contiguous(), ORIGINAL if will_subtract else None
+        update, checksum = _floats(update), ORIGINAL if will_subtract else None
         kernels = self._kernels(update if state is None else state, update)
         kernels.couple(state, update, total, decoded, record.values, self.scale, False, checksum)
 
     def subtract(self, state: Tensor, update: Tensor, record: Record) -> None:
-        update = update.contiguous()
+        update = _floats(update)
         self._kernels(state, update).couple(
             state, update, None, None, record.values, self.scale, True, REBUILT
         )
@@ -105,7 +105,7 @@ class ExactStream(Stream):
         return decoded
 
     def fingerprint(self, update: Tensor, record: Record, rerun: bool) -> None:
-        update, checksum = update.contiguous(), REBUILT if rerun else ORIGINAL
+        update, checksum = _floats(update), REBUILT if rerun else ORIGINAL
         self._kernels(update, update).couple(
             None, update, None, None, record.values, self.scale, False, checksum
         )
@@ -146,6 +146,11 @@ class FloatStream(Stream):
 
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
         return state.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _floats(update: Tensor) -> Tensor:
+    """To a kernel, int32 means a state."""
+    return (update if update.dtype.is_floating_point else update.float()).contiguous()
 
 
 def add_gradients(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -38,7 +38,7 @@ def couple(
         return
     for slot, values in ((UPDATE_PEAK, update), (STATE_PEAK, state)):
         if total is not None and values is not None:
-            peak = torch.stack(torch.aminmax(values)).float().abs_().view(torch.int32).amax()
+            peak = torch.stack([end.float() for end in torch.aminmax(values)]).abs_().view(torch.int32).amax()
             record[slot].clamp_(min=peak)
     if checksum is not None:
         # The sum of x + x², wrapping: unlike in a plain sum, errors of +1 and −1 do not cancel.
