@@ -20,7 +20,7 @@ install: .venv/installed
 
 .venv/installed: .venv/workflow
 	$(PIP) --editable '.[dev]'
-	-"$(BIN)/python" -m compileall -qq -j0 .venv/lib
+	"$(BIN)/python" -m compileall -qq -j0 .venv/lib || true  # some packages ship files for other Pythons
 	touch $@
 
 .venv/explore: .venv/installed
@@ -34,8 +34,9 @@ install-peers: .venv/peers
 	$(PIP) --no-deps revlib
 	touch $@
 
+# Two files at a time, since tests spend much of theirs starting processes and waiting for them.
 test: install
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Triton stands apart, since torch would otherwise load it in every process. It is pinned here, since
 # among the constraints it would contradict the version that a GPU build of torch asks for.

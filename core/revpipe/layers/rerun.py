@@ -1,4 +1,4 @@
-"""The one place that runs a layer's module, and the one that runs it again.
+"""The one place that runs a layer's module, and runs it again.
 
 A rerun must find what the first run found: the random state, autocast and the module's buffers.
 

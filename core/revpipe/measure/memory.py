@@ -1,4 +1,4 @@
-"""Memory by the allocator's own books. `resident.py` has an independent measure."""
+"""Memory by the allocator's own count. `resident.py` has an independent measure."""
 
 from collections.abc import Callable
 from typing import NamedTuple
