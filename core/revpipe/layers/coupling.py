@@ -167,8 +167,9 @@ class HalfStep(Saved):
                 grad = layer.split(cast)[chunk]
             (caught,) = self.restore(chunk, gradient.streams).backward([grad], deferred)
             through.append(torch.zeros_like(grad, dtype=self._dtype) if caught is None else caught)
-        # The branch before this one most likely gave its output in the same type.
-        wanted = self._update_dtype if layer.chunks == 1 else self._dtype
+        # The branch before this one most likely gave its output in the same type. Casting for it now would
+        # raise the peak if this one runs in chunks, or keeps its graph for the weights' gradients.
+        wanted = self._update_dtype if layer.chunks == 1 and deferred is None else self._dtype
         grad_b, cast = add_gradients(grad_b, layer.join(through), wanted)
         return Gradient([grad_a, grad_b], gradient.streams[::-1], cast)
 
