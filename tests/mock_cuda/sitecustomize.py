@@ -5,6 +5,7 @@ torch.compile. `device.cpp` is the device itself.
 """
 
 import ctypes
+import gc
 import os
 from contextlib import nullcontext
 
@@ -100,14 +101,22 @@ def mock_nccl():
 
 
 def discount_interpreter():
-    """Triton's interpreter copies a kernel's tensors to the host and back, which a real launch does not."""
+    """Triton's interpreter copies a kernel's tensors to the host and back, which a real launch does not.
+
+    It also leaves them in reference cycles, which would count as memory until they are collected.
+    """
     from triton.runtime.interpreter import GridExecutor
 
     interpret = GridExecutor.__call__
 
     def launch(*arguments, **options):
         before = counter("synchronisations").value
-        interpret(*arguments, **options)
+        gc.disable()  # so that the cycles stay in the youngest generation, which is quick to collect
+        try:
+            interpret(*arguments, **options)
+        finally:
+            gc.collect(0)
+            gc.enable()
         counter("synchronisations").value = before
 
     GridExecutor.__call__ = launch
