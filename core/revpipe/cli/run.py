@@ -1,6 +1,7 @@
 """`revpipe [flags]`: one experiment, or several variants of it in one launch."""
 
 import argparse
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,12 @@ def main(arguments: list[str]) -> None:
     if parsed.alternate and any(settings.exp_mode != "profiling" for settings in runs):
         raise ConfigError("--alternate is for exp-mode profiling")
 
+    # Loading torch makes many objects that stay. Searching them for garbage takes a third of its time.
+    gc.disable()
     from revpipe.experiments.launch import launch
 
+    gc.freeze()
+    gc.enable()
     launch(runs, parsed.alternate)
 
 

@@ -1,6 +1,5 @@
 """Starts this rank, runs the experiments in turn, and sees to it that a failed job ends."""
 
-import gc
 import os
 import signal
 import socket
@@ -60,5 +59,4 @@ def run_all(runs: Sequence[Settings], mesh: Mesh, alternating: bool = False) -> 
 
 def launch(runs: Sequence[Settings], alternating: bool) -> None:
     with ranks_started(runs[0]) as mesh:
-        gc.freeze()  # torch's own objects need not be visited by every collection
         run_all(runs, mesh, alternating)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.autograd import _enable_record_function as _record_operators
 from torch.profiler import record_function
 
 _MARK = "revpipe.mark"
@@ -33,12 +34,16 @@ class Meter:
         else:
             self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
             self._profile.__enter__()
+            _record_operators(False)  # they are most of the events, and only allocations are read
         return self
 
     def mark(self) -> None:
         if self._device.type != "cuda":
+            _record_operators(True)
             with record_function(_MARK):
-                return
+                pass
+            _record_operators(False)
+            return
         peak, level = torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
         self.readings.append(Reading(peak - self._start, level - self._start))
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -47,6 +52,7 @@ class Meter:
         self.mark()
         if self._device.type == "cuda":
             return
+        _record_operators(True)
         self._profile.__exit__(None, None, None)
         results = self._profile.kineto_results
         assert results is not None
