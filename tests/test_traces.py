@@ -53,6 +53,13 @@ def test_known_idle_time_is_recovered_and_clocks_are_aligned(tmp_path):
     assert second[0].start - first[0].start == 2
 
 
+def test_a_pass_that_pauses_for_its_gradient_is_one_pass_and_the_pause_is_idle(tmp_path):
+    write(tmp_path, 0, [("step", 0, 9), ("backward 0B0", 1, 2), ("wait", 2, 5), ("backward 0B0", 5, 8)])
+    (own,) = traces.spans(tmp_path, 1)
+    assert traces.passes(own) == [("backward", "0B0", 4, 8)]
+    assert traces.breakdown(own)["idle"] == 3
+
+
 def test_the_merged_trace_keeps_nanoseconds(tmp_path):
     write(tmp_path, 0, [("step", 0, 1), ("wait", 7e-9, 1)], base=1_790_000_000 * 10**9)
     traces.merge(tmp_path, 1, tmp_path / "merged.json.gz")

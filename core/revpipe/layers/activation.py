@@ -55,9 +55,7 @@ class Gradient:
 
     tensors: list[Tensor | None]
     streams: list[Tensor] = field(default_factory=list)  # for a reversed branch, which inverts them in place
-    cast: Tensor | None = (
-        None  # the second gradient in lower precision, if the kernel that made it wrote both
-    )
+    cast: Tensor | None = None  # the second gradient in lower precision, if its kernel wrote both
 
 
 @dataclass(frozen=True)
@@ -78,14 +76,13 @@ class GradientLayout:
         ]
         return GradientLayout(x.needs_grad, gradients, spec if with_streams and gradients else [])
 
-    def pack(self, gradient: Gradient, device: torch.device) -> list[Tensor]:
-        wanted = (grad for grad, needed in zip(gradient.tensors, self.needs_grad, strict=True) if needed)
-        tensors = [
+    def pack(self, grads: list[Tensor | None], device: torch.device) -> list[Tensor]:
+        wanted = (grad for grad, needed in zip(grads, self.needs_grad, strict=True) if needed)
+        return [
             torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
             for grad, (shape, dtype) in zip(wanted, self.gradients, strict=True)
         ]
-        return tensors + (gradient.streams if self.streams else [])
 
-    def unpack(self, tensors: list[Tensor]) -> Gradient:
+    def unpack(self, tensors: list[Tensor]) -> list[Tensor | None]:
         rest = iter(tensors)
-        return Gradient([next(rest) if needed else None for needed in self.needs_grad], list(rest))
+        return [next(rest) if needed else None for needed in self.needs_grad]

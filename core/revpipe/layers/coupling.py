@@ -100,6 +100,7 @@ class HalfStep(Saved):
         self._verifies = policy.keeps_input and ctx.verify and layer.stream.exact
         self.runs: list[Policy] = []  # one for each chunk
         self._updates: list[Tensor] = []
+        self._restored: list[Graph] = []
 
     def run_branch(self, x: Activation, graph: Graph | None = None) -> None:
         """Run the branch on the next chunk of b. By default the run has a graph of its own."""
@@ -152,6 +153,13 @@ class HalfStep(Saved):
                 stream.fingerprint(update, record, rerun=True)
         return graph
 
+    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+        """Only the first chunk's: backward must free each chunk's graph before the next is restored."""
+        if not self._trains:
+            return []
+        self._restored.append(self.restore(0, streams))
+        return streams[::-1] if self._policy.rebuilds_input and len(self.runs) == 1 else []
+
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         if not self._trains:  # neither in this branch nor before it
             return Gradient([None, None])
@@ -165,7 +173,9 @@ class HalfStep(Saved):
         for chunk, grad in enumerate(layer.split(grad_a)):
             if cast is not None and cast.dtype == self._update_dtype:
                 grad = layer.split(cast)[chunk]
-            (caught,) = self.restore(chunk, gradient.streams).backward([grad], deferred)
+            if chunk:
+                self._restored.append(self.restore(chunk, gradient.streams))
+            (caught,) = self._restored.pop().backward([grad], deferred)
             through.append(torch.zeros_like(grad, dtype=self._dtype) if caught is None else caught)
         # The branch before this one most likely gave its output in the same type. Casting for it now would
         # raise the peak if this one runs in chunks, or keeps its graph for the weights' gradients.
@@ -179,6 +189,9 @@ class _SummedGradients(Saved):
 
     def __init__(self, step: Saved, dtype: torch.dtype) -> None:
         self._step, self._dtype = step, dtype
+
+    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+        return self._step.rerun(streams)
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         first, second = self._step.backward(gradient, deferred).tensors

@@ -26,11 +26,18 @@ class Saved(ABC):
     """What one microbatch's forward pass through a layer left for its backward pass."""
 
     @abstractmethod
+    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+        """Do the part of backward that needs no gradient. `streams` are the output of an inverted layer.
+
+        Returns the streams of its input if this has rebuilt them, and else none.
+        """
+
+    @abstractmethod
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         """The input's gradient. The weights' gradients are added now, or by the jobs put in `deferred`."""
 
     def recompute(self, x: Activation) -> Activation:
-        """For a layer that kept nothing and is not invertible: run it again on its input, before backward."""
+        """For a layer that kept nothing and is not invertible: in place of `rerun`, run it on its input."""
         raise NotImplementedError
 
 

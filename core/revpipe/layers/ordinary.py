@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from revpipe import tree
 from revpipe.errors import ConfigError
@@ -71,20 +72,22 @@ class Join(Ordinary):
 
 
 class _Saved(Saved):
+    _graph: Graph
+
     def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
         self._layer, self.policy, self._kept = layer, policy, kept
-        self._graph: Graph | None = None
 
     def recompute(self, x: Activation) -> Activation:
         self._graph, output = self.policy.restore(self._layer.writable(x, copy=False), to_the_end=True)
         assert output is not None
         return output
 
+    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+        # The rerun too gets a copy, since the layer before may have saved the original.
+        x = self._kept and self._layer.writable(self._kept, copy=True)
+        self._graph = self.policy.restore(x, to_the_end=False)[0]
+        return []
+
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
-        if self._graph is None:
-            # The rerun too gets a copy, since the layer before may have saved the original.
-            x = self._kept and self._layer.writable(self._kept, copy=True)
-            self._graph = self.policy.restore(x, to_the_end=False)[0]
-            del x
         grads = self._graph.backward(gradient.tensors, deferred)
         return Gradient([None if grad is None else grad.contiguous() for grad in grads])

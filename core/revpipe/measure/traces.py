@@ -89,6 +89,15 @@ def spans(folder: Path, ranks: int) -> list[list[Span]]:
     return [sorted(map(span, ours), key=lambda s: (s.start, -s.end)) for ours in found]
 
 
+def passes(own: Sequence[Span]) -> list[Span]:
+    """One rank's passes in a step. A backward that paused for its gradient is given without the pause."""
+    joined: dict[str, Span] = {}
+    for span in (span for span in own if span.label):
+        begun = joined.pop(span.label, None)
+        joined[span.label] = span._replace(start=span.start - (begun.end - begun.start)) if begun else span
+    return list(joined.values())
+
+
 def breakdown(own: Sequence[Span]) -> dict[str, float]:
     """One rank's mean seconds a step in each of PARTS. A span's time is not its parent's too."""
     on_host = any(span.kind == "wait" for span in own) or not any(span.kind in _PASSES for span in own)

@@ -18,7 +18,7 @@ from revpipe.cutting.materialize import materialize
 from revpipe.cutting.weights import usages
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.transport import Transport
-from revpipe.layers.activation import Activation, GradientLayout, spec_of
+from revpipe.layers.activation import Activation, Gradient, GradientLayout, spec_of
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer
@@ -77,7 +77,7 @@ def _cycle(
     mark()
     layout = GradientLayout.answering(output, stage.needs_output)
     tensors = [torch.full(shape, 1e-3, dtype=dtype, device=ctx.device) for shape, dtype in layout.gradients]
-    gradient = layout.unpack(tensors + [state.clone() for state in output.tensors if layout.streams])
+    gradient = Gradient(layout.unpack(tensors), [state.clone() for state in output.tensors if layout.streams])
     deferred: Deferred = []
     del tensors
     mark()

@@ -1,13 +1,17 @@
 """Holds one step's messages from the pass that makes them to the pass that takes them.
 
 Between stages on one rank a message only waits here. Between ranks, the program's transfers move it.
+A gradient's streams travel before its tensors, so that the stage upstream can start its rerun sooner.
 """
 
+from itertools import pairwise
+
 import torch
+from torch import Tensor
 
 from revpipe.distributed.transport import Pending, Transport
 from revpipe.layers.activation import Activation, Gradient, GradientLayout
-from revpipe.schedule.actions import Message, Program, Schedule, Transfer
+from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
 
 
 class Mailbox:
@@ -19,10 +23,16 @@ class Mailbox:
         self.gradients: dict[Message, Gradient] = {}
         self._layouts: dict[Message, GradientLayout] = {}
         self._pending: dict[Message, Pending] = {}
+        self._pending_streams: dict[Message, Pending] = {}
         self._headers = {
             action.message: transport.expect_header(action.peer)
             for action in program
             if isinstance(action, Transfer) and action.kind == "recv" and action.message.forward
+        }
+        self._sends_after_pass = {
+            action.message
+            for before, action in pairwise(program)
+            if isinstance(before, Pass) and isinstance(action, Transfer) and action.kind == "send"
         }
 
     def expect_answer(self, message: Message, with_streams: bool) -> None:
@@ -35,11 +45,15 @@ class Mailbox:
         kind, message, peer = action
         transport = self._transport
         if kind == "release":
+            if message in self._pending_streams:
+                transport.wait(self._pending_streams.pop(message))
             transport.wait(self._pending.pop(message))
         elif kind == "send" and message.forward:
             self._pending[message] = transport.send_activation(self.activations.pop(message), peer)
         elif kind == "send":
-            tensors = self._layouts.pop(message).pack(self.gradients.pop(message), self._device)
+            gradient = self.gradients.pop(message)
+            self._send_streams(message, gradient.streams)
+            tensors = self._layouts.pop(message).pack(gradient.tensors, self._device)
             self._pending[message] = transport.send(tensors, peer)
         elif message.forward:
             self.activations[message], self._pending[message] = transport.receive_activation(
@@ -47,7 +61,26 @@ class Mailbox:
             )
         else:
             layout = self._layouts[message]
-            self._pending[message] = transport.receive(layout.gradients + layout.streams, peer)
+            if layout.streams:
+                self._pending_streams[message] = transport.receive(layout.streams, peer)
+            self._pending[message] = transport.receive(layout.gradients, peer)
+
+    def send_ahead(self, message: Message, streams: list[Tensor]) -> None:
+        """From within the pass. Only if this is the next transfer anyway, so their one order is kept."""
+        if message in self._sends_after_pass:
+            self._send_streams(message, streams)
+
+    def _send_streams(self, message: Message, streams: list[Tensor]) -> None:
+        if self._layouts[message].streams and message not in self._pending_streams:
+            self._pending_streams[message] = self._transport.send(streams, self._placement[message.target])
+
+    def wait_for_streams(self, message: Message) -> list[Tensor] | None:
+        """Those of a gradient from another rank. None if the gradient was made on this one."""
+        if message not in self._pending:
+            return None
+        pending = self._pending_streams.pop(message, None)
+        self.gradients[message] = Gradient([], self._transport.arrived(pending) if pending else [])
+        return self.gradients[message].streams
 
     def wait_for(self, message: Message | None) -> None:
         if message is None or message not in self._pending:
@@ -56,4 +89,4 @@ class Mailbox:
         if message.forward:
             self.activations[message].tensors = tensors
         else:
-            self.gradients[message] = self._layouts.pop(message).unpack(tensors)
+            self.gradients[message].tensors = self._layouts.pop(message).unpack(tensors)

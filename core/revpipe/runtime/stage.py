@@ -25,29 +25,32 @@ from revpipe.layers.policies import Policy, policy_named
 from revpipe.layers.policies.store import Store
 
 
-def is_inverted(invertible: bool, policy: str) -> bool:
-    return invertible and policy_named(policy).rebuilds_input
+def is_inverted(invertible: bool, policy: type[Policy]) -> bool:
+    return invertible and policy.rebuilds_input
 
 
-@dataclass
+def _is_recomputed(layer: Layer, policy: type[Policy]) -> bool:
+    return not layer.invertible and policy.rebuilds_input
+
+
+@dataclass(frozen=True)
 class _Member:
     layer: Layer
     policy: type[Policy]
+    inverted: bool
+    recomputed: bool
     returns_input: bool  # with the gradient, since the layer before it is inverted
     scope: Scope
     splits_backward: bool
-
-    def __post_init__(self) -> None:
-        self.inverted = self.policy.rebuilds_input and self.layer.invertible
-        self.recomputed = self.policy.rebuilds_input and not self.layer.invertible
 
 
 @dataclass(slots=True)
 class _Entry:
     member: _Member
     saved: Saved
-    streams: list[Tensor]  # its input, if it has to return that and cannot rebuild it
+    streams: list[Tensor]  # its input, if it has to return that: kept, or once it is rebuilt
     input: Activation | None  # of the first in a run of recomputed layers
+    ready: bool = False  # for backward
 
 
 Tape = list[_Entry]  # what one microbatch's forward pass left
@@ -70,20 +73,20 @@ class Stage:
         immediate: bool = False,
         scope_of: Callable[[int], Scope | None] = lambda index: None,
     ) -> None:
-        inverted = [after_inverted, *map(is_inverted, (layer.invertible for layer in layers), policies)]
-        self.returns_input, self.needs_output = inverted[0], inverted[-1]
         chosen = list(map(policy_named, policies))
+        inverted = [after_inverted, *map(is_inverted, (layer.invertible for layer in layers), chosen)]
+        self.returns_input, self.needs_output = inverted[0], inverted[-1]
         if immediate:
             start = len(layers) - 1
-            while start and all(
-                chosen[i].rebuilds_input and not layers[i].invertible for i in (start - 1, start)
-            ):
+            while start and all(_is_recomputed(layers[i], chosen[i]) for i in (start - 1, start)):
                 start -= 1
             chosen[start:] = [Store] * (len(layers) - start)
         self._members = [
             _Member(
                 layer,
                 policy,
+                is_inverted(layer.invertible, policy),
+                _is_recomputed(layer, policy),
                 returns_input,
                 scope_of(layer.index) or nullcontext,
                 # An inner sequence is rebuilt as one backward goes through it, and not for a second.
@@ -113,19 +116,30 @@ class Stage:
         x.decoded = None
         return x, tape
 
-    def backward(self, tape: Tape, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+    def rerun_last(self, tape: Tape, streams: list[Tensor]) -> None:
+        """Begin a backward pass while its gradient is still on the way. `streams` are the stage's output."""
+        with torch.enable_grad():
+            _rerun(tape, streams)
+
+    def backward(
+        self,
+        tape: Tape,
+        gradient: Gradient,
+        deferred: Deferred | None,
+        send_ahead: Callable[[list[Tensor]], None] | None = None,
+    ) -> Gradient:
         """Each layer's entry is dropped, with all that it kept, as soon as it has been used.
 
+        `send_ahead` gets the stage's input streams if they are ready before their gradient is.
         The caller has switched autocast and its cache off, as torch asks for a backward pass.
         """
-        recomputed = False
         with torch.enable_grad():
             while tape:
-                member = tape[-1].member
-                if member.recomputed and not recomputed:
-                    _recompute(tape)
-                recomputed = member.recomputed
+                _rerun(tape, gradient.streams)
                 entry = tape.pop()
+                member = entry.member
+                if send_ahead and not tape and entry.streams:
+                    send_ahead(entry.streams)
                 jobs: Deferred | None = [] if deferred is not None and member.splits_backward else None
                 with member.scope():
                     gradient = entry.saved.backward(gradient, jobs)
@@ -138,14 +152,23 @@ class Stage:
         return gradient
 
 
-def _recompute(tape: Tape) -> None:
-    """Rerun the recomputed layers at the tape's end, from the input that the first of them kept."""
+def _rerun(tape: Tape, streams: list[Tensor]) -> None:
+    """Make the tape's last layer ready for backward, unless it is."""
+    last = tape[-1]
+    if last.ready:
+        return
+    if not last.member.recomputed:
+        if (rebuilt := last.saved.rerun(streams)) and last.member.returns_input:
+            last.streams = rebuilt
+        last.ready = True
+        return
+    # Recomputed layers are rerun together, from the input that the first of them kept.
     start = len(tape) - 1
     while (x := tape[start].input) is None:
         start -= 1
     tape[start].input = None
     for entry in tape[start:]:
-        x = entry.saved.recompute(x)
+        x, entry.ready = entry.saved.recompute(x), True
 
 
 def _run_jobs(jobs: Deferred, scope: Scope) -> None:

@@ -8,6 +8,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from revpipe.runtime.batch import joined
 from revpipe.runtime.mailbox import Mailbox
 from revpipe.runtime.stage import Tape
 from revpipe.runtime.worker import Worker
-from revpipe.schedule.actions import Pass, Transfer
+from revpipe.schedule.actions import Message, Pass, Transfer
 from revpipe.spans import span
 from revpipe.streams import checks
 
@@ -125,7 +126,9 @@ class Step:
             if isinstance(action, Transfer):
                 self.mailbox.transfer(action)
                 continue
-            self.mailbox.wait_for(self.schedule.consumes(action))
+            if (message := self.schedule.consumes(action)) and not message.forward:
+                self.rerun_ahead(action, message)
+            self.mailbox.wait_for(message)
             with span(_SPANS[action.kind], action):
                 if action.kind == "F":
                     self.forward(action)
@@ -182,11 +185,21 @@ class Step:
             )
         return self.side[microbatch]
 
+    def rerun_ahead(self, action: Pass, message: Message) -> None:
+        """The first rerun of a backward pass needs no gradient, so it fills the time of waiting for one."""
+        if (streams := self.mailbox.wait_for_streams(message)) is not None:
+            with span("backward", action):
+                self.worker.stages[action.stage].rerun_last(
+                    self.tapes[action.stage, action.microbatch], streams
+                )
+
     def backward(self, action: Pass) -> None:
         stage, key = self.worker.stages[action.stage], (action.stage, action.microbatch)
         deferred = self.deferred.setdefault(key, []) if action.kind == "I" else None
-        gradient = stage.backward(self.tapes.pop(key), self.gradient_of(action), deferred)
-        if message := self.schedule.produces(action):
+        message = self.schedule.produces(action)
+        send_ahead = partial(self.mailbox.send_ahead, message) if message else None
+        gradient = stage.backward(self.tapes.pop(key), self.gradient_of(action), deferred, send_ahead)
+        if message:
             self.mailbox.gradients[message] = gradient
             return
         assert self.batch.inputs is not None

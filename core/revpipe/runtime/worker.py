@@ -9,6 +9,7 @@ from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
 from revpipe.distributed.transport import Transport
 from revpipe.layers.layer import Layer
+from revpipe.layers.policies import policy_named
 from revpipe.runtime.objective import Objective
 from revpipe.runtime.stage import Stage, is_inverted
 from revpipe.schedule.actions import Program, Schedule
@@ -45,7 +46,8 @@ class Worker:
             stage: Stage(
                 [self.layers[index] for index in range(start, end)],
                 policies[start:end],
-                after_inverted=start > 0 and is_inverted(self._invertible[start - 1], policies[start - 1]),
+                after_inverted=start > 0
+                and is_inverted(self._invertible[start - 1], policy_named(policies[start - 1])),
                 immediate=stage == schedule.stages - 1 and schedule.immediate,
                 scope_of=self.tied.scope,
             )

@@ -33,7 +33,7 @@ def breakdown(result: Result) -> Rows:
 def passes(result: Result) -> Rows:
     """The traced passes, and the simulator's given only each kind's mean length on each stage."""
     label, plan = result.label("schedule", "ranks"), result.record["plan"]
-    traced = [(rank, span) for rank, spans in enumerate(_spans(result)) for span in spans if span.label]
+    traced = [(rank, span) for rank, spans in enumerate(_spans(result)) for span in traces.passes(spans)]
     if not traced:
         return
     settings = result.run.settings
