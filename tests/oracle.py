@@ -74,6 +74,12 @@ def check_couple(kernels, device, dtype, size, bits):
     kernels.couple(None, update, None, None, record, scale, False, 3)
     assert record.tolist()[3] == checksum(states + steps)
 
+    total.copy_(state)
+    kernels.couple(total, update, total, floats, in_place := state.new_zeros(4), scale, False, 2)
+    assert (total.tolist(), floats.tolist()) == (totals, [decoded(x, bits, dtype) for x in totals])
+    assert in_place.cpu()[:2].view(torch.float32).tolist() == peaks
+    assert in_place.tolist()[2] == checksum(states)
+
     for bad in (-math.inf, math.nan):
         update[rng.randrange(size)] = bad
         kernels.couple(state, update, total, None, record, scale, False, None)

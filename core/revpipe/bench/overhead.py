@@ -56,8 +56,10 @@ class _Traffic(TorchDispatchMode):
 
         def counted(kernel: Callable[..., Any], *arguments: Any) -> Any:
             result = kernel(*arguments)
-            subtracts = any(argument is True for argument in arguments)
-            self.add(arguments, result, arguments[0] if subtracts else None)
+            in_place = any(
+                other is True or other is arguments[0] for other in arguments[1:]
+            )  # True: subtract
+            self.add(arguments, result, arguments[0] if in_place else None)
             return result
 
         kernels = backend(device.type)

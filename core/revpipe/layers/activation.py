@@ -24,6 +24,7 @@ class Activation:
     skeleton: Any = None
     working_dtype: torch.dtype | None = None  # of branch inputs and gradients; None outside a sequence
     decoded: Tensor | None = None  # the second stream in that type, if the kernel that made it wrote both
+    overwritable: bool = False  # nothing else holds the first stream
 
     @staticmethod
     def of(value: Any) -> "Activation":

@@ -118,16 +118,17 @@ class HalfStep(Saved):
         layer, ctx, trains, (a, b) = self.layer, self._ctx, self._trains, x.tensors
         updates, self._updates, self._update_dtype = self._updates, [], self._updates[0].dtype
         self._kept = b if trains and self._policy.keeps_input and not ctx.standalone else None
-        total = torch.empty_like(a)
+        keeps_nothing = self._policy.rebuilds_input and not ctx.standalone
+        total = a if keeps_nothing and x.overwritable else torch.empty_like(a)
         decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
-        for chunk, (state, out) in enumerate(zip(layer.split(a), layer.split(total), strict=True)):
-            record = layer.record(ctx, chunk)
+        for chunk, state in enumerate(layer.split(a)):
+            out, record = state if total is a else layer.split(total)[chunk], layer.record(ctx, chunk)
             layer.stream.add(
                 state, updates[chunk], out, decoded, record, trains and self._policy.rebuilds_input
             )
             if trains and self._verifies:
                 layer.stream.fingerprint(updates[chunk], record, rerun=False)
-        return Activation([b, total], [trains] * 2, None, self._dtype, decoded)
+        return Activation([b, total], [trains] * 2, None, self._dtype, decoded, keeps_nothing)
 
     def _input(self, value: Tensor) -> Activation:
         return Activation([value], [self._input_needs_grad])

@@ -48,7 +48,10 @@ class Stream(ABC):
         record: Record,
         will_subtract: bool = False,
     ) -> None:
-        """Write `state + update` to `total`, and as floats to `decoded`. No state counts as zero."""
+        """Write `state + update` to `total`, which may be `state`, and as floats to `decoded`.
+
+        No state counts as zero.
+        """
 
     @abstractmethod
     def subtract(self, state: Tensor, update: Tensor, record: Record) -> None:
@@ -135,9 +138,9 @@ class FloatStream(Stream):
         if state is None:
             total.copy_(update)
         else:
-            torch.add(update.to(self.storage), state, out=total)
             if will_subtract:
                 record.sample(state, rebuilt=False)
+            torch.add(update.to(self.storage), state, out=total)
         if decoded is not None:
             decoded.copy_(total)
 

@@ -17,7 +17,7 @@ _ELEMENTS_A_THREAD = 2**19  # fewer would not repay the thread's start
 def _couple(
     has_state: bool,
     update_dtype: torch.dtype | None,
-    has_total: bool,
+    total: int | None,  # the operand that gets it
     decoded_dtype: torch.dtype | None,
     subtract: bool,
     checksum: int | None,
@@ -30,8 +30,8 @@ def _couple(
         result = loop.sub(state, step) if subtract else loop.add(state, step)
     if subtract:
         loop.write(0, result)
-    if has_total:
-        loop.write(2, result)
+    if total is not None:
+        loop.write(total, result)
         for slot, value in ((UPDATE_PEAK, update), (STATE_PEAK, state)):
             magnitude = loop.and_(loop.bitcast(loop.to_float(value, F32), I32), I32(0x7FFFFFFF))
             loop.reduce(slot, loop.maximum, magnitude)
@@ -67,7 +67,7 @@ def couple(
     loop = _couple(
         state is not None,
         None if update is None else update.dtype,
-        total is not None,
+        None if total is None else 0 if total is state else 2,
         None if decoded is None else decoded.dtype,
         subtract,
         checksum,
