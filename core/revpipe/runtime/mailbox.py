@@ -29,9 +29,10 @@ class Mailbox:
             for action in program
             if isinstance(action, Transfer) and action.kind == "recv" and action.message.forward
         }
+        started = (action for action in program if action.kind != "release")
         self._sends_after_pass = {
             action.message
-            for before, action in pairwise(program)
+            for before, action in pairwise(started)
             if isinstance(before, Pass) and isinstance(action, Transfer) and action.kind == "send"
         }
 
