@@ -56,10 +56,9 @@ class _Traffic(TorchDispatchMode):
 
         def counted(kernel: Callable[..., Any], *arguments: Any) -> Any:
             result = kernel(*arguments)
-            in_place = any(
-                other is True or other is arguments[0] for other in arguments[1:]
-            )  # True: subtract
-            self.add(arguments, result, arguments[0] if in_place else None)
+            state, *others = arguments
+            in_place = any(other is True or other is state for other in others)  # a subtraction, or a sum
+            self.add(arguments, result, state if in_place else None)
             return result
 
         kernels = backend(device.type)
