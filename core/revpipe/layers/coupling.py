@@ -121,11 +121,12 @@ class HalfStep(Saved):
         keeps_nothing = self._policy.rebuilds_input and not ctx.standalone
         total = a if keeps_nothing and x.overwritable else torch.empty_like(a)
         decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
-        for chunk, state in enumerate(layer.split(a)):
-            out, record = state if total is a else layer.split(total)[chunk], layer.record(ctx, chunk)
-            layer.stream.add(
-                state, updates[chunk], out, decoded, record, trains and self._policy.rebuilds_input
-            )
+        states = layer.split(a)
+        totals = states if total is a else layer.split(total)
+        will_subtract = trains and self._policy.rebuilds_input
+        for chunk, state in enumerate(states):
+            record = layer.record(ctx, chunk)
+            layer.stream.add(state, updates[chunk], totals[chunk], decoded, record, will_subtract)
             if trains and self._verifies:
                 layer.stream.fingerprint(updates[chunk], record, rerun=False)
         return Activation([b, total], [trains] * 2, None, self._dtype, decoded, keeps_nothing)
