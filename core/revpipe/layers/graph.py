@@ -1,7 +1,7 @@
 """One layer's autograd graph, cut off from its neighbours.
 
-Every layer has a graph of its own, on one rank as on many, so gradients are summed in the same order
-however the model is cut. The graph holds neither its inputs nor its outputs, only what autograd saves.
+A layer's backward is finished before the next begins, on one rank as on many, so gradients are summed in the
+same order however the model is cut. The graph holds neither inputs nor outputs, only what autograd saves.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,8 +38,12 @@ class _Input(torch.autograd.Function):
         return None, None, None
 
 
-# Without Function.apply's wrapper, which serves torch.func's transforms and costs as much as the call.
-_apply_input = super(torch.autograd.Function, _Input).apply  # type: ignore[misc]
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its wrapper, which serves torch.func and costs as much as the call."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+_apply_input = fast_apply(_Input)
 
 
 class Graph:

@@ -38,10 +38,6 @@ class Candidate:
     chunks: int
 
     @cached_property
-    def splits(self) -> bool:
-        return any(action.kind == "W" for action in self.schedule.orders[0])
-
-    @cached_property
     def states(self) -> list[dict[int, np.ndarray]]:
         """For each rank and stage, how many of each of _SIZES are alive at each distinct moment."""
         return [self._states(rank, program) for rank, program in enumerate(lower(self.schedule))]
@@ -102,7 +98,9 @@ class Chooser:
             immediate = stage == len(self._rows) - 1 and self._candidate.schedule.immediate
             start, end = self._bounds[stage : stage + 2]
             options = stage_options(self._costs, start, end, self._rows[stage], key[1], immediate)
-            time = sum(options[kind] for kind in ("FIW" if self._candidate.splits else "FB"))
+            time = sum(
+                options[kind] for kind in ("FIW" if self._candidate.schedule.splits_backward else "FB")
+            )
             self._tables[key] = np.asarray(time), np.stack([options[size] for size in _SIZES])
         return self._tables[key]
 

@@ -108,7 +108,8 @@ class Search:
                 peaks[rank] += self.costs.shared_bytes[start:end].sum()
         padded = tuple(math.ceil(peak * _MARGIN) for peak in peaks)
         work = [
-            sum(stage.seconds[kind] for kind in ("FIW" if candidate.splits else "FB")) for stage in stages
+            sum(stage.seconds[kind] for kind in ("FIW" if candidate.schedule.splits_backward else "FB"))
+            for stage in stages
         ]
         seconds = timeline(schedule, stages, self.link).step_time
         return _Trial(candidate, bounds, modes, seconds, work, padded, max(padded) <= budget)

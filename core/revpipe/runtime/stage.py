@@ -9,7 +9,7 @@ A layer whose policy keeps nothing needs its input back before its backward, and
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor
 
 from revpipe.distributed.tied import Scope
 from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.chain import Chain
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.modules import sequences_within
+from revpipe.layers.ordinary import Join, Ordinary
 from revpipe.layers.policies import Policy, policy_named
 from revpipe.layers.policies.store import Store
 
@@ -35,7 +37,7 @@ def _is_recomputed(layer: Layer, policy: type[Policy]) -> bool:
 
 @dataclass(frozen=True)
 class _Member:
-    layer: Layer
+    layer: Layer | Chain
     policy: type[Policy]
     inverted: bool
     recomputed: bool
@@ -62,6 +64,8 @@ class Stage:
     `immediate`: each forward is followed at once by its backward. Whatever the stage would rerun first is
     then stored, which saves the rerun and costs no memory.
 
+    `whole_backward`: no backward pass puts off the weights' gradients, so stored layers may share a graph.
+
     `scope_of(index)` gives the context for a layer's backward, if it needs one.
     """
 
@@ -71,6 +75,7 @@ class Stage:
         policies: Sequence[str],
         after_inverted: bool,
         immediate: bool = False,
+        whole_backward: bool = False,
         scope_of: Callable[[int], Scope | None] = lambda index: None,
     ) -> None:
         chosen = list(map(policy_named, policies))
@@ -94,12 +99,15 @@ class Stage:
             )
             for layer, policy, returns_input in zip(layers, chosen, inverted, strict=False)
         ]
+        if whole_backward:
+            self._members = _chained(self._members)
+        self._indices = [layer.index for layer in layers]
 
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
         """Takes over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
         tape: Tape = []
-        for member in self._members:  # all at once is faster than between runs, which flush the caches
-            ctx.seed(member.layer.index, 0)
+        for index in self._indices:  # all at once is faster than between runs, which flush the caches
+            ctx.seed(index, 0)
         with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
             for member in self._members:
                 if not ctx.training:
@@ -150,6 +158,31 @@ class Stage:
                 del entry
         gradient.cast = None
         return gradient
+
+
+def _chained(members: list[_Member]) -> list[_Member]:
+    """Join runs of stored layers.
+
+    Layers with tied weights or side inputs stay apart, since one graph would sum those gradients in another
+    order. So do layers with a sequence inside, which holds its streams as long as the graph lives.
+    """
+    result: list[_Member] = []
+    chain: list[Ordinary] = []
+    for member in members:
+        layer = member.layer
+        if (
+            isinstance(layer, Ordinary)
+            and type(layer) in (Ordinary, Join)
+            and member.policy is Store
+            and member.scope is nullcontext
+            and not layer.side_names
+            and not sequences_within(layer.module)
+        ):
+            chain = [*chain, layer]
+        else:
+            chain = []
+        result.append(replace(result.pop(), layer=Chain(chain)) if len(chain) > 1 else member)
+    return result
 
 
 def _rerun(tape: Tape, streams: list[Tensor]) -> None:

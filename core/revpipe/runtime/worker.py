@@ -49,6 +49,7 @@ class Worker:
                 after_inverted=start > 0
                 and is_inverted(self._invertible[start - 1], policy_named(policies[start - 1])),
                 immediate=stage == schedule.stages - 1 and schedule.immediate,
+                whole_backward=not schedule.splits_backward,
                 scope_of=self.tied.scope,
             )
             for stage, (start, end) in enumerate(pairwise(bounds))

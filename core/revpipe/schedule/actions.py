@@ -73,6 +73,10 @@ class Schedule:
             if this.kind == "F" and this.stage == self.stages - 1
         )
 
+    @cached_property
+    def splits_backward(self) -> bool:
+        return any(action.kind == "W" for order in self.orders for action in order)
+
     def consumes(self, action: Pass) -> Message | None:
         source = action.stage + (-1 if action.kind == "F" else 1)
         if action.kind == "W" or not 0 <= source < self.stages:
