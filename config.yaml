@@ -32,21 +32,20 @@ methods:
 
 scales:
   quick:
-    simulation: {most_ranks: 256}
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
                    steps: 240, lr: 3e-3, eval_every: 40, checkpoint_every: 60, keep_checkpoints: 4}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: 0}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
         together: [method, seed]
       language:
         settings: {ranks: 2, model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 2,
-                   steps: 90, lr: 6e-3, eval_every: 30, eval_samples: 128}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: 0}
+                   steps: 120, lr: 6e-3, eval_every: 30, eval_samples: 128}
+        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
         together: [method, seed]
     profiling:
       throughput:
-        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 3}
+        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 5}
         sweep:
           - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [2, 4, 8],
              method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
@@ -54,26 +53,26 @@ scales:
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
-        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6,
+        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 8, num_microbatches: 6,
                    measure: memory}
         sweep:
-          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 18]}
-          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24]}
+          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24]}
+          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 36]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       scaling:
-        settings: {model: revvit-mini, patch: 1, microbatch_size: 4, measure: [time, memory], steps: 3}
+        settings: {model: revvit-mini, patch: 1, microbatch_size: 4, measure: [time, memory], steps: 5}
         sweep:
           - {ranks: 1, depth: [3, 6], num_microbatches: 1, method: [store, checkpoint, reverse]}
           - {ranks: 2, depth: [6, 12], num_microbatches: 2, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
       frontier:
-        settings: {ranks: 2, model: revvit-mini, depth: 12, patch: 1, microbatch_size: 4, num_microbatches: 4,
-                   measure: [time, memory], steps: 3}
+        settings: {ranks: 2, model: revvit-mini, depth: 16, patch: 1, microbatch_size: 4, num_microbatches: 4,
+                   measure: [time, memory], steps: 5}
         sweep:
           - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
-          - {method: auto, memory_budget: [5MiB, 12MiB, 30MiB]}
+          - {method: auto, memory_budget: [5MiB, 12MiB, 40MiB]}
         together: [method, memory_budget]
         alternate: true
       timeline:
