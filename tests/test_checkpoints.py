@@ -152,10 +152,10 @@ class Trap:
         return open, (str(self.path), "w")
 
 
-@pytest.mark.parametrize("name", [".metadata", "state.pt"])
+@pytest.mark.parametrize("name", [".metadata", "rank-0.pt"])
 def test_loading_runs_no_code(saved, tmp_path, name):
     path, pipe = saved
-    if name == "state.pt":
+    if name == "rank-0.pt":
         torch.save(Trap(tmp_path / "sprung"), path / name)
     else:
         (path / name).write_bytes(pickle.dumps(Trap(tmp_path / "sprung")))
@@ -183,7 +183,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_other_folders_alone(sav
     before = read_model(path)
     pipe.step(*batch(4))
     torch.optim.SGD(pipe.parameters(), 1.0).step()
-    with pytest.raises(ConfigError, match="only tensors"):
+    with pytest.raises(ConfigError, match="cannot save extra: .* only tensors"):
         save_checkpoint(path, pipe, extra=Trap(tmp_path / "sprung"))
     with pytest.raises(ConfigError, match="is not a checkpoint"):
         save_checkpoint(tmp_path, pipe)

@@ -3,7 +3,6 @@
 import collections
 import copy
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,8 +129,6 @@ def test_a_tuple_of_side_inputs_follows_a_branchs_chunks():
     model = classifier(chunks=2)
     model[1][0].f = Rotating(WIDTH, WIDTH)
     check_step(model, *batch(16), side={"rope": (torch.randn(16, WIDTH), torch.tensor(0.5))})
-    with pytest.raises(ConfigError, match="side input rope is a NumPy array"):
-        pipeline(model).step(*batch(16), rope=np.ones((16, WIDTH)))
 
 
 def test_a_container_that_cannot_be_rebuilt_is_named():

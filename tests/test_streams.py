@@ -43,10 +43,12 @@ class Scale(nn.Module):
 
     def __init__(self, factor):
         super().__init__()
-        self.factor, self.seen = nn.Parameter(torch.tensor(factor)), []
+        self.factor, seen = nn.Parameter(torch.tensor(factor)), []
+        # A rerun's changes to the module are thrown away, so the list is not one of its attributes.
+        self.seen = lambda: seen
+        self.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].flatten().tolist()))
 
     def forward(self, x):
-        self.seen.append(x.flatten().tolist())
         return x * self.factor
 
 
@@ -66,7 +68,7 @@ def test_a_sequence_takes_and_retraces_the_steps_that_integers_take(pipelined):
     a = b = [oracle.encoded(value, 18) for value in x[0].tolist()]
     for branch in branches:
         inputs = [oracle.decoded(state, 18, torch.float32) for state in b]
-        assert branch.seen == [inputs, inputs]  # in the first run and in the rerun
+        assert branch.seen() == [inputs, inputs]  # in the first run and in the rerun
         updates = (oracle.nearest(value * branch.factor.item(), torch.float32) for value in inputs)
         a, b = b, [state + oracle.encoded(update, 18) for state, update in zip(a, updates, strict=True)]
     assert outputs == [oracle.decoded(state, 18, torch.float32) for state in a + b]

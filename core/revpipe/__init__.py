@@ -6,7 +6,15 @@ Names load on first use, so that `revpipe.schedule` and `revpipe --help` do not 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from revpipe.errors import ConfigError, DriftWarning, RankError, RevpipeError, StreamError
+from revpipe.errors import (
+    ConfigError,
+    DriftWarning,
+    PrecisionWarning,
+    RankError,
+    RevpipeError,
+    RevpipeWarning,
+    StreamError,
+)
 
 if TYPE_CHECKING:
     from revpipe.checkpoint.load import load_checkpoint
@@ -39,10 +47,12 @@ __all__ = [
     "LossScaler",
     "Pipeline",
     "Plan",
+    "PrecisionWarning",
     "RankError",
     "ReversibleBlock",
     "ReversibleSequence",
     "RevpipeError",
+    "RevpipeWarning",
     "StreamError",
     "init_distributed",
     "load_checkpoint",

@@ -9,6 +9,10 @@ class ConfigError(RevpipeError, ValueError):
     """An argument, setting or file cannot be used."""
 
 
+class NewerFormatError(ConfigError):
+    """A file was written by a later release."""
+
+
 class StreamError(RevpipeError, RuntimeError):
     """A step was stopped because its result would have been wrong."""
 
@@ -21,9 +25,31 @@ class RankError(RevpipeError, RuntimeError):
         self.silent = silent
 
 
+class RankConfigError(RankError, ConfigError):
+    """Another rank met a ConfigError in the midst of a step."""
+
+
+class RankStreamError(RankError, StreamError):
+    """Another rank met a StreamError in the midst of a step."""
+
+
 class Stopped(RevpipeError):
     """A run saved a checkpoint and ended before its last step."""
 
 
-class DriftWarning(UserWarning):
+class RevpipeWarning(UserWarning):
+    """A result may not be what the plain model would give. Base of the warnings below."""
+
+
+class DriftWarning(RevpipeWarning):
     """Activations rebuilt from a float stream are far from the original ones."""
+
+
+class PrecisionWarning(RevpipeWarning):
+    """An exact stream's values are too small for its grid."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Also for another rank's error, which arrives as text."""
+    signs = ("OutOfMemoryError", "MemoryError", "can't allocate memory", "out of memory", "bad_alloc")
+    return any(sign in f"{type(error).__name__}: {error}" for sign in signs)

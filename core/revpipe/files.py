@@ -2,25 +2,36 @@
 
 import codecs
 import hashlib
+import io
 import json
 import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, NewerFormatError
+
+ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 
-def read_text(path: Path) -> str:
-    """The file's text with `\\n` line ends: UTF-8, or UTF-16 behind a byte-order mark."""
+def text_pieces(path: Path) -> Iterator[str]:
+    """The file's text with `\\n` line ends, a piece at a time: UTF-8, or UTF-16 behind a byte-order mark."""
     try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        with path.open("rb") as raw:
+            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as text:
+                yield from iter(lambda: text.read(2**20), "")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise ConfigError(f"{path} is not UTF-8 (near {near!r}); save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    return "".join(text_pieces(path))
 
 
 def read_json(path: Path) -> Any:
@@ -37,7 +48,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     if not isinstance(found, int):
         raise ConfigError(f"{path} was not written by revpipe: it has no format_version")
     if found > version:
-        raise ConfigError(f"{path} has format version {found}, newer than {version}; upgrade revpipe")
+        raise NewerFormatError(f"{path} has format version {found}, newer than {version}; upgrade revpipe")
     return record
 
 
@@ -70,3 +81,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 def write_json(path: Path, record: Any) -> None:
     write_atomically(path, json.dumps(record, indent=2) + "\n")
+
+
+def leave_for_torchrun(error_file: str | None, message: str) -> None:
+    """torchrun ends its report with what a failed rank has left in the file that ERROR_FILE names."""
+    if error_file:
+        details = {"py_callstack": f"revpipe: {message}", "timestamp": str(int(time.time()))}
+        with suppress(OSError, ConfigError):
+            write_json(Path(error_file), {"message": {"message": message, "extraInfo": details}})

@@ -2,8 +2,9 @@
 
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revpipe.checkpoint.gather import gathered_state
+from revpipe.cutting.foreign import take_over
 from revpipe.cutting.materialize import materialize
 from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights, usages
 from revpipe.distributed.launch import default_device
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.norm import grad_norm
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, RevpipeWarning
 from revpipe.layers.layer import Layer
 from revpipe.layers.modules import sequences_within
 from revpipe.loss import ChunkedCrossEntropy
@@ -31,7 +35,7 @@ from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.table import resolve, to_csv
 from revpipe.spans import span
-from revpipe.streams.checks import warn_of_drift
+from revpipe.streams.checks import warn_of_coarse_grid, warn_of_drift
 
 
 class Pipeline:
@@ -51,13 +55,14 @@ class Pipeline:
     Args:
         model: An `nn.Sequential` or a ReversibleSequence. On the meta device, each rank initialises only its
             own layers.
-        loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss.
+        loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss, or is one of torch's sums.
         num_microbatches: Into how many a replica's batch is split.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
         activations: What layers keep for backward: `store`, `checkpoint`, `reverse`, or `auto`.
         data_parallel: The number of replicas of the whole pipeline.
-        loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean; by default its size.
+        loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean. By default it is what
+            torch's own loss divided by, or else the microbatch's size.
         memory_budget: The bytes of activation memory that the planner may use on each rank.
         timeout: The seconds to wait for another rank.
         partition: Where to cut: `cost` (the default), `even`, `parameters`, `time`, each stage's number of
@@ -93,7 +98,7 @@ class Pipeline:
         compile: bool = False,
     ) -> None:
         layers = layers_of(model)
-        tensors = usages(layers)
+        tensors, stale = usages(layers), take_over(layers)
         if isinstance(loss_fn, type):
             raise ConfigError(f"loss_fn is a class; pass {loss_fn.__name__}()")
         if not callable(loss_fn):
@@ -153,6 +158,13 @@ class Pipeline:
             for _ in range(a, b)
         ]
         self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
+        if left := self._layers.keys() & stale:
+            warnings.warn(
+                f"another rank trained layer {layers[min(left)].name} in an earlier Pipeline, and this "
+                "rank's is as it was built; load a checkpoint, or pipe.full_state_dict() of the earlier one",
+                RevpipeWarning,
+                stacklevel=2,
+            )
         self.layer_names = [layer.name for layer in layers]
         with mesh.control.together():
             materialize(list(self._layers.values()), self.device, seed)
@@ -161,6 +173,7 @@ class Pipeline:
         self.weights = Weights(tensors, self._layers, owners)
         self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
         self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+        self.model_state = ModelState(model, layers, self._layers, self._worker.foreign)
 
     def _schedule_of(self, plan: Plan) -> Schedule:
         return resolve(plan.schedule, self.mesh.pp_size, self._microbatches, plan.chunks_per_rank)
@@ -198,6 +211,7 @@ class Pipeline:
         with span("step"):
             outcome = self._run("step", inputs, targets, side)
         self.steps += 1
+        self._worker.foreign.outdate()
         self.drift = outcome.drift
         warn_of_drift(self.drift)
         return outcome.loss
@@ -213,7 +227,14 @@ class Pipeline:
             return self._run("predict", inputs, None, side).predictions
 
     def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
-        return Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
+        with torch.inference_mode(False) if call == "step" else nullcontext():
+            outcome = Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
+        for doubt in outcome.doubts:
+            if doubt not in self._worker.warned:
+                self._worker.warned.add(doubt)
+                warnings.warn(doubt, RevpipeWarning, stacklevel=3)
+        warn_of_coarse_grid(outcome.extents)
+        return outcome
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
@@ -240,11 +261,11 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the uncut model's state dict."""
-        return {
-            key: value
-            for layer in self._layers.values()
-            for key, value in layer.module.state_dict(prefix=f"{layer.name}.").items()
-        }
+        return self.model_state.state_dict()
+
+    def full_state_dict(self) -> dict[str, Any] | None:
+        """A copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks."""
+        return gathered_state(self.mesh, self.model_state)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():

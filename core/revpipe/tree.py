@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,16 +23,16 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return _like(value, {key: _mapped(item, kind, change) for key, item in value.items()})
+        return like(value, {key: _mapped(item, kind, change) for key, item in value.items()})
     if isinstance(value, tuple | list):
-        items = [_mapped(item, kind, change) for item in value]
-        return _like(value, *items) if hasattr(value, "_fields") else _like(value, items)
+        return like(value, [_mapped(item, kind, change) for item in value])
     return value
 
 
-def _like(container: Any, *contents: Any) -> Any:
+def like(container: Any, contents: Any) -> Any:
+    """Another container of that type."""
     try:
-        return type(container)(*contents)
+        return type(container)(*contents) if hasattr(container, "_fields") else type(container)(contents)
     except (TypeError, AttributeError):
         raise ConfigError(
             f"a {type(container).__name__} cannot be rebuilt from its items; use a plain tuple, list or dict"
@@ -44,6 +45,33 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 def to_device(value: Any, device: torch.device) -> Any:
     return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def is_per_sample(value: list[Any] | tuple[Any, ...], samples: int) -> bool:
+    """Whether it has an item for each sample, none of them a tensor.
+
+    A tuple holds settings, such as a shape, unless it holds strings, as `default_collate` makes it.
+    """
+    if len(value) != samples or type(value) not in (list, tuple):
+        return False
+    if isinstance(value, tuple):
+        return all(isinstance(item, str) for item in value)
+    found: list[Any] = []
+    _mapped(value, Tensor | _Hole, found.append)  # type: ignore[arg-type]
+    return not found
+
+
+def rows(value: Any, part: slice, samples: int) -> Any:
+    """That part of a batch of `samples`."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value[part] if value.ndim and (isinstance(value, Tensor) or len(value) == samples) else value
+    if isinstance(value, dict):
+        return like(value, {key: rows(item, part, samples) for key, item in value.items()})
+    if not isinstance(value, tuple | list):
+        return value
+    if is_per_sample(value, samples):
+        return value[part]
+    return like(value, [rows(item, part, samples) for item in value])
 
 
 def needing_grad(value: Any) -> list[Tensor]:

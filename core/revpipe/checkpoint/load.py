@@ -1,6 +1,11 @@
-"""Loads a checkpoint into a pipeline of any cut, or reads its model in one process."""
+"""Loads a checkpoint into a pipeline of any cut, or reads its model in one process.
 
-import pickle
+On the cut that saved it, each rank gets back its own objects. On another, they are put together by name.
+"""
+
+import warnings
+from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,54 +14,136 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from revpipe.checkpoint.manifest import verify
-from revpipe.checkpoint.optimizer import load_optimizer
-from revpipe.checkpoint.protocols import Stateful, Trained
+from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, regrouped
+from revpipe.checkpoint.optimizer import group_names, has_groups, unpacked
+from revpipe.checkpoint.protocols import Stateful, Trained, given_objects, silent_about_stale_layers
 from revpipe.checkpoint.reader import Reader, blank, read_into
-from revpipe.errors import ConfigError
+from revpipe.checkpoint.shares import Share, Shares
+from revpipe.errors import ConfigError, RevpipeWarning
 
 
 def load_checkpoint(
-    path: str | Path, pipe: Trained, optimizer: Optimizer | None = None, **stateful: Stateful
+    path: str | Path, pipe: Trained, optimizer: Optimizer | None = None, **stateful: Stateful | None
 ) -> Any:
     """Restore what `save_checkpoint` wrote, on any number of ranks, and return its `extra`."""
     control = pipe.mesh.control
     with control.together():
         path = verify(Path(path), control)
     with control.together():
-        try:
-            state = torch.load(path / "state.pt", map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:  # torch's message would advise running the file's code
-            raise ConfigError(f"{path / 'state.pt'} holds something that is not data") from None
-        saved = Reader(path).read_metadata().state_dict_metadata
-        weights = {f"model/{name}": tensor for name, tensor in pipe.state_dict().items()}
-        for key, tensor in weights.items():
-            found = getattr(saved.get(key), "size", None)
-            if found != tensor.shape:
-                has = "lacks it" if found is None else f"has {tuple(found)}"
-                raise ConfigError(
-                    f"{path} is of another model: {key[6:]} is {tuple(tensor.shape)} here, but it {has}"
-                )
-        known = {name for usage in pipe.weights.usages for name in usage.names}
-        if surplus := [key[6:] for key in saved if key.startswith("model/") and key[6:] not in known]:
-            raise ConfigError(f"{path} is of another model: it has {surplus[0]}, which this one lacks")
-        held = {*state["stateful"], *(["optimizer"] if state["optimizer"] is not None else [])}
-        if lacking := {*stateful, *(["optimizer"] if optimizer else [])} - held:
-            raise ConfigError(f"{path} holds no {min(lacking)}")
+        objects, source = given_objects(optimizer, stateful), _Source(path, pipe)
+    source.same_cut = all(control.gather(source.same_cut))
+    with control.together():  # all is read before anything is changed
+        model, versions = source.model()
+        states = {keyword: source.state_for(keyword, item) for keyword, item in objects.items()}
+        extra, share = source.extra(), source.nearest
+        read_into(path, source.tensors)
     with control.together():
-        if optimizer:
-            load_optimizer(path, saved, state["optimizer"], pipe, optimizer)
-        read_into(path, weights)
-        for name, item in stateful.items():
-            item.load_state_dict(state["stateful"][name])
-    pipe.steps = state["steps"]
-    torch.set_rng_state(state["random"][control.rank if len(state["random"]) == control.world else 0])
-    return state["extra"]
+        # The model comes last, in case that another object holds it too.
+        for keyword, item in objects.items():
+            item.load_state_dict(states[keyword])
+        pipe.model_state.load(model, versions, path)
+    pipe.steps = share.steps
+    torch.set_rng_state(share.random.clone())
+    return extra
 
 
-def read_model(path: str | Path) -> dict[str, Tensor]:
+class _Source:
+    """A checkpoint as one rank reads it. What it returns has blank tensors, which it lists in `tensors`."""
+
+    def __init__(self, path: Path, pipe: Trained) -> None:
+        self._path, self._pipe, self._shares, mesh = path, pipe, Shares(path), pipe.mesh
+        self._index: dict[str, Any] = Reader(path).read_metadata().state_dict_metadata
+        self._own = [name for usage in pipe.weights.own for name in usage.names]
+        self.tensors: dict[str, Tensor] = {}
+        self.nearest = self._shares.of(mesh.rank if self._shares.world == mesh.world else 0)
+        layout = (self._shares.world, self.nearest.replicas, self.nearest.tensors)
+        self.same_cut = layout == (mesh.world, mesh.replicas, self._own)
+
+    def _blank(self, key: str) -> Tensor:
+        return self.tensors.setdefault(key, blank(self._index[key]))
+
+    def _others(self) -> list[Share]:
+        """The shares of this rank's replica, or all if the replicas were others."""
+        everyone, mesh = self._shares.all(), self._pipe.mesh
+        if everyone[0].replicas != mesh.replicas or everyone[0].tensors is None:
+            return everyone
+        ranks = len(everyone) // mesh.replicas
+        return everyone[mesh.replica * ranks :][:ranks]
+
+    def model(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """This rank's state dict, and its modules' versions."""
+        state, shares = self._pipe.model_state, [self.nearest] if self.same_cut else self._others()
+        rest = {key: value for share in reversed(shares) for key, value in share.model.items()}
+        named = {key.removeprefix("model/"): key for key in self._index if key.startswith("model/")}
+        shapes = {
+            key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in rest.items()
+        }
+        state.check(
+            {**shapes, **{name: tuple(self._index[key].size) for name, key in named.items()}}, self._path
+        )
+        own = {name: self._blank(key) for name, key in named.items() if state.is_own(name)}
+        own |= deepcopy({key: value for key, value in rest.items() if state.is_own(key)})
+        return own, {path: v for share in shares for path, v in (share.versions or {}).items()} or None
+
+    def state_for(self, keyword: str, item: Any) -> Any:
+        own = self.nearest if self.same_cut else None
+        if own and keyword in own.objects:
+            return deepcopy(own.objects[keyword])  # out of the mapped file
+        shares = [own] if own and keyword in own.optimizers else self._others()
+        if has_groups(item) and (saved := [s.optimizers[keyword] for s in shares if keyword in s.optimizers]):
+            mine = own.optimizers.get(keyword) if own else None
+            state = unpacked(self._path, self._pipe, keyword, item, saved, mine, self._blank)
+            return deepcopy(state, {id(tensor): tensor for tensor in self.tensors.values()})
+        if not (shares := [share for share in shares if keyword in share.objects]):
+            raise ConfigError(f"{self._path} holds no {keyword}")
+        try:
+            if all(keyword in s.groups for s in shares) and isinstance(
+                getattr(item, "optimizer", None), Optimizer
+            ):
+                return deepcopy(self._scheduler(keyword, item.optimizer, shares))
+            with silent_about_stale_layers():
+                return deepcopy(
+                    self._merged([share.objects[keyword] for share in shares], shares, item.state_dict())
+                )
+        except Differs as entry:
+            raise ConfigError(
+                f"{self._path}: the ranks saved different {keyword}{entry}, which is not named after a "
+                f"parameter; load it on the {self._shares.world} ranks and the cut that saved it, or leave "
+                "it out"
+            ) from None
+
+    def _merged(self, states: Sequence[Any], shares: Sequence[Share], present: Any) -> Any:
+        names = {name for usage in self._pipe.weights.usages for name in usage.names}
+        saved = [Saved(state, set(share.tensors or ())) for state, share in zip(states, shares, strict=True)]
+        return merged(saved, present, names, set(self._own))
+
+    def _scheduler(self, keyword: str, optimizer: Optimizer, shares: Sequence[Share]) -> Any:
+        """Each group of the optimizer gets the schedule that all its parameters had."""
+        states = []
+        for names in group_names(self._pipe, optimizer):
+            places = [(s, number, own) for s in shares for number, own in enumerate(s.groups[keyword])]
+            had = [place for place in places if set(names).intersection(place[2]) - {None}] or places[:1]
+            own = [regrouped(share.objects[keyword], [number]) for share, number, _ in had]
+            states.append(self._merged(own, [share for share, _, _ in had], None))
+        return joined_groups(states)
+
+    def extra(self) -> Any:
+        if self.same_cut and self.nearest.extra is not None:
+            return deepcopy(self.nearest.extra)
+        shares = [share for share in self._others() if share.extra is not None] or [self._shares.of(0)]
+        try:
+            return deepcopy(self._merged([share.extra for share in shares], shares, shares[0].extra))
+        except Differs as entry:
+            message = f"{self._path}: the ranks saved different extra{entry}; this rank gets the first one's"
+            warnings.warn(message, RevpipeWarning, stacklevel=3)
+            return deepcopy(shares[0].extra)
+
+
+def read_model(path: str | Path) -> dict[str, Any]:
     """The uncut model's state dict, in one process."""
     path = verify(Path(path))
     saved = Reader(path).read_metadata().state_dict_metadata
     tensors = {key: blank(entry) for key, entry in saved.items() if key.startswith("model/")}
     read_into(path, tensors)
-    return {key.removeprefix("model/"): tensor for key, tensor in tensors.items()}
+    rest = {key: value for share in reversed(Shares(path).all()) for key, value in share.model.items()}
+    return {**{key.removeprefix("model/"): tensor for key, tensor in tensors.items()}, **deepcopy(rest)}

@@ -7,24 +7,35 @@ from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
 from revpipe.files import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+
+
+def listed(path: Path) -> dict[str, str]:
+    """The checkpoint's other files, with their digests."""
+    if not (path / MANIFEST).is_file():
+        raise ConfigError(f"{path} is not a checkpoint: it has no {MANIFEST}")
+    files = read_versioned(path / MANIFEST, FORMAT_VERSION).get("sha256")
+    if not (
+        isinstance(files, dict) and ".metadata" in files and all(Path(name).name == name for name in files)
+    ):
+        raise ConfigError(f"{path / MANIFEST} is damaged: it does not list the checkpoint's files")
+    return files
 
 
 def verify(path: Path, control: ControlPlane | None = None) -> Path:
     """Check this rank's share of the files against their digests, and return the folder to read."""
     if not path.exists() and replaced_path(path).exists():  # a save was killed between its two renames
         path = replaced_path(path)
-    if not (path / MANIFEST).is_file():
-        raise ConfigError(f"{path} is not a checkpoint: it has no {MANIFEST}")
-    expected = read_versioned(path / MANIFEST, FORMAT_VERSION)["sha256"]
+    expected = listed(path)
     for name, digest in digests_of(control, path, sorted(expected)).items():
-        if digest != expected[name]:
+        if digest is None or digest != expected[name]:
             raise ConfigError(f"{path / name} is missing, damaged or cut short")
     return path
 
 
 def replaced_path(path: Path) -> Path:
+    path = path.resolve()
     return path.with_name(f".{path.name}.replaced")
 
 

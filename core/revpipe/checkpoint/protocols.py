@@ -1,9 +1,16 @@
 """What a checkpoint needs of the objects that it holds."""
 
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+from revpipe.cutting.foreign import STALE
+from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
+from revpipe.errors import ConfigError
 
 
 class Stateful(Protocol):
@@ -16,6 +23,25 @@ class Trained(Protocol):
 
     mesh: Mesh
     weights: Weights
+    model_state: ModelState
     steps: int
 
-    def state_dict(self) -> dict[str, Any]: ...
+
+def given_objects(optimizer: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:
+    """By keyword, the optimizer first. A rank passes None for one that it does not have."""
+    given = {name: item for name, item in {"optimizer": optimizer, **stateful}.items() if item is not None}
+    for name, item in given.items():
+        if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+            raise ConfigError(
+                f"{name} is a {type(item).__name__}, which has no state_dict and load_state_dict; "
+                "pass plain data as extra"
+            )
+    return given
+
+
+@contextmanager
+def silent_about_stale_layers() -> Iterator[None]:
+    """An object may hold the model. Each rank's own layers are then taken from that rank."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", re.escape(STALE))
+        yield

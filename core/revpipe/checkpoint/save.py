@@ -1,11 +1,8 @@
 """Writes a checkpoint under another name, and renames it when it is whole."""
 
-import io
-import os
-import pickle
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,12 +13,14 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
-from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, digests_of, replaced_path
-from revpipe.checkpoint.optimizer import optimizer_state
-from revpipe.checkpoint.protocols import Stateful, Trained
+from revpipe.checkpoint import folders, shares
+from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, digests_of
+from revpipe.checkpoint.optimizer import group_names, has_groups, packed
+from revpipe.checkpoint.protocols import Stateful, Trained, given_objects, silent_about_stale_layers
 from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError, RankError
-from revpipe.files import write_atomically, write_json
+from revpipe.files import write_json
+from revpipe.fingerprints import is_dense
 
 
 def save_checkpoint(
@@ -30,79 +29,62 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     *,
     extra: Any = None,
-    **stateful: Stateful,
+    **stateful: Stateful | None,
 ) -> None:
     """Write the folder `path`, replacing a checkpoint that is there. Every rank must call this.
 
-    `stateful` objects (a learning-rate scheduler, a LossScaler) and `extra` (plain data, such as the place
-    in the data) must be the same on all ranks: rank 0's are saved.
+    Each rank's own `optimizer`, `stateful` objects (a learning-rate scheduler, a LossScaler, an averaged
+    model) and `extra` (plain data, such as the place in the data) are saved. Other files in the folder stay.
     """
-    path, control = Path(path).absolute(), pipe.mesh.control
-    partial, replaced = path.with_name(f".{path.name}.partial"), replaced_path(path)
+    path, control = Path(path).resolve(), pipe.mesh.control
+    partial = path.with_name(f".{path.name}.partial")
     with control.together():
-        tensors, options = optimizer_state(pipe, optimizer) if optimizer else ({}, {})
-        for name, value in pipe.state_dict().items():
-            if not isinstance(value, Tensor):
-                raise ConfigError(f"cannot save {name}: a module's extra state must be a tensor")
-            tensors[f"model/{name}"] = value
+        share, tensors = _share(pipe, given_objects(optimizer, stateful), extra)
         if control.rank == 0:
-            if path.exists() and not (path / MANIFEST).exists() and (path.is_file() or any(path.iterdir())):
-                raise ConfigError(f"{path} exists and is not a checkpoint; choose another path")
+            folders.prepare(path)
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-    everyone = control.gather((options, torch.get_rng_state()))
     try:
         with _checkpoint_errors(control):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial), **_ranks(control))
         with control.together():
-            if control.rank == 0:
-                state = {
-                    "steps": pipe.steps,
-                    "random": [random for _, random in everyone],
-                    "optimizer": {k: v for options, _ in everyone for k, v in options.items()}
-                    if optimizer
-                    else None,
-                    "stateful": {name: item.state_dict() for name, item in stateful.items()},
-                    "extra": extra,
-                }
-                write_atomically(partial / "state.pt", _serialised(state))
+            shares.write(share, partial / shares.file_name(control.rank))
         listings = control.gather({file.name for file in partial.glob("*")})
         digests = control.gather(digests_of(control, partial, sorted(listings[0])))
         with control.together():
             if control.rank == 0:
-                files = {name: digest for share in digests for name, digest in share.items()}
+                files = {name: digest for own in digests for name, digest in own.items()}
                 if set().union(*listings) != listings[0] or not all(files.values()):
                     raise ConfigError(f"{path.parent} is not on a file system that all ranks share")
                 write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": files})
-                if path.exists():
-                    shutil.rmtree(replaced, ignore_errors=True)
-                    path.rename(replaced)
-                partial.rename(path)
-                _sync(path.parent)
-                shutil.rmtree(replaced, ignore_errors=True)
+                folders.replace(path, partial)
     finally:
         if control.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _serialised(state: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    try:
-        torch.save(state, buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError):
-        raise ConfigError(
-            "extra and the state dicts may hold only tensors, Python numbers, strings and containers"
-        ) from None
-    return buffer.getvalue()
+def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[shares.Share, dict[str, Tensor]]:
+    """And the tensors that are saved by name."""
+    names = [name for usage in pipe.weights.own for name in usage.names]
+    share = shares.Share(pipe.steps, torch.get_rng_state(), extra, {}, {}, pipe.mesh.replicas, names)
+    state, tensors = pipe.model_state.state_dict(), {}
+    share.versions = dict(state._metadata)  # type: ignore[attr-defined]
+    for key, value in state.items():
+        # Replicas have equal parameters and buffers, but extra state is each one's own.
+        if isinstance(value, Tensor) and is_dense(value) and not key.endswith("_extra_state"):
+            tensors[f"model/{key}"] = value
+        else:
+            share.model[key] = value
+    for keyword, item in objects.items():
+        if has_groups(item):
+            share.optimizers[keyword], own = packed(pipe, keyword, item)
+            tensors |= own
+            continue
+        with silent_about_stale_layers():
+            share.objects[keyword] = item.state_dict()
+        if isinstance(scheduled := getattr(item, "optimizer", None), Optimizer):
+            share.groups[keyword] = group_names(pipe, scheduled)
+    return share, tensors
 
 
 def _ranks(control: ControlPlane) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The entry point: picks the command, and turns failures into one line and an exit status."""
 
-import json
 import os
 import signal
 import sys
@@ -8,10 +7,10 @@ import time
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
-from revpipe.errors import ConfigError, RevpipeError, Stopped
+from revpipe.errors import ConfigError, RevpipeError, Stopped, is_out_of_memory
+from revpipe.files import ERROR_FILE, leave_for_torchrun
 
 COMMANDS = {
     "simulate": "predict a schedule's step time, idle share and memory",
@@ -20,6 +19,7 @@ COMMANDS = {
     "bench": "compare revpipe with its peers on this machine",
     "data": "put Fashion-MNIST or a built-in text into a folder or file",
 }
+_SMALLER = "use a smaller model or microbatch, or more ranks"
 _STOPPED = 75  # EX_TEMPFAIL: try again
 
 
@@ -36,6 +36,9 @@ def main(arguments: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         _fail(Stopped("interrupted"), 130)
     except Exception as error:
+        if is_out_of_memory(error):
+            cause = str(error).rpartition("Allocator: ")[2].partition(". Error code")[0].partition(" GPU ")[0]
+            _fail(RevpipeError(f"out of memory{f' ({cause})' * bool(cause)}; {_SMALLER}"), 1)
         traceback.print_exc()
         _fail(error, 1)
 
@@ -45,11 +48,9 @@ def _fail(error: Exception, status: int) -> NoReturn:
     message = " ".join(str(error).split())
     if not isinstance(error, RevpipeError):
         message = f"{f'rank {rank} failed: ' * (ranks > 1)}{type(error).__name__}: {message}"
-    if record := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun ends its own report with this
-        details = {"py_callstack": f"revpipe: {message}", "timestamp": str(int(time.time()))}
-        with suppress(OSError):
-            Path(record).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
-    if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, RevpipeError):
+    leave_for_torchrun(os.environ.get(ERROR_FILE), message)
+    first_is_silent = int(rank) - int(os.environ.get("LOCAL_RANK", "0")) in getattr(error, "silent", ())
+    if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, RevpipeError) and not first_is_silent:
         # The node's first rank is about to say the same, and then torchrun ends this one.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(2)

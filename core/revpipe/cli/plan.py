@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
         settings.memory_budget,
     )
     with ranks_started(settings) as mesh, setup.autocast(settings, mesh.device):
-        data, ranks = setup.dataset(settings), world // settings.data_parallel
+        data, ranks = setup.dataset(settings, mesh.control), world // settings.data_parallel
         layers = layers_of(setup.model(settings, data))
         request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
         sample = (*setup.sample(settings, data), {})  # type: ignore[var-annotated]

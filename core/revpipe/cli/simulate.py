@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from tqdm import tqdm
+
 from revpipe.choices import ACTIVATIONS, choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
@@ -66,11 +68,16 @@ def main(arguments: list[str]) -> None:
     blocks, block = read(real, "blocks"), int(read(size, "block-bytes", 16 * stream))
     link = Link(read(real, "latency"), read(size, "bandwidth", float("inf")))
     counts = (("ranks", ranks), ("num-microbatches", microbatches), ("chunks-per-rank", 1 + (name in LOOPED)))
-    schedule = resolve(name, *(int(read(whole, *flag)) for flag in counts))
-
-    costs = uniform_costs(schedule, activations, times[0], times[1], times[2], blocks, block, stream)
-    result = timeline(schedule, costs, link)
-    peaks = peak_memory(schedule, costs) if block else None
+    ranks, microbatches, chunks = (int(read(whole, *flag)) for flag in counts)
+    # Each pass is gone through three times: to lay it out, to time it, and for its memory.
+    passes = ranks * microbatches * (2 if name == "zb-v" else chunks) * (3 if name.startswith("zb") else 2)
+    with tqdm(
+        desc="simulating", total=passes * (2 + bool(block)), unit_scale=True, delay=3, leave=False
+    ) as bar:
+        schedule = resolve(name, ranks, microbatches, chunks, bar.update)
+        costs = uniform_costs(schedule, activations, times[0], times[1], times[2], blocks, block, stream)
+        result = timeline(schedule, costs, link, bar.update)
+        peaks = peak_memory(schedule, costs, bar.update) if block else None
     if given.write_csv:
         write_atomically(Path(given.write_csv).expanduser(), to_csv(schedule))
     if given.json:

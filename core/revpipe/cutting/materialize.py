@@ -4,6 +4,7 @@ A model built on the meta device has none. Each layer is then initialised by its
 `reset_parameters`, from a seed that depends on the layer alone, so no weight depends on the cut.
 """
 
+import os
 from collections.abc import Iterator
 
 import torch
@@ -21,6 +22,12 @@ _UNSET = 0xA5  # in each byte of a tensor that has no NaN
 def materialize(layers: list[Layer], device: torch.device, seed: int) -> None:
     """Move or initialise the layers in place. A shared tensor keeps the values of its first user."""
     made: dict[Tensor, Tensor] = {}
+    needed = sum(t.nbytes for t in {t for layer in layers for _, t in layer.named_tensors() if t.is_meta})
+    # The system would grant the memory piece by piece, and then kill the process without a word.
+    if device.type == "cpu" and needed > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise MemoryError(
+            f"the weights take {needed / 2**30:.1f} GiB, and this machine has {room / 2**30:.1f}"
+        )
     for layer in layers:
         if any(tensor.is_meta for _, tensor in layer.named_tensors()):
             _initialise(layer, seed, made)

@@ -45,24 +45,51 @@ class Weights:
     def __init__(self, usages: list[Usage], layers: dict[int, Layer], owners: Sequence[int]) -> None:
         self.usages, self.owners, self._layers = usages, owners, layers
         self._holders = {
-            usage.name: _holder(layers[own[0]], usage)
+            usage.name: holder(layers[own[0]], usage)
             for usage in usages
             if (own := [index for index in usage.layers if index in layers])
         }
         self.own = [usage for usage in usages if usage.name in self._holders]
+        self._tables = [
+            table
+            for layer in layers.values()
+            for m in layer.module.modules()
+            for table in (m._parameters, m._modules)
+        ]
+        self._filled = self._count_filled()
 
     def __getitem__(self, usage: Usage) -> Tensor:
         return getattr(*self._holders[usage.name])  # a module may replace a buffer at any time
 
     def named(self, parameters: bool) -> Iterator[tuple[str, Tensor]]:
-        return ((usage.name, self[usage]) for usage in self.own if usage.is_parameter == parameters)
+        named = ((usage.name, self[usage]) for usage in self.own if usage.is_parameter == parameters)
+        return ((name, tensor) for name, tensor in named if tensor is not None)
+
+    def ranks_of(self, usage: Usage) -> list[int]:
+        """The pipeline ranks that hold a copy."""
+        return sorted({self.owners[index] for index in usage.layers})
+
+    def _count_filled(self) -> int:
+        return sum(item is not None for table in self._tables for item in table.values())
+
+    def refuse_additions(self) -> None:
+        """A parameter that came later is in no optimizer, checkpoint or sum over ranks."""
+        if self._count_filled() == self._filled:
+            return
+        known = {id(tensor) for _, tensor in self.named(parameters=True)}
+        for name, parameter in (pair for layer in self._layers.values() for pair in layer.named_parameters()):
+            if id(parameter) not in known:
+                raise ConfigError(
+                    f"the parameter {name} was made after the Pipeline, so nothing would train it; "
+                    "build the whole model first, and run it once if it builds itself"
+                )
 
     def leads(self, usage: Usage) -> bool:
         """Whether this rank has the tensor's first user, and so speaks for it."""
         return usage.layers[0] in self._layers
 
 
-def _holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
+def holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
     """The module and attribute under which the layer holds that tensor."""
     prefix = f"{layer.name}."
     name = next(name for name in usage.names if name.startswith(prefix))

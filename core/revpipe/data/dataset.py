@@ -18,6 +18,9 @@ class Dataset(Protocol):
     def classes(self) -> int: ...
     @property
     def digest(self) -> str: ...
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """Messages that count what was left out."""
 
     def size(self, split: Split) -> int: ...
     def targets(self, split: Split, indices: np.ndarray) -> Tensor: ...
@@ -34,6 +37,7 @@ class Arrays:
     classes: int
     digest: str
     normal: tuple[float, float] | None = None  # the pixels' mean and standard deviation
+    skipped: tuple[str, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:

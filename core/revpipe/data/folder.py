@@ -5,22 +5,46 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
 from revpipe.data.augment import centre_crop, training_view
 from revpipe.data.dataset import Split, sha256
+from revpipe.data.walk import Skipped, files_below, visible
 from revpipe.errors import ConfigError
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 _MEAN, _DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted(
-            (entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name
-        )
+def _is_image(file: str) -> bool:
+    """One with a usual name is taken on trust, and named if it turns out to be damaged."""
+    if file.lower().endswith(_SUFFIXES):
+        return True
+    try:
+        with Image.open(file) as image:
+            return not isinstance(image, ImageFile.StubImageFile)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return False
+
+
+def _classes(folder: Path, skipped: Skipped) -> dict[str, list[bytes]]:
+    """Each class folder's images, by their paths from `folder`. A folder without any is no class."""
+    classes: dict[str, list[bytes]] = {}
+    for entry in visible(folder):
+        if not entry.is_dir():
+            skipped.add("file(s) outside the class folders", entry.path)
+            continue
+        for file in files_below(entry.path, skipped):
+            if _is_image(file):
+                classes.setdefault(entry.name, []).append(os.fsencode(entry.name + file[len(entry.path) :]))
+            else:
+                skipped.add("file(s) that are no images", file)
+        if entry.name not in classes:
+            skipped.add("folder(s) without images", entry.path)
+    if not classes:
+        raise ConfigError(f"{folder} has no images in class folders")
+    return classes
 
 
 class ImageFolder:
@@ -33,23 +57,21 @@ class ImageFolder:
                 f"{root} must hold the folders train and val, each with a folder for every class"
             )
         self._folders: dict[Split, Path] = {"train": root / "train", "test": held_out}
-        labels = {e.name: label for label, e in enumerate(e for e in _visible(root / "train") if e.is_dir())}
-        self.shape, self.classes = (3, side, side), len(labels)
+        skipped = Skipped()
+        found = {split: _classes(folder, skipped) for split, folder in self._folders.items()}
+        labels = {name: label for label, name in enumerate(found["train"])}
+        self.shape, self.classes, self.skipped = (3, side, side), len(labels), skipped.messages()
+        if unknown := found["test"].keys() - labels.keys():
+            raise ConfigError(
+                f"{held_out / min(unknown)} is not one of the classes with images in {root / 'train'}"
+            )
         # Arrays, not lists: forked workers would each copy a million strings by touching them.
         self._files: dict[Split, np.ndarray] = {}
         self._labels: dict[Split, np.ndarray] = {}
-        for split, folder in self._folders.items():
-            files: list[bytes] = []
-            own: list[int] = []
-            for entry in (entry for entry in _visible(folder) if entry.is_dir()):
-                if entry.name not in labels:
-                    raise ConfigError(f"{entry.path} is not one of the classes in {root / 'train'}")
-                names = [file.name for file in _visible(Path(entry)) if file.name.lower().endswith(_SUFFIXES)]
-                files += (os.fsencode(f"{entry.name}/{name}") for name in names)
-                own += [labels[entry.name]] * len(names)
-            if not files:
-                raise ConfigError(f"{folder} has no images in class folders")
-            self._files[split], self._labels[split] = np.array(files), np.array(own, np.int64)
+        for split, classes in found.items():
+            self._files[split] = np.array([file for files in classes.values() for file in files])
+            own = np.array([labels[name] for name in classes], np.int64)
+            self._labels[split] = own.repeat([len(files) for files in classes.values()])
         self.digest = sha256(*(files.tobytes() for files in self._files.values()))  # of the names alone
 
     def size(self, split: Split) -> int:
@@ -72,12 +94,24 @@ class ImageFolder:
         return pixels.permute(0, 3, 1, 2).contiguous()
 
 
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Converting would clip deeper pixels to white, and take floats from 0 to 1 for black."""
+    pixels = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        return Image.fromarray((pixels >> 8).astype(np.uint8))
+    if not 0 <= pixels.min() <= pixels.max() <= 255:
+        raise ValueError(f"its values run from {pixels.min()} to {pixels.max()}; save it with 8 or 16 bits")
+    return (
+        Image.fromarray((pixels * 255).round().astype(np.uint8))
+        if image.mode == "F" and pixels.max() <= 1
+        else image
+    )
+
+
 def _decoded(file: Path) -> Image.Image:
     """By content, not by name: ImageNet has grey and CMYK files, and a PNG called .JPEG."""
     try:
         with Image.open(file) as image:
-            if image.mode.startswith("I;16"):  # converting would clip it to white
-                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
-            return image.convert("RGB")
+            return (_in_eight_bits(image) if image.mode[0] in "IF" else image).convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"cannot decode the image {file}: {error}") from None

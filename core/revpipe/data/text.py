@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from revpipe.data.corpus import Gather, corpus
 from revpipe.data.dataset import Arrays, sha256
+from revpipe.data.walk import Skipped, files_below
 from revpipe.errors import ConfigError
-from revpipe.files import read_text
 
 
 def language_reference() -> str:
@@ -38,28 +39,49 @@ def docstrings(packages: tuple[str, ...] = ("numpy", "scipy", "sklearn")) -> str
     )
 
 
-def text(path: Path | None, context: int) -> Arrays:
-    """`path` is a file, or a folder whose .txt files are joined, hidden ones aside."""
-    if path and path.is_dir():
-        found = (file for file in path.rglob("*") if file.suffix.lower() == ".txt" and file.is_file())
-        files = sorted(
-            f for f in found if not any(part.startswith(".") for part in f.relative_to(path).parts)
-        )
-        if not files:
-            raise ConfigError(f"{path} holds no .txt files")
-        raw = "\n".join(map(read_text, files)).encode()
+def text_files(path: Path, skipped: Skipped) -> list[Path]:
+    """`path` itself, or the .txt files below it."""
+    if not path.exists():
+        raise ConfigError(f"data-dir {path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = []
+    for file in map(Path, files_below(path, skipped)):
+        if file.suffix.lower() == ".txt":
+            files.append(file)
+        else:
+            skipped.add("file(s) that are not .txt", file)
+    if not files:
+        raise ConfigError(f"{path} holds no .txt files")
+    return files
+
+
+def text(path: Path | None, context: int, gather: Gather = lambda item: [item], rank: int = 0) -> Arrays:
+    """`path` is a file, or a folder whose .txt files are joined. Every rank calls this."""
+    skipped = Skipped()
+    if path is None:
+        raw = language_reference().encode()
+        tokens, digest = np.frombuffer(raw, np.uint8), sha256(raw)
     else:
-        raw = (read_text(path) if path else language_reference()).encode()
-    tokens = np.frombuffer(raw, np.uint8)
+        try:
+            files, failure = text_files(path, skipped), None
+        except ConfigError as error:
+            files, failure = [], error
+        if failure := next(filter(None, gather(failure)), None):
+            raise failure
+        tokens, digest = corpus(files, gather, rank)
     windows = (len(tokens) - 1) // context
     if windows < 2:
         raise ConfigError(
-            f"{path or 'the text'} has {len(raw)} bytes; a context of {context} needs {2 * context + 1}"
+            f"{path or 'the text'} has {len(tokens)} bytes; a context of {context} needs {2 * context + 1}"
         )
     inputs, targets = (
         tokens[shift : shift + windows * context].reshape(windows, context) for shift in (0, 1)
     )
     cut = windows - max(windows // 10, 1)
     return Arrays(
-        {"train": (inputs[:cut], targets[:cut]), "test": (inputs[cut:], targets[cut:])}, 256, sha256(raw)
+        {"train": (inputs[:cut], targets[:cut]), "test": (inputs[cut:], targets[cut:])},
+        256,
+        digest,
+        skipped=skipped.messages(),
     )

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from revpipe.distributed.frames import (
@@ -73,6 +74,17 @@ class ControlPlane:
             for work in sends:
                 work.wait(self.timeout)
             return parts
+
+    def send(self, item: Any, rank: int) -> None:
+        """To one rank, which calls `receive`."""
+        with self.watchdog.waiting_for(rank):
+            dist.send_object_list([item], rank, self.group, torch.device("cpu"))
+
+    def receive(self, rank: int) -> Any:
+        items = [None]
+        with self.watchdog.waiting_for(rank):
+            dist.recv_object_list(items, rank, self.group, torch.device("cpu"))
+        return items[0]
 
     def agree(self, what: dict[str, Any]) -> None:
         """Raise on all ranks unless they all hold the same `what`."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 FRAME_BYTES, _LENGTH_BYTES = 1024, 8
-HEADER_TAG, OVERFLOW_TAG, GATHER_TAG = 1, 2, 3  # tensors travel under the tag 0
+HEADER_TAG, OVERFLOW_TAG, GATHER_TAG, FLAGS_TAG = 1, 2, 3, 4  # tensors travel under the tag 0
 
 
 def framed(item: Any) -> bytearray:

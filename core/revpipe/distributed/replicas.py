@@ -1,14 +1,23 @@
 """Keeps the replicas of a rank's layers equal, as DistributedDataParallel does."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from revpipe.cutting.weights import Weights
+from revpipe.distributed.gradients import added, broadcast, layout_of
 from revpipe.distributed.mesh import Mesh
 
 BUCKET_BYTES = 25 * 2**20
+
+
+class Offer(NamedTuple):
+    """What a rank has after its passes."""
+
+    gradients: dict[str, bool]  # whether each is sparse
+    buffers: dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Replicas:
@@ -20,29 +29,52 @@ class Replicas:
     def _copy_first(self, tensor: Tensor) -> None:
         self._mesh.broadcast(tensor, self._mesh.rank_of(self._mesh.pp_rank, replica=0), self._group)
 
-    def with_gradients(self) -> set[str]:
-        """The parameters that this rank has a gradient to offer for."""
+    def offer(self) -> Offer:
         if self._group is None:
-            return set()
-        return {
-            name for name, parameter in self._weights.named(parameters=True) if parameter.grad is not None
-        }
+            return Offer({}, {})
+        grads = ((name, parameter.grad) for name, parameter in self._weights.named(parameters=True))
+        return Offer(
+            {name: grad.is_sparse for name, grad in grads if grad is not None},
+            {
+                name: (tuple(buffer.shape), buffer.dtype)
+                for name, buffer in self._weights.named(parameters=False)
+            },
+        )
 
-    def synchronise(self, names: Collection[str]) -> None:
-        """Average those parameters' gradients, and take the first replica's buffers.
+    def synchronise(self, gradients: Iterable[tuple[str, bool]], offers: Sequence[Offer]) -> None:
+        """Average those gradients, and take the first replica's buffers. `offers` are each replica's.
 
         The mean is of what earlier steps left in `.grad`, which is the same in all, and of this step's.
         """
-        grads: dict[torch.dtype, list[Tensor]] = {}
+        sparse: dict[str, bool] = {}
+        for name, is_sparse in gradients:
+            sparse[name] = is_sparse and sparse.get(name, True)
+        dense: dict[torch.dtype, list[Tensor]] = {}
         for name, parameter in self._weights.named(parameters=True):
-            if name in names:
-                grad = parameter.grad
+            grad = parameter.grad
+            if sparse.get(name):
+                parameter.grad = self._sparse_mean(parameter)
+            elif name in sparse:
                 parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
-                grads.setdefault(parameter.dtype, []).append(parameter.grad)
-        for waiting in grads.values():
+                dense.setdefault(parameter.dtype, []).append(parameter.grad)
+        for waiting in dense.values():
             self._average(waiting)
-        for _, buffer in self._weights.named(parameters=False):
-            self._copy_first(buffer)
+        for name, buffer in self._weights.named(parameters=False):
+            # A table that has grown in one replica goes with that replica's other attributes, and stays.
+            if len({offer.buffers.get(name) for offer in offers}) == 1:
+                self._copy_first(buffer)
+
+    def _sparse_mean(self, parameter: Tensor) -> Tensor | None:
+        mesh, total = self._mesh, None
+        own = None if parameter.grad is None else parameter.grad.coalesce()
+        layouts = torch.zeros(mesh.replicas, 2, dtype=torch.int64, device=mesh.device)
+        if own is not None:
+            layouts[mesh.replica] = torch.tensor(layout_of(own))
+        for replica, (dims, entries) in enumerate(mesh.all_reduce(layouts, self._group).tolist()):
+            if dims:
+                grad, source = own if replica == mesh.replica else None, mesh.rank_of(mesh.pp_rank, replica)
+                total = added(total, broadcast(mesh, grad, (dims, entries), parameter, source, self._group))
+        return None if total is None else total / mesh.replicas
 
     def _average(self, waiting: list[Tensor]) -> None:
         sizes, dtype = [grad.numel() for grad in waiting], waiting[0].dtype

@@ -12,11 +12,12 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from revpipe.errors import RankError
+from revpipe.errors import RankConfigError, RankError, RankStreamError
 
 EVERYONE = -1
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 2.0
+_KINDS = {"ConfigError": RankConfigError, "StreamError": RankStreamError}
 
 
 class RollCall:
@@ -59,7 +60,9 @@ class RollCall:
                         statuses[rank] = json.loads(self._store.get(str(rank)))
                 for rank, status in sorted(statuses.items()):
                     if isinstance(status, str):
-                        return RankError(f"rank {rank} failed: {status}")
+                        return _KINDS.get(status.partition(":")[0], RankError)(
+                            f"rank {rank} failed: {status}"
+                        )
 
         suspect, visited = peer, set()
         while suspect in statuses and suspect not in visited:

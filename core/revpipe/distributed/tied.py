@@ -4,16 +4,15 @@ Sums are taken in an order that does not depend on the cut. So each layer that u
 its own gradient, and these parts are added in layer order when the step ends.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from revpipe.cutting.weights import Usage, Weights
+from revpipe.distributed.gradients import Layout, added, broadcast, layout_of
 from revpipe.distributed.mesh import Mesh
-from revpipe.errors import ConfigError
 
 # Beyond this many users a gradient each would make memory grow with depth, so there is one a rank.
 MAX_ORDERED_USES = 4
@@ -26,15 +25,13 @@ class TiedWeights:
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh, self._weights, self._owners = mesh, weights, weights.owners
         self._groups = {
-            usage.name: mesh.pipeline_group(sorted({self._owners[index] for index in usage.layers}))
+            usage.name: mesh.pipeline_group(weights.ranks_of(usage))
             for usage in weights.usages
             if len(usage.layers) > 1
         }
         tied = [usage for usage in weights.own if usage.name in self._groups]
         self._parameters = [usage for usage in tied if usage.is_parameter]
-        self._split_buffers = [u for u in tied if not u.is_parameter and self._groups[u.name] is not None]
         self._parts: dict[Part, Tensor | None] = {}
-        self._versions: list[tuple[int, int]] = []
         for usage in tied:  # all copies start from the first, whatever seeds the ranks had
             self._copy_from(usage.layers[0], usage, weights[usage])
 
@@ -64,36 +61,37 @@ class TiedWeights:
         finally:
             swap()
 
-    def _buffer_versions(self) -> list[tuple[int, int]]:
-        return [(id(self._weights[usage]), self._weights[usage]._version) for usage in self._split_buffers]
-
-    def begin_step(self) -> None:
+    @contextmanager
+    def catching_strays(self) -> Iterator[None]:
+        """Around a step's passes. A gradient from outside the parameter's layers is one more part."""
         self._parts.clear()
-        self._versions = self._buffer_versions()
+        split = [usage for usage in self._parameters if self._groups[usage.name] is not None]
+        with self._collecting([(usage, _stray(self._mesh.pp_rank)) for usage in split]):
+            yield
 
-    def collected(self) -> set[Part]:
+    def collected(self) -> dict[Part, Layout]:
         """The parts that got a gradient on this rank."""
-        for usage, before, now in zip(
-            self._split_buffers, self._versions, self._buffer_versions(), strict=True
-        ):
-            if now != before:
-                raise ConfigError(
-                    f"the buffer {usage.name} changes in forward and is shared between ranks; move the cut"
-                )
-        return {part for part, grad in self._parts.items() if grad is not None}
+        return {part: layout_of(grad) for part, grad in self._parts.items() if grad is not None}
 
-    def add_up(self, collected: set[Part]) -> None:
+    def add_up(self, collected: Mapping[Part, Layout]) -> None:
         """Add to every copy's `.grad` the parts that the replica's ranks have collected."""
         for usage in self._parameters:
-            parameter = self._weights[usage]
-            for layer in usage.layers:
-                if (usage.name, layer) in collected:
-                    part = self._parts.pop((usage.name, layer), None)
-                    part = torch.empty_like(parameter) if part is None else part.to_dense()
-                    self._copy_from(layer, usage, part)
-                    parameter.grad = part if parameter.grad is None else parameter.grad.add_(part)
+            parameter, group = self._weights[usage], self._groups[usage.name]
+            collectors = [(layer, self._owners[layer]) for layer in usage.layers]
+            for collector, rank in collectors + [
+                (_stray(rank), rank) for rank in self._weights.ranks_of(usage)
+            ]:
+                if (key := (usage.name, collector)) in collected:
+                    own, source = self._parts.pop(key, None), self._mesh.rank_of(rank)
+                    part = broadcast(self._mesh, own, collected[key], parameter, source, group)
+                    parameter.grad = added(parameter.grad, part)
 
     def equalise_gradients(self) -> None:
         for usage in self._parameters:
-            if (grad := self._weights[usage].grad) is not None:
+            if (grad := self._weights[usage].grad) is not None and not grad.is_sparse:
                 self._copy_from(usage.layers[0], usage, grad)
+
+
+def _stray(pp_rank: int) -> int:
+    """In a Part, in place of a layer."""
+    return -1 - pp_rank

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from revpipe.distributed.frames import (
+    FLAGS_TAG,
     FRAME_BYTES,
     HEADER_TAG,
     OVERFLOW_TAG,
@@ -35,6 +36,7 @@ class Pending:
     tensors: list[Tensor]
     nccl_works: list[Any]
     gloo_works: list[Any]
+    flags: bytearray | None = None  # of gradients that are received: which of them are not None
 
 
 class Transport:
@@ -63,6 +65,26 @@ class Transport:
             ]
         pending = self.send(x.tensors, peer)
         pending.gloo_works += works
+        return pending
+
+    def send_gradients(self, tensors: list[Tensor], flags: list[bool], peer: int) -> Pending:
+        """The receiver posts its buffers ahead, so a gradient that is None travels as zeros and a flag."""
+        rank, pending = self._mesh.rank_of(peer), self.send(tensors, peer)
+        if flags:
+            with self._waiting_for(rank, "transfer"):
+                pending.gloo_works.append(
+                    dist.isend(as_tensor(bytearray(flags)), rank, self._control.group, FLAGS_TAG)
+                )
+        return pending
+
+    def receive_gradients(self, spec: Spec, peer: int) -> Pending:
+        rank, pending = self._mesh.rank_of(peer), self.receive(spec, peer)
+        pending.flags = bytearray(len(spec))
+        if spec:
+            with self._waiting_for(rank, "transfer"):
+                pending.gloo_works.append(
+                    dist.irecv(as_tensor(pending.flags), rank, self._control.group, FLAGS_TAG)
+                )
         return pending
 
     def expect_header(self, peer: int) -> Incoming:

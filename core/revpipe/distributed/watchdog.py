@@ -1,5 +1,6 @@
 """Turns a failed, dead or hung rank into an error that names it, on every other rank."""
 
+import re
 import time
 import weakref
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from revpipe.errors import RankError
 from revpipe.spans import span
 
 _NEVER_SENT = 2**20  # a tag
+# Gloo raises plain RuntimeErrors. Any other in the midst of a transfer is this rank's own failure.
+_NETWORK = re.compile(r"gloo/|NCCL|[Cc]onnection|[Ss]ocket|[Tt]imed out|[Tt]imeout|did not finish")
 
 
 class Watchdog:
@@ -45,6 +48,9 @@ class Watchdog:
         except RuntimeError as error:
             waited = time.monotonic() - began
             timed_out = waited > 0.95 * self._timeout.total_seconds()
+            if not (timed_out or isinstance(error, dist.DistError) or _NETWORK.search(str(error))):
+                self._announce(error)
+                raise
             roll_call.report(peer)
             self._hang_up()
             blame = roll_call.blame(
@@ -61,11 +67,14 @@ class Watchdog:
         try:
             yield
         except BaseException as error:
-            if self._roll_call and not self._failure:
-                self._failure = f"{type(error).__name__}: {error}"
-                self._roll_call.report(self._failure)
-                self._hang_up()
+            self._announce(error)
             raise
+
+    def _announce(self, error: BaseException) -> None:
+        if self._roll_call and not self._failure:
+            self._failure = f"{type(error).__name__}: {error}"
+            self._roll_call.report(self._failure)
+            self._hang_up()
 
     def await_gpu(self) -> None:
         """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost peer."""

@@ -14,22 +14,37 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from revpipe.errors import ConfigError
+from revpipe.experiments.settings import LASTING
 from revpipe.files import read_versioned, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
+EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
 _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
-    found = (re.fullmatch(r"step-(\d+)", path.name) for path in (run / "checkpoints").glob("step-*"))
+    # Pruning leaves a folder in which the user has put a file, and that is no checkpoint.
+    steps = (run / "checkpoints").glob("step-*")
+    held = (path for path in steps if (path / "checkpoint.json").exists() or any(path.glob("*.distcp")))
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in held)
     return dict(sorted((int(match[1]), run / "checkpoints" / match[0]) for match in found if match))
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
+
+
+def _is_export(file: Path) -> bool:
+    try:
+        with safe_open(file, "numpy") as opened:
+            return EXPORT_MARK in (opened.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 def finite(value: Any) -> Any:
@@ -69,6 +84,7 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"cannot use {out or 'runs'} as a run's folder: {error.strerror}") from None
         self._copies = [self.path / "metrics.jsonl"]
+        self.lasting = dict(LASTING)
         deadline = time.monotonic() + _LOCK_SECONDS
         while not self._locked():
             if time.monotonic() > deadline:
@@ -106,7 +122,7 @@ class RunFolder:
                     *earlier.pop("earlier_attempts", []),
                     {k: earlier[k] for k in ("started", "source", "ranks")},
                 ]
-                self._describe({**record, "earlier_attempts": attempts})
+                self._describe({**record, "earlier_attempts": attempts}, earlier["settings"])
                 return "resumed"
             if not overwrite:
                 raise ConfigError(
@@ -116,28 +132,49 @@ class RunFolder:
             raise ConfigError(f"{self.path} holds a finished run; choose another --out, or --overwrite")
         elif saved and not overwrite:
             raise ConfigError(f"{self.path} holds an unfinished run; pass --resume, or --overwrite")
-        self._clear(keep=saved)
-        self._describe(record)
+        self._clear(record["settings"]["weights"])
+        self._describe(record, {})
         return "fresh"
 
-    def _clear(self, keep: bool) -> None:
-        """Checkpoints may stand for days of work, so the last run that had any is moved aside."""
+    def _clear(self, weights: str | None) -> None:
+        """Checkpoints and exports may stand for days of work, so the last run that had any is moved aside."""
         present = [self.path / name for name in _OURS if (self.path / name).exists()]
         if present and not (self.path / "run.json").exists():
             raise ConfigError(f"{present[0]} is not from a revpipe run; choose another --out")
+        exports = [
+            file
+            for file in (self.path.glob("*.safetensors") if present else ())
+            if _is_export(file) and not (weights and file.samefile(weights))
+        ]
+        saved = [path for path in (self.path / "checkpoints").glob("[!.]*") if path.name != "rows.jsonl"]
+        aside = self.path / ("superseded" if saved or exports else ".discarded")
+        if (
+            aside.name == "superseded"
+            and any(aside.glob("*"))
+            and not any((aside / n).exists() for n in _OURS)
+        ):
+            raise ConfigError(f"{aside} is not from a revpipe run; move it, or choose another --out")
         (self.path / "summary.json").unlink(missing_ok=True)
-        aside = self.path / ("superseded" if keep else ".discarded")
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir()
-        for path in reversed(present):  # run.json goes last: it marks the rest as ours
+        for path in sorted(
+            [*present, *exports], key=lambda path: path.name == "run.json"
+        ):  # it marks the rest
             if path.exists():
                 path.rename(aside / path.name)
-        if not keep:
+        if aside.name == ".discarded":
             shutil.rmtree(aside)
 
-    def _describe(self, record: dict[str, Any]) -> None:
+    def _describe(self, record: dict[str, Any], earlier: dict[str, Any]) -> None:
+        """`earlier` are the settings of the attempt that this one resumes."""
+        given = record["settings"]
+        self.lasting = {
+            name: earlier.get(name, default) if given[name] is None else given[name]
+            for name, default in LASTING.items()
+        }
+        record = {"format_version": FORMAT_VERSION, **record, "settings": {**given, **self.lasting}}
         with naming(self.path / "run.json"):
-            write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **record})
+            write_json(self.path / "run.json", record)
 
     def log(self, row: dict[str, Any]) -> None:
         line = json.dumps(finite(row)) + "\n"
@@ -166,11 +203,3 @@ class RunFolder:
                 copy.parent.mkdir(exist_ok=True)
                 write_atomically(copy, "".join(json.dumps(row) + "\n" for row in kept))
         return kept
-
-    def prune(self, keep: int, step: int) -> None:
-        """Keep the newest checkpoints up to `step`. Later ones were found damaged, and will be replaced."""
-        older = [path for number, path in checkpoints(self.path).items() if number <= step]
-        for path in older[:-keep]:
-            doomed = path.with_name(".pruned")
-            shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(path.rename(doomed))

@@ -17,6 +17,7 @@ from revpipe.experiments.profiling import Profiling, alternate
 from revpipe.experiments.run import Run
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.training import Training
+from revpipe.files import ERROR_FILE, leave_for_torchrun
 from revpipe.measure.resident import keep_freed_memory
 
 _EXPERIMENTS: dict[str, Callable[[Run], Callable[[], None]]] = {
@@ -32,14 +33,17 @@ def ranks_started(settings: Settings) -> Iterator[Mesh]:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     mesh = Mesh(1, init_distributed(settings.device, settings.timeout), settings.timeout)
-    processes = mesh.control.gather((socket.gethostname(), os.getppid(), os.getpid()))
+    processes = mesh.control.gather(
+        (socket.gethostname(), os.getppid(), os.getpid(), os.environ.get(ERROR_FILE))
+    )
     try:
         with mesh.watchdog.reporting_errors():
             yield mesh
     except RankError as error:
         # A hung rank ignores torchrun's SIGTERM, and would keep the job alive for another half minute.
-        for *launcher, pid in (processes[rank] for rank in error.silent):
+        for *launcher, pid, error_file in (processes[rank] for rank in error.silent):
             if launcher == list(processes[mesh.rank][:2]):
+                leave_for_torchrun(error_file, str(error))  # or its report would end with "Signal 9"
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
         raise

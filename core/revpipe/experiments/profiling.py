@@ -8,7 +8,7 @@ import gzip
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from statistics import median
 from typing import Any
 
@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from revpipe.errors import is_out_of_memory
 from revpipe.experiments import provenance, setup
 from revpipe.experiments.folder import write_summary
 from revpipe.experiments.peers import PEERS, Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
-from revpipe.measure.memory import is_out_of_memory, peak_bytes
+from revpipe.measure.memory import peak_bytes
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now
 from revpipe.measure.traces import merge, trace_name
@@ -144,7 +145,8 @@ class Profiling:
         with mesh.control.together():
             (run.path / "traces").mkdir(exist_ok=True)
             raw = run.path / "traces" / f".rank{mesh.rank}.partial.json"
-            profiler.export_chrome_trace(str(raw))
+            with chdir(raw.parent):  # the profiler writes the path into the JSON without escaping it
+                profiler.export_chrome_trace(raw.name)
             write_atomically(
                 raw.with_name(trace_name(mesh.rank)), gzip.compress(raw.read_bytes(), compresslevel=3)
             )

@@ -23,8 +23,7 @@ class Run:
         mesh.control.agree(
             {key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local}
         )
-        with mesh.control.together():
-            self.data: Dataset = setup.dataset(settings)
+        self.data: Dataset = setup.dataset(settings, mesh.control)
         mesh.control.agree({"data": self.data.digest[:12]})
         self.ranks = mesh.control.gather(provenance.hardware(self.device))
         self.folder: RunFolder | None = None  # on rank 0
@@ -52,12 +51,14 @@ class Run:
                     "ranks": self.ranks,
                     "plan": plan and plan.to_dict(),
                 }
-                state = self.folder.claim(record, settings.resume, settings.overwrite), self.folder.path
+                verdict = self.folder.claim(record, settings.resume, settings.overwrite)
+                state = verdict, self.folder.path, self.folder.lasting
                 if plan and state[0] != "finished":
                     plan.save(self.folder.path / "plan.json")
         shared = self.control.gather(state)[0]
         assert shared
         self.path: Path = shared[1]
+        self.lasting: dict[str, int] = shared[2]
         self.opened = True
         if shared[0] == "finished":
             self.say(f"{self.path} is already finished")

@@ -21,6 +21,8 @@ from revpipe.schedule.table import is_file
 
 Parser = Callable[[str, Any], Any]
 MEASURES = ("time", "memory", "trace")
+# Settings that a resumed run keeps unless they are given again, with their values for a new run.
+LASTING = {"checkpoint_every": 0, "keep_checkpoints": 2}
 _UNITS = {
     "": 1,
     "k": 10**3,
@@ -173,7 +175,7 @@ class Settings:
     plan: str | None = _flag(None, _text, "parallelism", "follow this plan.json", layout=True)
 
     model: str = _flag("revvit-tiny", _one_of(*MODELS), "model", ", ".join(MODELS))
-    depth: int | None = _flag(None, partial(whole, most=100_000), "model", "blocks, if not the named model's")
+    depth: int | None = _flag(None, partial(whole, most=10_000), "model", "blocks, if not the named model's")
     width: int | None = _flag(None, partial(whole, most=2**20), "model", "channels, if not the named model's")
     heads: int | None = _flag(None, whole, "model", "attention heads, if not the named model's")
     patch: int | None = _flag(None, whole, "model", "a patch's side in pixels")
@@ -230,10 +232,20 @@ class Settings:
     clip: float = _flag(1.0, real, "training", "limit of the global gradient norm; 0 for none")
     eval_every: int = _flag(0, _count0, "training", "steps between evaluations; 0 for the end only")
     eval_samples: int | None = _flag(None, whole, "training", "evaluate on at most this many samples")
-    checkpoint_every: int = _flag(
-        0, _count0, "training", "steps between checkpoints; 0 for the end only", layout=True
+    checkpoint_every: int | None = _flag(
+        None,
+        _count0,
+        "training",
+        "steps between checkpoints (default: 0, for the end only, or a resumed run's own)",
+        layout=True,
     )
-    keep_checkpoints: int = _flag(2, whole, "training", "how many of the newest stay", layout=True)
+    keep_checkpoints: int | None = _flag(
+        None,
+        whole,
+        "training",
+        "how many of the newest stay (default: 2, or a resumed run's own)",
+        layout=True,
+    )
     stop_after: int | None = _flag(
         None, whole, "training", "save a checkpoint and stop at this step", layout=True
     )

@@ -1,5 +1,6 @@
 """From settings to data, a model, a pipeline and an optimizer."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ from revpipe.data.digits import digits
 from revpipe.data.fashion import fashion_mnist
 from revpipe.data.folder import ImageFolder
 from revpipe.data.text import text
+from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
 from revpipe.loss import ChunkedCrossEntropy
@@ -28,16 +30,27 @@ from revpipe.plan.plan import Plan
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def dataset(settings: Settings) -> Dataset:
+def dataset(settings: Settings, control: ControlPlane) -> Dataset:
+    """Every rank calls this, and the first says what was left out."""
     path = Path(settings.data_dir) if settings.data_dir else None
+    control.agree({"use of --data-dir": path is not None})
+    with control.together():
+        is_text = settings.dataset == "text"
+        data = (
+            text(path, settings.context, control.gather, control.rank) if is_text else _images(settings, path)
+        )
+    for message in data.skipped if control.rank == 0 else ():
+        print(f"revpipe: {message}", file=sys.stderr)
+    return data
+
+
+def _images(settings: Settings, path: Path | None) -> Dataset:
     if settings.dataset == "digits":
         if path:
             raise ConfigError("the digits need no data-dir; name the data set in it with --dataset")
         return digits()
     if path and not path.exists():
         raise ConfigError(f"data-dir {path} does not exist")
-    if settings.dataset == "text":
-        return text(path, settings.context)
     if settings.dataset == "fashion-mnist":
         return fashion_mnist(path)
     assert path

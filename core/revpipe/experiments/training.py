@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
+from revpipe.checkpoint import folders
 from revpipe.checkpoint.load import load_checkpoint
 from revpipe.checkpoint.manifest import verify
 from revpipe.checkpoint.save import save_checkpoint
-from revpipe.errors import ConfigError, Stopped, StreamError
+from revpipe.errors import ConfigError, NewerFormatError, Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
@@ -119,11 +120,8 @@ class Training:
                     row |= self.evaluate()
                 yield row
                 reason = self._reason_to_stop(step, signals) if step < self.steps else None
-                if (
-                    reason
-                    or step == self.steps
-                    or (settings.checkpoint_every and step % settings.checkpoint_every == 0)
-                ):
+                every = self.run.lasting["checkpoint_every"]
+                if reason or step == self.steps or (every and step % every == 0):
                     self._save(step)
                 if reason:
                     raise Stopped(f"stopped at step {step} of {self.steps} ({reason}); go on with --resume")
@@ -183,24 +181,44 @@ class Training:
         return next(filter(None, self.control.gather(reason)), None)
 
     def _save(self, step: int) -> None:
-        folder = self.run.folder
-        if folder:
-            folder.secure_rows()
         path = checkpoint_path(self.run.path, step)
+        with self.control.together():
+            if self.run.folder:
+                self.run.folder.secure_rows()
+                if path.exists() and not folders.own_files(path):  # an earlier attempt's, and broken
+                    path.rename(folders.unused(path.with_name(f"damaged-{path.name}")))
         save_checkpoint(path, self.pipe, self.optimizer, extra={"step": step}, **self._stateful)
-        if folder:
-            folder.prune(self.settings.keep_checkpoints, step)
+        self._prune(step)
+
+    def _saved(self) -> dict[int, Path]:
+        """Newest first, as rank 0 sees them."""
+        return dict(reversed(self.control.gather(checkpoints(self.run.path))[0].items()))
+
+    def _damage(self, path: Path) -> ConfigError | None:
+        try:
+            with self.control.together():
+                verify(path, self.control)
+        except NewerFormatError:
+            raise
+        except ConfigError as error:
+            return error
+        return None
+
+    def _prune(self, step: int) -> None:
+        """Keep the newest whole checkpoints. Any after `step` were found damaged, and will be replaced."""
+        older = [path for number, path in self._saved().items() if number <= step]
+        wanted = self.run.lasting["keep_checkpoints"]
+        while wanted and len(older) > wanted:
+            wanted -= self._damage(older.pop(0)) is None
+        with self.control.together():
+            for path in older if self.run.folder and not wanted else ():
+                folders.remove(path)
 
     def _resume(self) -> int:
         """From the newest checkpoint that is whole."""
-        for step, path in reversed(self.control.gather(checkpoints(self.run.path))[0].items()):
-            try:
-                with self.control.together():
-                    verify(path, self.control)
-            except ConfigError as error:
-                if "upgrade revpipe" in str(error):
-                    raise
-                self.run.say(f"skipping a checkpoint: {error}")
+        for step, path in self._saved().items():
+            if damage := self._damage(path):
+                self.run.say(f"skipping a checkpoint: {damage}")
                 continue
             load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
             self.run.say(f"resuming after step {step}")

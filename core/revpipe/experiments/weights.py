@@ -1,15 +1,17 @@
 """Weights from a run folder, a checkpoint or a safetensors file."""
 
+import sys
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from revpipe.checkpoint.load import read_model
 from revpipe.errors import ConfigError
-from revpipe.experiments.folder import checkpoints
+from revpipe.experiments.folder import EXPORT_MARK, checkpoints
 from revpipe.files import write_atomically
+from revpipe.fingerprints import is_dense
 from revpipe.pipeline import Pipeline
 
 EXPORT_VERSION = 1
@@ -20,7 +22,7 @@ def check_exists(path: Path) -> None:
         raise ConfigError(f"the weights {path} do not exist")
 
 
-def read(path: Path) -> dict[str, Tensor]:
+def read(path: Path) -> dict[str, Any]:
     """Of a run folder, its newest checkpoint's."""
     check_exists(path)
     if path.is_dir():
@@ -33,21 +35,25 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def load(path: Path, pipe: Pipeline) -> None:
-    with pipe.mesh.control.together(), torch.no_grad():
+    with pipe.mesh.control.together():
         saved = read(path)
-        for name, tensor in pipe.state_dict().items():
-            if name not in saved or saved[name].shape != tensor.shape:
-                raise ConfigError(
-                    f"{path} is of another model: it has no {name} of shape {tuple(tensor.shape)}"
-                )
-            tensor.copy_(saved[name])
-        if surplus := saved.keys() - {name for usage in pipe.weights.usages for name in usage.names}:
-            raise ConfigError(f"{path} is of another model: it has {min(surplus)}, which this one lacks")
+        shapes = {
+            key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in saved.items()
+        }
+        pipe.model_state.check(shapes, path)
+        pipe.model_state.load(saved, None, path)
 
 
 def export(source: Path, out: Path) -> None:
     """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
-    metadata = {"format": "pt", "revpipe_format_version": str(EXPORT_VERSION)}
-    content = safetensors.torch.save(read(source), metadata)
+    state = read(source)
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and is_dense(value)}
+    if left := sorted(state.keys() - tensors.keys()):
+        print(
+            f"revpipe: safetensors holds only plain tensors, so {len(left)} entries are left out, such as "
+            f"{left[0]}; pipe.full_state_dict() has them all",
+            file=sys.stderr,
+        )
+    content = safetensors.torch.save(tensors, {"format": "pt", EXPORT_MARK: str(EXPORT_VERSION)})
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, content)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
@@ -53,8 +54,8 @@ _link, _end = fast_apply(_Link), fast_apply(_End)
 class _SharedGraph(Graph):
     """Links and ends are made last first, so that they run in the order of the outputs."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._begun = False
         self._latest: list[Tensor] = []  # the outputs of the layer that has just run
         self._grads: Grads = []
@@ -64,6 +65,9 @@ class _SharedGraph(Graph):
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         self._begun, self._latest = True, list(outputs)
+
+    def roots(self) -> list[Node | None]:
+        return [output.grad_fn for output in self._latest]
 
     def link(self, x: Activation) -> None:
         """Attach `x`, the latest layer's detached output, to the graph."""
@@ -88,17 +92,11 @@ class Chain:
 
     layers: Sequence[Ordinary]
 
-    @property
-    def index(self) -> int:
-        return self.layers[-1].index
-
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
-        graph, given = _SharedGraph(), x
+        graph, given = _SharedGraph(f"{self.layers[0].name} to {self.layers[-1].name}"), x
         for layer in self.layers:
             x = Run(layer, ctx, graph=graph).once(layer.writable(x, copy=False))[1]
             given.tensors = []  # or the caller would hold the first layer's input until the last has run
-            if any(x.needs_grad):
-                ctx.differentiable.add(layer.index)
             if layer is not self.layers[-1]:
                 graph.link(x)
         graph.close()

@@ -4,16 +4,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from revpipe import tree
+from revpipe.layers.audit import Audit
 from revpipe.layers.random_state import generators, seed_of
+from revpipe.layers.state import Originals
 from revpipe.streams.checks import Record
 
-Criterion = Callable[[Callable[[Any], Any], Any], Tensor]  # (the last layer, its input) to the loss
+
+class Criterion(Protocol):
+    """One microbatch's loss."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether it is known to have no side effects, so that it may be rerun with the last layer."""
+
+    def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
+        """The loss of `head(value)`. It calls the last layer itself, so that it can do so in chunks."""
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """The gradient with which backward begins."""
 
 
 class Autocast(NamedTuple):
@@ -61,12 +75,14 @@ class StepContext:
     # own has none: it draws from the generators as they are, like any module.
     key: tuple[int, ...] | None
     training: bool = True
-    verify: bool = False  # rerun checkpointed branches to their end, and compare
     criterion: Criterion | None = None
+    local_side: frozenset[str] = frozenset()  # the side inputs that no other rank's layers take
+    audit: Audit | None = None  # in a pipeline's first step
+    samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
-    differentiable: set[int] = field(default_factory=set)  # the layers whose output has needed a gradient
+    originals: Originals = field(default_factory=dict)
 
     @property
     def standalone(self) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.chunks import check_independent
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.layer import Layer, Saved
@@ -41,10 +42,8 @@ class Coupling(Layer):
             step.run_branch(x)
         return step.add(x), step
 
-    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
-        value, side = graph.input(x.tensors.pop(), x.needs_grad[0]), self.side_inputs(ctx)
-        if side and self.chunks > 1 and self.chunk_dim == 0:  # side inputs have a row for each sample
-            side = tree.map_tensors(side, lambda t: self.split(t)[chunk] if t.dim() else t)
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
+        value = graph.input(x.tensors.pop(), x.needs_grad[0])
         shape = value.shape
         update = self.call(self.module, value, side)
         if not isinstance(update, Tensor) or update.shape != shape:
@@ -52,6 +51,14 @@ class Coupling(Layer):
             raise ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")
         graph.finish([update])
         return Activation([update.detach()], [update.requires_grad])
+
+    def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
+        side = super().side_inputs(ctx, chunk)
+        if not side or self.chunks == 1 or self.chunk_dim != 0:
+            return side
+        samples = ctx.samples[self.index]
+        size = -(-samples // self.chunks)
+        return tree.rows(side, slice(chunk * size, (chunk + 1) * size), samples)
 
     def split(self, whole: Tensor) -> Sequence[Tensor]:
         """Views of the chunks."""
@@ -97,10 +104,12 @@ class HalfStep(Saved):
         self.layer, self._policy, self._ctx = layer, policy, ctx
         self._shape, self._dtype = x.tensors[1].shape, x.working_dtype
         self._input_needs_grad, self._trains = x.needs_grad[1], any(x.needs_grad)
-        self._verifies = policy.keeps_input and ctx.verify and layer.stream.exact
         self.runs: list[Policy] = []  # one for each chunk
         self._updates: list[Tensor] = []
         self._restored: list[Graph] = []
+        if layer.chunks > 1:
+            ctx.samples[layer.index] = self._shape[0]
+            check_independent(layer, x.tensors[1], self._dtype, ctx)
 
     def run_branch(self, x: Activation, graph: Graph | None = None) -> None:
         """Run the branch on the next chunk of b. By default the run has a graph of its own."""
@@ -108,7 +117,8 @@ class HalfStep(Saved):
         if x.decoded is None:
             x.decoded = layer.stream.decode(layer.split(x.tensors[1])[chunk], self._dtype)
         value, x.decoded = self._input(x.decoded), None
-        self.runs.append(self._policy(Run(layer, self._ctx, chunk, graph)))
+        run = Run(layer, self._ctx, chunk, graph, inverts=self._policy.rebuilds_input)
+        self.runs.append(self._policy(run))
         output = self.runs[chunk].forward(value)
         self._updates += output.tensors
         self._trains |= output.needs_grad[0]
@@ -127,8 +137,6 @@ class HalfStep(Saved):
         for chunk, state in enumerate(states):
             record = layer.record(ctx, chunk)
             layer.stream.add(state, updates[chunk], totals[chunk], decoded, record, will_subtract)
-            if trains and self._verifies:
-                layer.stream.fingerprint(updates[chunk], record, rerun=False)
         return Activation([b, total], [trains] * 2, None, self._dtype, decoded, keeps_nothing)
 
     def _input(self, value: Tensor) -> Activation:
@@ -144,15 +152,10 @@ class HalfStep(Saved):
         x = None if kept is None else self._input(kept.clone())
         if (state := streams[0] if inverts else self._kept) is not None:
             x = self._input(stream.decode(layer.split(state)[chunk], self._dtype))
-        # A sequence on its own never stops a rerun early, which TorchScript would take for an error.
-        graph, output = self.runs[chunk].restore(x, inverts or self._verifies or self._ctx.standalone)
-        if inverts or self._verifies:
+        graph, output = self.runs[chunk].restore(x, to_the_end=inverts)
+        if inverts:
             assert output is not None
-            update, record = output.tensors[0], layer.record(self._ctx, chunk)
-            if inverts:
-                stream.subtract(layer.split(streams[1])[chunk], update, record)
-            else:
-                stream.fingerprint(update, record, rerun=True)
+            stream.subtract(layer.split(streams[1])[chunk], output.tensors[0], layer.record(self._ctx, chunk))
         return graph
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
@@ -166,10 +169,11 @@ class HalfStep(Saved):
         if not self._trains:  # neither in this branch nor before it
             return Gradient([None, None])
         layer = self.layer
-        grad_b, grad_a = (
-            torch.zeros(self._shape, dtype=self._dtype, device=self._ctx.device) if grad is None else grad
-            for grad in gradient.tensors
-        )
+        grad_b, grad_a = gradient.tensors
+        if grad_a is None or grad_b is None:  # both, since the streams are joined; the checks need the reruns
+            for chunk in range(1, len(self.runs)):
+                self.restore(chunk, gradient.streams)
+            return Gradient([None, None], gradient.streams[::-1])
         cast, gradient.cast = gradient.cast, None
         through = []
         for chunk, grad in enumerate(layer.split(grad_a)):

@@ -4,7 +4,7 @@ A layer's backward is finished before the next begins, on one rank as on many, s
 same order however the model is cut. The graph holds neither inputs nor outputs, only what autograd saves.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from revpipe.errors import ConfigError
 from revpipe.layers.split_backward import split_backward
 
 Grads = list[Tensor | None]
@@ -23,19 +24,63 @@ with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+# Autograd numbers its nodes as it makes them. This gives the number of the next.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+def ancestors(roots: Iterable[Node | None], since: int = 0) -> Iterator[Node]:
+    """The roots and the nodes that they depend on, back to the one numbered `since`, with their leaves."""
+    stack, seen = list(roots), {None}
+    while stack:
+        if (node := stack.pop()) not in seen and node._sequence_nr() >= since:  # type: ignore[union-attr]
+            seen.add(node)  # type: ignore[arg-type]
+            stack += (child for child, _ in node.next_functions)  # type: ignore[union-attr]
+            yield node  # type: ignore[misc]
+
+
+def leaves(roots: Iterable[Node | None], since: int = 0) -> list[Tensor]:
+    """The tensors in whose `.grad` a backward pass from the roots would end."""
+    found = (getattr(node, "variable", None) for node in ancestors(roots, since))
+    return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf is not _ANCHOR]
+
+
+class _Caught:
+    """The gradients of a graph's inputs."""
+
+    __slots__ = ("expected", "grads", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name, self.expected = name, False
+        self.grads: Grads = []
+
+
 class _Input(torch.autograd.Function):
     """An input that catches its gradient. Unlike a leaf it can be freed, and overwritten in place."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, value: list[Tensor], caught: Grads) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, value: list[Tensor], caught: _Caught) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.caught, ctx.index = caught, len(caught) - 1
+        ctx.caught, ctx.index = caught, len(caught.grads) - 1
         return value.pop()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
-        ctx.caught[ctx.index] = grad
+        if not ctx.caught.expected:
+            raise ConfigError(bypass_message(ctx.caught.name))
+        ctx.caught.grads[ctx.index] = grad
         return None, None, None
+
+
+def bypass_message(name: str) -> str:
+    return (
+        f"a gradient reaches layer {name} by another way than its output, and would not get to the layers "
+        "before it; return an extra loss from the layer, in a tuple with its output"
+    )
+
+
+def depends_on_input(tensor: Tensor) -> bool:
+    """Whether it was computed from the input of some layer."""
+    return any(isinstance(node, _Input._backward_cls) for node in ancestors([tensor.grad_fn]))
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -47,24 +92,28 @@ _apply_input = fast_apply(_Input)
 
 
 class Graph:
-    def __init__(self) -> None:
-        self._caught: Grads = []
+    def __init__(self, name: str) -> None:
+        self._caught = _Caught(name)
         self._inputs: dict[Node, int] = {}
         self._outputs: list[tuple[GradientEdge, torch.dtype] | None] = []
 
     def input(self, value: Tensor, needs_grad: bool) -> Tensor:
         """Make `value`, which is in no other graph, an input of this one."""
-        self._caught.append(None)
+        self._caught.grads.append(None)
         if not (needs_grad and torch.is_grad_enabled()):
             return value
         tracked = _apply_input(_ANCHOR, [value], self._caught)
-        self._inputs[tracked.grad_fn] = len(self._caught) - 1
+        self._inputs[tracked.grad_fn] = len(self._caught.grads) - 1
         return tracked
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         if not torch.is_grad_enabled():  # a view of a parameter would claim a gradient, and have no node
             return
         self._outputs = [(_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
+
+    def roots(self) -> list[Node | None]:
+        """The nodes that made the outputs."""
+        return [output[0].node for output in self._outputs if output]
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
         """The inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
@@ -80,12 +129,14 @@ class Graph:
             deferred.append(partial(_backward, edges, values))
         elif deferred is not None and (split := split_backward(edges, values, self._inputs.keys())):
             for node, grad in split.input_grads.items():
-                self._caught[self._inputs[node]] = grad
+                self._caught.grads[self._inputs[node]] = grad
             deferred.append(split.weights_job)
         else:
+            self._caught.expected = True
             _backward(edges, values)
-        caught = self._caught[:]
-        self._caught[:] = [None] * len(caught)
+            self._caught.expected = False
+        caught = self._caught.grads
+        self._caught.grads = [None] * len(caught)
         return caught
 
 

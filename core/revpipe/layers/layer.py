@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from revpipe.layers import side
 from revpipe.layers.activation import Activation, Gradient
-from revpipe.layers.buffers import Buffers
+from revpipe.layers.contents import Contents
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
+from revpipe.layers.habits import Habits
 
 if TYPE_CHECKING:
     from revpipe.layers.policies import Policy
@@ -51,28 +52,32 @@ class Layer(ABC):
     name: str  # its path in the uncut model
     module: nn.Module
     call: side.Call = field(default=side.call, kw_only=True)
+    habits: Habits = field(default_factory=Habits, kw_only=True)
+    _contents: Contents | None = field(default=None, init=False, repr=False)
 
     @abstractmethod
     def forward(self, x: Activation, policy: type["Policy"], ctx: StepContext) -> tuple[Activation, Saved]:
         """Take over `x`, have the policy run the module, and return the output."""
 
     @abstractmethod
-    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
         """Run the module once, within `graph`. Only `rerun.Run` calls this."""
 
     def settings(self) -> tuple[Any, ...]:
         """What bears on the layer's cost and result besides its module."""
         return (type(self).__name__,)
 
-    @cached_property
-    def buffers(self) -> Buffers:
-        return Buffers(self.module)
+    def contents(self) -> Contents:
+        """The module's, as they are now."""
+        if self._contents is None or not self._contents.unchanged() or self._contents.refrozen():
+            self._contents = Contents(self.module)
+        return self._contents
 
     @cached_property
     def side_names(self) -> frozenset[str]:
         return side.side_names(self.module)
 
-    def side_inputs(self, ctx: StepContext) -> dict[str, Any]:
+    def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
         return ctx.side_inputs(self.side_names) if ctx.side else {}
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:

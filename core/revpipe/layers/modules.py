@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from revpipe.choices import ACTIVATIONS, choose, count
 from revpipe.errors import ConfigError
 from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling, check_stream_input
+from revpipe.layers.habits import Habits
 from revpipe.layers.policies import policy_named
 from revpipe.layers.side import call, check_named, side_names, taken
 from revpipe.layers.standalone import StandalonePass
@@ -79,9 +82,10 @@ class ReversibleSequence(nn.Module):
         fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k).
 
     Raises:
-        ConfigError: For a bad argument, or when called, for a branch that changes its input's shape.
+        ConfigError: For a bad argument, or when called, for a branch that changes its input's shape or
+            mixes its chunks.
         StreamError: When called, if a branch gives NaN or overflows the exact stream. In backward, if a
-            branch gives other bits when it is rerun.
+            branch gives other bits when it is rerun, or its weights have changed since forward.
     """
 
     def __init__(
@@ -106,6 +110,13 @@ class ReversibleSequence(nn.Module):
         self.activations = choose("activations", activations, ACTIVATIONS)
         self.dim = dim
         self.drift = 0.0
+        self._habits: tuple[Habits, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_habits"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_habits": ()})
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -133,11 +144,23 @@ class ReversibleSequence(nn.Module):
         if side:
             check_named(side, side_names(self))
         device = check_stream_input(x, "a ReversibleSequence").device
-        policy = policy_named(self.activations if torch.is_grad_enabled() else "store")
-        ctx = StepContext(device, Autocast.for_layers(device), side, key=None, verify=True)
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            raise ConfigError(
+                "a ReversibleSequence does not run under torch.func or forward-mode AD; use torch.autograd, "
+                "or call its blocks yourself, which are plain modules"
+            )
+        # A lazy module builds itself in its first run, which a rerun could not repeat.
+        lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in self.modules())
+        policy = policy_named(self.activations if torch.is_grad_enabled() and not lazy else "store")
+        ctx = StepContext(device, Autocast.for_layers(device), side, None, local_side=frozenset(side))
+        layers = self.couplings()
+        if len(self._habits) != len(layers):
+            self._habits = tuple(layer.habits for layer in layers)
+        for layer, habits in zip(layers, self._habits, strict=True):
+            layer.habits = habits
         run = StandalonePass(policy, ctx, lambda drift: setattr(self, "drift", drift))
         with ctx.autocast.applied():
-            return run.forward(self.couplings(), x, self.dim)
+            return run.forward(layers, x, self.dim)
 
     def extra_repr(self) -> str:
         return f"stream={self.stream!r}, activations={self.activations!r}, dim={self.dim}"

@@ -33,8 +33,8 @@ class Ordinary(Layer):
     def argument(self, x: Activation, graph: Graph) -> Any:
         return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), x.skeleton)
 
-    def compute(self, x: Activation, graph: Graph, ctx: StepContext, chunk: int) -> Activation:
-        value, side = self.argument(x, graph), self.side_inputs(ctx)
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
+        value = self.argument(x, graph)
         if self.is_last and ctx.criterion:
             result = ctx.criterion(lambda hidden: self.call(self.module, hidden, side), value)
         else:

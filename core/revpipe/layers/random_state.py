@@ -1,11 +1,17 @@
-"""The default random generators: keyed by a layer's position, or saved and put back."""
+"""Random generators: keyed by a layer's position, or saved and put back."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import pickle
+import random
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator
+
+GLOBAL_GENERATORS = (random, np.random)  # these modules have the methods of their generators
 
 
 def generators(device: torch.device) -> list[Generator]:
@@ -21,15 +27,40 @@ def seed_of(key: tuple[int | str, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
 
 
-class RandomState:
-    """The generators' state at one moment."""
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
 
-    def __init__(self, saved: Sequence[Generator]) -> None:
-        self._states = [(generator, generator.get_state()) for generator in saved]
+
+class RandomState:
+    """The state at one moment of some generators: torch's, Python's or NumPy's."""
+
+    def __init__(self, saved: Iterable[Any]) -> None:
+        self._states = {generator: _state_of(generator) for generator in saved}
+
+    def __bool__(self) -> bool:
+        return bool(self._states)
+
+    def now(self) -> "RandomState":
+        return RandomState(self._states)
+
+    def moved(self, among: Iterable[Any]) -> list[Any]:
+        def same(before: Any, now: Any) -> bool:
+            is_tensor = isinstance(now, torch.Tensor)
+            return before.equal(now) if is_tensor else pickle.dumps(before) == pickle.dumps(now)
+
+        return [generator for generator in among if not same(self._states[generator], _state_of(generator))]
+
+    def keep(self, only: Iterable[Any]) -> None:
+        self._states = {generator: self._states[generator] for generator in only}
 
     def restore(self) -> None:
-        for generator, state in self._states:
-            generator.set_state(state)
+        for generator, state in self._states.items():
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                (generator.set_state if hasattr(generator, "set_state") else generator.setstate)(state)
 
 
 @contextmanager

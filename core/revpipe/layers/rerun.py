@@ -1,72 +1,215 @@
-"""The one place that runs a layer's module, and runs it again.
+"""The one place that runs a layer's module, runs it again, and checks that it did the same.
 
-A rerun must find what the first run found: the random state, autocast and the module's buffers.
+A rerun must find what the first run found: the random state, autocast and the module's own state. Its result
+is then compared with the first run's:
+
+    a branch that is inverted     by the stream, which has to come out as it went in
+    a rerun that stops early      by a projection of the saved tensor that depends on all the others
+    any other                     by projections of its outputs
 
 First runs have gradients enabled even where the graph is dropped at once. Some modules, and
 torch.compile, take other kernels under `no_grad`, and a rerun must give the same bits.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
+from revpipe import tree
+from revpipe.errors import StreamError
+from revpipe.fingerprints import distance, is_dense, projection
 from revpipe.layers.activation import Activation
-from revpipe.layers.buffers import Buffers, Snapshot
+from revpipe.layers.contents import Held
 from revpipe.layers.context import StepContext
-from revpipe.layers.graph import Graph
+from revpipe.layers.graph import Graph, next_node_number
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import RandomState
+from revpipe.layers.saved_tensors import SavedTensors
+from revpipe.layers.side import Unchanged
+from revpipe.layers.state import State, place, version
 from revpipe.spans import span
+from revpipe.streams.checks import Fault, Record, RerunRecord, other_result
+
+T = TypeVar("T")
+_RESULT, _WEIGHTS = -1, -2  # in a record's key, where the streams' records have their chunk
 
 
 class Run:
-    """A layer's work on one microbatch, or on one chunk of it. The first run is recorded in `graph`."""
+    """A layer's work on one microbatch, or on one chunk of it. The first run is recorded in `graph`.
 
-    __slots__ = ("_buffers", "_chunk", "_graph", "_random", "ctx", "layer")
+    `inverts` says that the rerun's output will be taken off a stream, which checks it.
+    """
 
-    def __init__(self, layer: Layer, ctx: StepContext, chunk: int = 0, graph: Graph | None = None) -> None:
-        self.layer, self.ctx, self._chunk, self._graph = layer, ctx, chunk, graph
-        self._buffers: Snapshot = {}
-        self._random: RandomState | None = None
+    __slots__ = (
+        "_chunk",
+        "_expected",
+        "_graph",
+        "_inverts",
+        "_random",
+        "_state",
+        "_versions",
+        "ctx",
+        "layer",
+    )
 
-    def once(self, x: Activation) -> tuple[Graph, Activation]:
-        """A run that will not be repeated. The caller has applied the context's autocast."""
+    def __init__(
+        self,
+        layer: Layer,
+        ctx: StepContext,
+        chunk: int = 0,
+        graph: Graph | None = None,
+        inverts: bool = False,
+    ) -> None:
+        self.layer, self.ctx, self._chunk, self._graph, self._inverts = layer, ctx, chunk, graph, inverts
+
+    def once(self, x: Activation, repeated: bool = False) -> tuple[Graph, Activation]:
+        """A run with no precautions. The caller has applied the context's autocast."""
         ctx, layer = self.ctx, self.layer
-        graph, self._graph = self._graph or Graph(), None
+        graph, self._graph = self._graph or Graph(layer.name), None
         if ctx.key is not None:
             for generator in ctx.generators:
                 generator.manual_seed(ctx.seed(layer.index, self._chunk))
-        return graph, layer.compute(x, graph, ctx, self._chunk)
+        side = layer.side_inputs(ctx, self._chunk)
+        if not (side or ctx.audit):
+            return graph, layer.compute(x, graph, ctx, side)
+        given, first_node = Unchanged(side), next_node_number()
+        output = layer.compute(x, graph, ctx, side)
+        given.check(layer.name, lambda name: not repeated and self._is_shared_in_place(name))
+        if ctx.audit:
+            ctx.audit.note(layer.name, graph, first_node)
+        return graph, output
 
-    def first(self, x: Activation) -> tuple[Graph, Activation]:
-        """A run that `again` can repeat."""
-        buffers, standalone = self._find_buffers(), self.ctx.standalone
-        if standalone:
-            self._random = RandomState(self.ctx.generators)
-        if not buffers.slots:
-            return self.once(x)
-        before = buffers.before_run()
-        result = self.once(x)
-        self._buffers = buffers.changed(before, stall_once=not standalone)
-        return result
+    def _is_shared_in_place(self, name: str) -> bool:
+        """Whether all layers that take this side input get the very same memory."""
+        tensors = tree.flatten(self.ctx.side[name])[0]
+        return name in self.ctx.local_side and all(tensor.device == self.ctx.device for tensor in tensors)
+
+    def first(self, x: Activation, saved: SavedTensors | None = None) -> tuple[Graph, Activation]:
+        """A run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill."""
+        ctx, habits, contents = self.ctx, self.layer.habits, self.layer.contents()
+        self._state = State(contents, habits, ctx.originals, examine=contents.modes not in habits.examined)
+        if ctx.standalone:
+            self._random = RandomState(ctx.generators)
+            before = _versions(contents.trained)
+        if saved is None:
+            graph, output = self.once(x, repeated=True)
+        else:
+            # A sequence on its own never stops a rerun early, which TorchScript would take for an error.
+            with saved.dropped(habits.witness, search=not (habits.witness or ctx.standalone)):
+                graph, output = self.once(x, repeated=True)
+            habits.witness = saved.settle(habits.witness)
+        self._state.after_run()
+        if ctx.standalone:
+            self._versions = _versions(contents.trained)
+            habits.written.update(map(place, _changed(contents.trained, before)))
+        elif contents.computed:
+            contents.forget_replaced_results()
+        self._expected = self._evidence(output, saved)
+        return graph, output
 
     def again(self, x: Activation) -> tuple[Graph, Activation]:
-        """Repeat the first run in a new graph, and leave the buffers and the random state as they are.
+        """Repeat the first run in a new graph, and leave the module and the random state as they are."""
+        graph, output = self._replay(partial(self.once, x, repeated=True))
+        self._compare(self._expected, self._evidence(output, None), _RESULT)
+        return graph, output
 
-        A stage's backward already has gradients on and autocast off, so most reruns need no setting changed.
-        """
-        ctx, buffers = self.ctx, self._find_buffers()
+    def refill(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
+        """Repeat the first run for the tensors that its graph lacks. With `to_the_end`, return its output."""
+        if not (to_the_end or saved):
+            return None
+        rerun = self._replay(partial(saved.refill, partial(self.once, x, repeated=True), to_the_end))
+        output = rerun[1] if rerun else None
+        self._compare(self._expected, self._evidence(output, saved), _RESULT)
+        return output
+
+    def _replay(self, rerun: Callable[[], T]) -> T:
+        """A stage's backward already has gradients on and autocast off, so most reruns need nothing set."""
+        ctx, state, written = self.ctx, self._state, self.layer.habits.written
+        trained = state.contents.trained
+        if ctx.standalone:
+            self._refuse_changed_weights()
+        # A trained parameter cannot be replaced by a copy, so a rerun has to leave it as it is.
+        watched = [held for held in trained if state.examined or place(held) in written]
+        before, versions = _projections(watched), _versions(trained)
         with span("rebuild"):
-            if not (ctx.standalone or ctx.autocast.enabled or buffers.slots):
-                return self.once(x)
-            with torch.enable_grad(), ctx.autocast.applied(), ExitStack() as undo:
-                if buffers.slots:
-                    undo.callback(buffers.put, buffers.replace(self._buffers))
-                if self._random:
-                    undo.callback(RandomState(ctx.generators).restore)
-                    self._random.restore()
-                return self.once(x)
+            if not (ctx.standalone or ctx.autocast.enabled) and state.is_in_place():
+                result = rerun()
+                if not state.contents.unchanged():
+                    state.contents.put_back()
+            else:
+                with torch.enable_grad(), ctx.autocast.applied(), state.replayed(), ExitStack() as undo:
+                    if ctx.standalone:
+                        undo.callback(self._random.now().restore)
+                        self._random.restore()
+                    result = rerun()
+        if _versions(trained) != versions:
+            written.update(map(place, _changed(trained, versions)))
+        self._compare(before, _projections(watched), _WEIGHTS)
+        return result
 
-    def _find_buffers(self) -> Buffers:
-        """A pipeline lists them once. A module on its own may gain or lose one in any run."""
-        return Buffers(self.layer.module) if self.ctx.standalone else self.layer.buffers
+    def _refuse_changed_weights(self) -> None:
+        for held in _changed(self._state.contents.trained, self._versions):
+            if place(held) not in self.layer.habits.written:  # by the module itself
+                raise StreamError(
+                    f"a parameter {held.key!r} of {self.layer.name} was modified by an inplace operation "
+                    "between forward and backward; call backward before the optimizer's step"
+                )
+
+    def _evidence(self, output: Activation | None, saved: SavedTensors | None) -> list[Tensor]:
+        if self._inverts:
+            return []
+        if saved is not None and saved.witnessed is not None:
+            return [saved.witnessed]
+        assert output is not None
+        # Other outputs, such as masks, matter only through a later layer, which is compared too.
+        pairs = zip(output.tensors, output.needs_grad, strict=True)
+        tensors = [tensor for tensor, needed in pairs if needed] or output.tensors
+        return [projection(tensor) for tensor in tensors if is_dense(tensor)]
+
+    def _compare(self, expected: list[Tensor], found: list[Tensor], what: int) -> None:
+        """Note a difference in a record, which is read when the step ends."""
+        ctx, key = self.ctx, (2 * self.layer.index, what)
+        if len(expected) != len(found) or any(
+            a.shape != b.shape for a, b in zip(expected, found, strict=True)
+        ):
+            raise StreamError(self._fault(what).message)
+        for first, second in zip(expected, found, strict=True):
+            if first.is_cpu and first.equal(second):
+                continue
+            if key not in ctx.records:
+                ctx.records[key] = RerunRecord(self._fault(what), ctx.device)
+            # On a GPU, kernels that sum with atomics round otherwise in each run.
+            coarse = ctx.autocast.enabled or first.itemsize < 4
+            tolerance = 1e-5 if first.is_cpu else 1e-2 if coarse else 1e-3
+            ctx.records[key].values.clamp_(min=(distance(first, second) / tolerance).to(ctx.device))
+
+    def _fault(self, what: int) -> Fault:
+        name, position = self.layer.name, 2 * self.layer.index
+        if what == _RESULT:
+            return other_result(name, position)
+        message = (
+            f"{name} changes a trained parameter in forward, and its rerun changed it again; make that "
+            "change after the optimizer's step, or use activations='store'"
+        )
+        return Fault("rerun", position + 1, message)
+
+    def take_records(self) -> list[Record]:
+        """Those of the comparisons so far, for a caller that reads them at once."""
+        keys = ((2 * self.layer.index, what) for what in (_RESULT, _WEIGHTS))
+        return [self.ctx.records.pop(key) for key in keys if key in self.ctx.records]
+
+
+def _versions(tensors: list[Held]) -> list[int]:
+    return [version(held.tensor) for held in tensors]
+
+
+def _changed(tensors: list[Held], versions: list[int]) -> list[Held]:
+    return [held for held, before in zip(tensors, versions, strict=True) if version(held.tensor) != before]
+
+
+def _projections(tensors: list[Held]) -> list[Tensor]:
+    return [projection(held.tensor) for held in tensors if is_dense(held.tensor)]

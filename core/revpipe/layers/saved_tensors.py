@@ -2,11 +2,14 @@
 
 This is the idea of torch's non-reentrant checkpoint. Ours is filled on request rather than on first
 use, because the rerun's result is what inverts a stream, and because a split backward reads it twice.
+
+A rerun may stop at the last saved tensor, before the layer's last product. It then has no output to compare
+with the first run's. So it stops only if one saved tensor, the *witness*, was computed from all the others.
 """
 
 import weakref
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +17,12 @@ from torch import Tensor
 # Hides a hook from torch.compile, which would trace it in the eager parts of a module. Unlike
 # torch.compiler.disable, it adds nothing to each call.
 from torch._dynamo.decorators import skip
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import Node, saved_tensors_hooks
 
 from revpipe.errors import StreamError
+from revpipe.fingerprints import is_dense, projection
+from revpipe.layers.graph import ancestors, bypass_message, next_node_number
+from revpipe.layers.habits import Witness
 
 T = TypeVar("T")
 
@@ -35,20 +41,45 @@ class _Filled(BaseException):
     """Ends a rerun early. Not an Exception, so that the module cannot catch it by accident."""
 
 
+class _Origin(NamedTuple):
+    slot: int
+    maker: Node | None  # the node that computed the tensor
+    saver: int  # the number of the node that saved it
+
+
 class SavedTensors:
     """The tensors that autograd saves in one run of the layer `name`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._slots: list[weakref.ref[_Slot]] = []
+        self._witness: int | None = None
+        self._origins: list[_Origin] | None = None
+        self.witnessed: Tensor | None = None  # the witness's projection in the latest run
 
-    def dropped(self) -> saved_tensors_hooks:
-        """The context for the first run."""
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def dropped(self, expected: Witness | None, search: bool) -> saved_tensors_hooks:
+        """The context for the first run. With `search`, it gathers what `settle` needs to find a witness."""
+        self._witness, self._origins = expected.slot if expected else None, [] if search else None
+        self._first_node = next_node_number()
         return saved_tensors_hooks(self._pack, self._unpack)
 
+    def settle(self, expected: Witness | None) -> Witness | None:
+        """After the first run: the witness to expect of the next, or None if that has to search for one."""
+        graph = (len(self._slots), next_node_number() - self._first_node)
+        if self._origins is not None:
+            origins, self._origins = self._origins, None
+            return Witness(graph, _witness_among(origins, self._first_node))
+        if expected and expected.graph == graph:
+            return expected
+        self._witness = self.witnessed = None
+        return None
+
     def refill(self, rerun: Callable[[], T], to_the_end: bool) -> T | None:
-        """Rerun, and unless `to_the_end` stop at the last saved tensor, before the last product."""
-        self._filled, self._stops = 0, not to_the_end
+        """Rerun. Unless `to_the_end`, a run with a witness stops at the last saved tensor."""
+        self._filled, self._stops = 0, not to_the_end and self._witness is not None
         try:
             with saved_tensors_hooks(self._fill_next, lambda tensor: tensor):
                 result = rerun()
@@ -65,6 +96,11 @@ class SavedTensors:
 
     @skip
     def _pack(self, tensor: Tensor) -> _Slot:
+        if len(self._slots) == self._witness and is_dense(tensor):
+            self.witnessed = projection(tensor)
+        elif self._origins is not None and not _is_weight(tensor):
+            maker = tensor.grad_fn if is_dense(tensor) else None
+            self._origins.append(_Origin(len(self._slots), maker, next_node_number() - 1))
         slot = _Slot()
         slot.shape, slot.tensor = tensor.shape, None
         self._slots.append(weakref.ref(slot))
@@ -79,6 +115,8 @@ class SavedTensors:
             if slot.shape != tensor.shape:
                 raise self._diverged()
             slot.tensor, slot.version = detached, detached._version
+        if self._filled == self._witness and is_dense(detached):
+            self.witnessed = projection(detached)
         self._filled += 1
         if self._stops and self._filled == len(self._slots):
             raise _Filled
@@ -86,7 +124,9 @@ class SavedTensors:
 
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:
-            raise StreamError(f"a gradient bypasses the output of {self._name}; use activations='store'")
+            raise StreamError(
+                f"{bypass_message(self._name)}, or if it calls autograd itself, use activations='store'"
+            )
         if slot.tensor._version != slot.version:
             raise StreamError(f"{self._name} overwrites in place a tensor that its gradient needs")
         return slot.tensor
@@ -95,3 +135,20 @@ class SavedTensors:
         return StreamError(
             f"{self._name} took another path when rerun; make it deterministic or use activations='store'"
         )
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """Whether it is a parameter, or a view or cast of one."""
+    node = tensor.grad_fn
+    while node is not None and node.name() in ("TBackward0", "TransposeBackward0", "ToCopyBackward0"):
+        node = node.next_functions[0][0]
+    return hasattr(node, "variable") or any(isinstance(t, torch.nn.Parameter) for t in (tensor, tensor._base))
+
+
+def _witness_among(origins: Sequence[_Origin], first_node: int) -> int | None:
+    """The last saved activation, if every other went into it."""
+    if not origins or origins[-1].maker is None:
+        return None
+    *others, last = origins
+    before = {node._sequence_nr() for node in ancestors([last.maker], first_node)}
+    return last.slot if all(other.saver in before or other.maker is last.maker for other in others) else None

@@ -6,10 +6,11 @@ from functools import lru_cache
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
+from revpipe.layers.state import version
 
 Call = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
 
@@ -81,6 +82,36 @@ def call(module: nn.Module, value: Any, side: Mapping[str, Any]) -> Any:
         return module(value)
     finally:
         del module.forward
+
+
+class Unchanged:
+    """Side inputs as a layer is given them."""
+
+    def __init__(self, side: Mapping[str, Any]) -> None:
+        self._side = side
+        self._before = {name: self._look(value) for name, value in side.items()}
+
+    @staticmethod
+    def _look(value: Any) -> tuple[list[int], list[int]]:
+        """The ids of all that it holds, and its tensors' versions."""
+        ids, versions, stack = [], [], [value]
+        while stack:
+            ids.append(id(item := stack.pop()))
+            if isinstance(item, Tensor):
+                versions.append(version(item))
+            elif isinstance(item, dict | list | tuple):
+                stack += item.values() if isinstance(item, dict) else item
+        return ids, versions
+
+    def check(self, layer: str, writable: Callable[[str], bool]) -> None:
+        """The tensors of a `writable` side input may be changed in place."""
+        for name, (ids, versions) in self._before.items():
+            now = self._look(self._side[name])
+            if now != (ids, versions) and not (now[0] == ids and writable(name)):
+                raise ConfigError(
+                    f"layer {layer} changes the side input {name!r} in place, which a rerun or another rank "
+                    "would not see as it does; let it change a clone"
+                )
 
 
 def check_named(given: Iterable[str], known: frozenset[str]) -> None:

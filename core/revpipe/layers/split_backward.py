@@ -49,7 +49,8 @@ def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_F
     """The forks, and the inputs that the graph reaches.
 
     There are no forks to use if two share a weight, which would then be counted twice, or if one is opaque
-    (a compiled or custom function) and would do all its work twice.
+    (a compiled or custom function) and would do all its work twice. Nor are there if the graph has a
+    reentrant checkpoint, which hides its weights and takes part only in a whole backward pass.
     """
     leads_to_input = dict.fromkeys(inputs, True)
     entries: dict[Node, set[int]] = defaultdict(set)
@@ -79,6 +80,9 @@ def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_F
     if (
         len(set(claimed)) < len(claimed)
         or any(isinstance(node, FunctionCtx) for node in forks)
+        or any(
+            isinstance(node, FunctionCtx) and "Checkpoint" in type(node).__name__ for node in leads_to_input
+        )
         or not all(leads_to_input[edge.node] for edge in edges)
     ):
         return [], []

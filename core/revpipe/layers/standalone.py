@@ -113,8 +113,10 @@ class StandalonePass:
             handle_a, (read_b, handle_b) = handle_b, _Sum.apply(dtype, handle_a, layer.join(updates))
             del updates
 
-        if fault := checks.read(self._ctx.records.values(), rebuilt=False).fault:
-            raise StreamError(fault.message)
+        findings = checks.read(self._ctx.records.values(), rebuilt=False)[0]
+        if findings.fault:
+            raise StreamError(findings.fault.message)
+        checks.warn_of_coarse_grid(findings.extents)
         pairs = zip((handle_a, handle_b), x.tensors, strict=True)
         output = torch.cat([_Valued.apply(h, [first.stream.decode(state, dtype)]) for h, state in pairs], dim)
         if self._first_trained is None:
@@ -153,13 +155,14 @@ class StandalonePass:
                 self._unread.append(step.layer.record(self._ctx, chunk))
                 self._unread[-1].forget_rebuilt()
                 step.restore(chunk, self._streams, *kept)
+                self._unread += step.runs[chunk].run.take_records()
             if chunk == 0:
                 self._streams.reverse()
 
         # Reading the records stalls a GPU, so there it waits for the last branch.
         done, exact = index == self._first_trained, self._runs[index][0].layer.stream.exact
-        if done or (exact and self._ctx.device.type == "cpu"):
-            findings, self._unread = checks.read(self._unread, rebuilt=True), []
+        if done or ((exact or self._policy.keeps_input) and self._ctx.device.type == "cpu"):
+            findings, self._unread = checks.read(self._unread, rebuilt=True)[0], []
             if findings.fault:
                 raise StreamError(findings.fault.message)
             if done:

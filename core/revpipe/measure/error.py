@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
+import torch
 from torch import Tensor, nn
 
 
@@ -38,13 +39,18 @@ class Difference:
         return (self.true + self.found - self.error) / (2 * norms) if norms else 0.0
 
 
+def _note(calls: list[Tensor], value: Tensor) -> None:
+    if torch.is_grad_enabled():  # the trial of a branch's chunks is no part of the step
+        calls.append(value.detach().to("cpu", copy=True))
+
+
 @contextmanager
 def inputs_seen(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Tensor]]]:
     """Host copies of what each module is called with, in order."""
     seen: dict[str, list[Tensor]] = {name: [] for name in modules}
     hooks = [
         module.register_forward_pre_hook(
-            lambda _, args, calls=seen[name]: calls.append(args[0].detach().to("cpu", copy=True))  # type: ignore[misc]
+            lambda _, args, calls=seen[name]: _note(calls, args[0])  # type: ignore[misc]
         )
         for name, module in modules.items()
     ]

@@ -72,9 +72,3 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     with Meter(device) as meter:
         work()
     return meter.readings[0].peak
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Also for another rank's error, which arrives as text."""
-    signs = ("OutOfMemoryError", "MemoryError", "can't allocate memory", "out of memory", "bad_alloc")
-    return any(sign in f"{type(error).__name__}: {error}" for sign in signs)

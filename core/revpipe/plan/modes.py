@@ -8,7 +8,7 @@ kept between them.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +30,7 @@ from revpipe.schedule.simulator import StageCost, levels
 _SIZES = ("peak F", "peak B", "peak I", "peak W", "held", "pinned", "forward", "backward")
 _GRID = 40  # the most places in a stage at which the mode may change
 _BITS = 24
+_CACHED_STAGES, _CELLS_AT_ONCE = 128, 2**14  # these bound the memory of a search
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,32 @@ def _arrangements(costs: LayerCosts, start: int, end: int) -> np.ndarray:
     rows = np.concatenate([np.where(position >= stored_from, STORE, middle) for middle in middles])
     if start == 0 and end > 1:  # an embedding is often cheap to store, whatever follows it
         rows = np.concatenate([rows, np.column_stack([np.full(len(rows), STORE), rows[:, 1:]])])
-    return rows
+    return rows.astype(np.int8)
+
+
+class Options:
+    """The options of the stages that a search tries. Most of them recur in many cuts."""
+
+    def __init__(self, costs: LayerCosts) -> None:
+        self.costs = costs
+        self.rows = lru_cache(_CACHED_STAGES)(partial(_arrangements, costs))
+        self.table = lru_cache(8 * _CACHED_STAGES)(self._table)
+
+    def _table(self, start: int, end: int, after_reversed: bool, immediate: bool) -> dict[str, np.ndarray]:
+        rows = self.rows(start, end)
+        batches = np.array_split(rows, min(-(-rows.size // _CELLS_AT_ONCE), len(rows)))
+        parts = [stage_options(self.costs, start, end, own, after_reversed, immediate) for own in batches]
+        return {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
 
 
 class Chooser:
-    def __init__(self, costs: LayerCosts, candidate: Candidate, bounds: Sequence[int]) -> None:
-        self._costs, self._candidate, self._bounds = costs, candidate, bounds
-        self._rows = [_arrangements(costs, start, end) for start, end in pairwise(bounds)]
+    def __init__(self, options: Options, candidate: Candidate, bounds: Sequence[int]) -> None:
+        self._options, self._costs, self._candidate, self._bounds = options, options.costs, candidate, bounds
+        self._rows = [options.rows(start, end) for start, end in pairwise(bounds)]
+        self._reversed_at_end = [
+            REBUILDS_INPUT[rows[:, -1]] & self._costs.invertible[end - 1]
+            for rows, end in zip(self._rows, bounds[1:], strict=True)
+        ]
         self._choice = [0] * len(self._rows)
         self._tables: dict[tuple[int, bool], tuple[np.ndarray, np.ndarray]] = {}
         self._own: dict[int, list[int]] = defaultdict(list)
@@ -88,16 +108,13 @@ class Chooser:
             int(mode) for rows, choice in zip(self._rows, self._choice, strict=True) for mode in rows[choice]
         ]
 
-    def _ends_reversed(self, stage: int) -> np.ndarray:
-        return REBUILDS_INPUT[self._rows[stage][:, -1]] & self._costs.invertible[self._bounds[stage + 1] - 1]
-
     def _table(self, stage: int) -> tuple[np.ndarray, np.ndarray]:
         """Each option's seconds and _SIZES."""
-        key = (stage, bool(stage and self._ends_reversed(stage - 1)[self._choice[stage - 1]]))
+        key = (stage, bool(stage and self._reversed_at_end[stage - 1][self._choice[stage - 1]]))
         if key not in self._tables:
             immediate = stage == len(self._rows) - 1 and self._candidate.schedule.immediate
             start, end = self._bounds[stage : stage + 2]
-            options = stage_options(self._costs, start, end, self._rows[stage], key[1], immediate)
+            options = self._options.table(start, end, key[1], immediate)
             time = sum(
                 options[kind] for kind in ("FIW" if self._candidate.schedule.splits_backward else "FB")
             )
@@ -143,7 +160,7 @@ class Chooser:
             allowed = (
                 (peaks <= budget)
                 & (gains > 0)
-                & (self._ends_reversed(stage) <= self._ends_reversed(stage)[choice])
+                & (self._reversed_at_end[stage] <= self._reversed_at_end[stage][choice])
             )
             if allowed.any():
                 price = np.maximum(peaks - now.max(), 1.0) if budget < np.inf else 1.0

@@ -17,11 +17,11 @@ from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
 from revpipe.plan.costs import LayerCosts
 from revpipe.plan.plan import Plan
-from revpipe.plan.probe import measure_layers, measure_link
+from revpipe.plan.probe import left_as_found, measure_layers, measure_link
 from revpipe.plan.request import Request
 from revpipe.plan.search import Search
-from revpipe.runtime.batch import split
-from revpipe.runtime.objective import LossFn, Objective
+from revpipe.runtime.batch import Cut, split
+from revpipe.runtime.objective import Losses, LossFn, Objective
 from revpipe.schedule.simulator import Link
 
 Sample = tuple[Any, Any, Mapping[str, Any]]
@@ -31,6 +31,10 @@ def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Sample
     """The same on all ranks, pieced together from those that were given its parts."""
     with mesh.control.together():
         batch = split(*sample, microbatches)
+    cuts = mesh.control.gather(None if batch.sizes is None else Cut(batch.sizes, batch.ready_made))
+    with mesh.control.together():
+        if batch.uncut:
+            batch = split(*sample, microbatches, next(filter(None, mesh.in_replica(cuts)), None))
     parts = {"inputs": batch.inputs, "targets": batch.targets, **{f"={k}": v for k, v in batch.side.items()}}
     sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
     offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))[: mesh.pp_size]
@@ -57,11 +61,20 @@ def measure(
 ) -> LayerCosts:
     """All ranks measure at once, and so compete for the machine as they will in a step."""
     inputs, target, side = _largest_microbatch(mesh, sample, microbatches)
-    criterion = Objective(loss_fn).criterion(target, 1.0, mesh.device)
-    ctx = StepContext(mesh.device, Autocast.for_layers(mesh.device), side, (0, 0, 0, 0), criterion=criterion)
+    (criterion,) = Losses(Objective(loss_fn), [target], [1.0], None, 1.0, mesh.device).each
+    ctx = StepContext(
+        mesh.device,
+        Autocast.for_layers(mesh.device),
+        side,
+        (0, 0, 0, 0),
+        criterion=criterion,
+        local_side=frozenset(side),
+    )
     with (
         mesh.control.together(),
         random_state_kept(mesh.device),
+        left_as_found(layers, loss_fn),
+        torch.inference_mode(False),
         torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
     ):
         costs = measure_layers(layers, Activation.of(inputs).to(mesh.device), ctx, compile)

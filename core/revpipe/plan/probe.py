@@ -5,13 +5,17 @@ that look alike and get inputs of one shape are measured once.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from revpipe.choices import ACTIVATIONS
 from revpipe.cutting.materialize import materialize
@@ -19,9 +23,12 @@ from revpipe.cutting.weights import usages
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.transport import Transport
 from revpipe.layers.activation import Activation, Gradient, GradientLayout, spec_of
+from revpipe.layers.contents import Contents
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred
+from revpipe.layers.habits import Habits
 from revpipe.layers.layer import Layer
+from revpipe.layers.state import State
 from revpipe.measure.memory import Meter
 from revpipe.measure.timing import now, seconds
 from revpipe.plan.costs import LayerCosts
@@ -55,8 +62,54 @@ def measure_layers(layers: Sequence[Layer], x: Activation, ctx: StepContext, com
     return LayerCosts(np.stack(rows), invertible, np.array(outputs), np.array(gradients), shared)
 
 
+@contextmanager
+def left_as_found(layers: Sequence[Layer], loss_fn: Any) -> Iterator[None]:
+    """The loss is not copied, and a closure in it or in a layer may reach the real parameters."""
+    parameters: set[Tensor] = {parameter for layer in layers for parameter in layer.module.parameters()}
+    names = inspect.getclosurevars(loss_fn) if inspect.isfunction(loss_fn) else None
+    reached = (
+        [*names.nonlocals.values(), *names.globals.values()]
+        if names
+        else [getattr(loss_fn, "__self__", loss_fn)]
+    )
+    owner = nn.ModuleList([loss_fn] if isinstance(loss_fn, nn.Module) else [])
+    contents = Contents(owner, reached)
+    parameters |= {t for t in reached if isinstance(t, Tensor) and t.requires_grad and t.is_leaf}
+    parameters |= {p for module in reached if isinstance(module, nn.Module) for p in module.parameters()}
+    grads = {parameter: parameter.grad for parameter in parameters}
+    cells = [(cell, cell.cell_contents) for cell in loss_fn.__closure__ or ()] if names else []
+    try:
+        for parameter in parameters:
+            parameter.grad = None
+        with State(contents, Habits(), {}, examine=True).replayed():
+            yield
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+        for cell, value in cells:
+            cell.cell_contents = value
+        if names:
+            loss_fn.__globals__.update(names.globals)
+
+
+def _duplicate(module: nn.Module) -> nn.Module:
+    """A deep copy, though it may hold computed tensors, as under `weight_norm`, or a lock or a file."""
+    memo: dict[int, Any] = {id(held.tensor): held.tensor.detach() for held in Contents(module).computed}
+    try:
+        return copy.deepcopy(module, dict(memo))
+    except (TypeError, RuntimeError):
+        for item in (
+            item for inner in module.modules() for key, item in vars(inner).items() if key != "_modules"
+        ):
+            try:
+                copy.deepcopy(item, dict(memo))
+            except (TypeError, RuntimeError):
+                memo[id(item)] = item
+        return copy.deepcopy(module, memo)
+
+
 def _copied(layer: Layer, device: torch.device, compile: bool) -> Layer:
-    layer = replace(layer, module=copy.deepcopy(layer.module))
+    layer = replace(layer, module=_duplicate(layer.module), habits=Habits())
     materialize([layer], device, seed=0)
     return layer.compiled() if compile else layer
 

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from revpipe.choices import ACTIVATIONS
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.plan.costs import STORE, LayerCosts, stage_costs
-from revpipe.plan.modes import Candidate, Chooser
+from revpipe.plan.modes import Candidate, Chooser, Options
 from revpipe.plan.partition import balanced
 from revpipe.plan.plan import Plan, uniform
 from revpipe.plan.request import Request
@@ -21,6 +24,7 @@ from revpipe.schedule.table import resolve
 
 _MARGIN = 1.02  # on predicted memory, for headers, losses and the allocator's rounding
 _CHUNKS = (2, 3, 4, 6, 8)
+_MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
 _REFINEMENTS = 60  # single moves of a bound that are tried for each finalist
 
 
@@ -48,7 +52,19 @@ class Search:
     link: Link
     settled: Plan | None = None  # the layers are in place already, so only plans with this cut will do
 
+    @cached_property
+    def _options(self) -> Options:
+        return Options(self.costs)
+
+    @cached_property
+    def _bar(self) -> "tqdm[Any]":
+        return tqdm(desc="planning", unit=" plans", delay=3, leave=False)
+
     def best(self) -> Plan:
+        with self._bar:
+            return self._best()
+
+    def _best(self) -> Plan:
         plain = [self._try(candidate, self._first_cut(candidate)) for candidate in self._candidates()]
         trials = plain
         if self.settled is None and self.request.partition in (None, "time"):
@@ -87,13 +103,19 @@ class Search:
                 places = placement(name, ranks, chunks)
                 if fixed and places != placement(first.schedule, ranks, first.chunks_per_rank):
                     continue
+                if (
+                    not fixed
+                    and len(places) * max(request.microbatches, 2 * ranks) > _MOST_SIMULATED
+                    and name != "1f1b"
+                ):
+                    continue
                 if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.layers)):
                     yield Candidate(generate(name, ranks, request.microbatches, chunks), chunks)
 
     def _try(self, candidate: Candidate, bounds: tuple[int, ...]) -> _Trial:
         schedule, budget = candidate.schedule, self.request.memory_budget or math.inf
         if self.request.activations == "auto":
-            chooser = Chooser(self.costs, candidate, bounds)
+            chooser = Chooser(self._options, candidate, bounds)
             if max(chooser.peaks()) > budget / _MARGIN:
                 chooser.shrink()
             if max(chooser.peaks()) <= budget / _MARGIN:
@@ -111,6 +133,7 @@ class Search:
             sum(stage.seconds[kind] for kind in ("FIW" if candidate.schedule.splits_backward else "FB"))
             for stage in stages
         ]
+        self._bar.update()
         seconds = timeline(schedule, stages, self.link).step_time
         return _Trial(candidate, bounds, modes, seconds, work, padded, max(padded) <= budget)
 

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from revpipe import tree
 from revpipe.errors import ConfigError, RankError, RevpipeError
 from revpipe.layers.activation import Spec, spec_of
 from revpipe.layers.context import Autocast
 from revpipe.layers.side import check_named
-from revpipe.runtime.batch import Batch, split
+from revpipe.runtime.batch import Batch, Cut, split
+from revpipe.runtime.callers import refuse_shared_weights
 from revpipe.runtime.worker import Worker
 
 
@@ -23,16 +26,21 @@ class Arguments(NamedTuple):
     side_lacking: frozenset[str]  # named by this rank's layers, but not given to it
     side_grads: dict[str, Spec]  # of the side inputs that need a gradient
     weights: list[float]  # the microbatches' in the loss, on the rank with the last stage
+    watched: bool  # there: the weights may prove wrong
+    padded: bool  # there: a target is negative, so they are likely to
+    given: frozenset[str]  # the names of its arguments that are not None
+    tracked: bool  # some argument needs a gradient
+    uncut: bool  # it has to learn from another rank how to split them
 
 
 def agree(
-    worker: Worker, call: str, inputs: Any, targets: Any, side: Mapping[str, Any]
+    worker: Worker, call: str, inputs: Any, targets: Any, side: Mapping[str, Any], known: Cut | None = None
 ) -> tuple[Batch, list[Arguments]]:
     """This rank's microbatches, and every rank's Arguments."""
     mesh = worker.mesh
     try:
         check_named(side, worker.all_side_names)
-        batch = split(inputs, targets, side, worker.schedule.microbatches)
+        batch = split(inputs, targets, side, worker.schedule.microbatches, known)
         own = _checked(worker, call, batch)
     except Exception as error:
         mesh.control.gather(mesh.control.shareable(error))
@@ -44,6 +52,11 @@ def agree(
         if not isinstance(other, Arguments):
             raise RankError(f"rank {mesh.rank} called {call}, but another rank did not")
     _compare(everyone, mesh.pp_size)
+    if any(other.uncut for other in everyone):
+        cut = next(
+            Cut(peer.sizes, peer.ready_made) for peer in mesh.in_replica(everyone) if peer.sizes is not None
+        )
+        return agree(worker, call, inputs, targets, side, cut if batch.uncut else None)
     return batch, everyone
 
 
@@ -57,6 +70,14 @@ def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
     if call == "step" and not worker.can_train_on(len(batch.sizes or ())):
         raise ConfigError(f"schedule {schedule.name} has only {schedule.microbatches} microbatches")
     tracked = {name: tree.needing_grad(pieces) for name, pieces in batch.side.items()}
+    used = tree.needing_grad(
+        [batch.inputs if 0 in worker.stages else [], batch.targets if scores else [], tracked]
+    )
+    refuse_shared_weights(worker, used if call == "step" else [])
+    weights, watched = worker.objective.weights(batch) if scores and not batch.uncut else ([], False)
+    labels = (
+        [t for t in tree.flatten(batch.targets)[0] if t.is_cpu and t.dtype == torch.int64] if watched else []
+    )
     autocast = Autocast.current(worker.mesh.device.type)
     return Arguments(
         call,
@@ -66,7 +87,12 @@ def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
         frozenset(batch.side),
         worker.side_names - batch.side.keys(),
         {name: spec_of(tensors) for name, tensors in tracked.items() if tensors and call == "step"},
-        worker.objective.weights(batch) if scores else [],
+        weights,
+        watched,
+        any(bool((tensor < 0).any()) for tensor in labels),
+        frozenset(batch.arguments()),
+        bool(used),
+        batch.uncut,
     )
 
 
@@ -79,7 +105,9 @@ def _compare(everyone: Sequence[Arguments], pp_size: int) -> None:
             raise ConfigError(f"autocast is {leader.autocast} on rank 0, but {own.autocast} on rank {rank}")
     for start in range(0, len(everyone), pp_size):
         members = list(enumerate(everyone[start : start + pp_size], start))
-        (first, known), *others = [(rank, own) for rank, own in members if own.sizes is not None]
+        if not (sized := [(rank, own) for rank, own in members if own.sizes is not None]):
+            raise ConfigError("inputs must hold tensors with a batch dimension, or be a list of microbatches")
+        (first, known), *others = sized
         assert known.sizes is not None
         for rank, own in others:
             loose = known.ready_made and own.ready_made

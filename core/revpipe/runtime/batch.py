@@ -1,8 +1,9 @@
 """Splits a batch into microbatches, and joins their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,35 +22,65 @@ class Batch:
     inputs: list[Any] | None
     targets: list[Any] | None
     side: dict[str, list[Any]]
+    uncut: bool = False  # it has lists or arrays, and no tensor that says how to cut them
+
+    def arguments(self) -> dict[str, list[Any]]:
+        named = {"inputs": self.inputs, "targets": self.targets, **_side_named(self.side)}
+        return {name: pieces for name, pieces in named.items() if pieces is not None}
+
+
+class Cut(NamedTuple):
+    """How another rank has split the batch."""
+
+    sizes: tuple[int, ...]
+    ready_made: bool
+
+
+def _side_named(side: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"side input {name}": value for name, value in side.items()}
 
 
 def _length(name: str, value: Any) -> int | None:
+    if isinstance(value, np.ndarray):
+        return len(value) if value.ndim else None
     lengths = {len(tensor) for tensor in tree.flatten(value)[0] if tensor.dim()}
     if len(lengths) > 1:
         raise ConfigError(f"the tensors in {name} differ in batch size: {sorted(lengths)}")
     return lengths.pop() if lengths else None
 
 
-def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int) -> Batch:
-    """Lists are taken as they are. The rest is cut along dimension 0 into nearly equal parts, none empty."""
-    named = {"inputs": inputs, "targets": targets, **{f"side input {k}": v for k, v in side.items()}}
+def _has_sequences(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_sequences, value.values()))
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def split(
+    inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int, known: Cut | None = None
+) -> Batch:
+    """Lists of tensors are taken as microbatches. The rest is cut into nearly equal parts, none empty."""
+    named = {"inputs": inputs, "targets": targets, **_side_named(side)}
     given = {name: value for name, value in named.items() if value is not None}
-    if arrays := [name for name, value in given.items() if isinstance(value, np.ndarray) and value.ndim]:
-        raise ConfigError(f"{arrays[0]} is a NumPy array, which is not split; pass a tensor")
-    lists = {name: value for name, value in given.items() if isinstance(value, list)}
+    lists = {
+        n: v
+        for n, v in given.items()
+        if isinstance(v, list) and (n == "inputs" or not v or tree.flatten(v)[0])
+    }
+    # A list without tensors, of strings say, may have an item for each sample or one for each microbatch.
+    plain = {name: value for name, value in given.items() if isinstance(value, list) and name not in lists}
     totals = {n: total for n, v in given.items() if n not in lists and (total := _length(n, v)) is not None}
     for name in ("inputs", "targets"):
-        if name in given and name not in lists and name not in totals:
+        if name in given and not (name in lists or name in totals or _has_sequences(given[name])):
             raise ConfigError(
                 f"{name} must hold tensors with a batch dimension, not a {type(given[name]).__name__}"
             )
 
-    sizes = None
+    sizes, ready_made = known or (None, False)
     if lists:
         if len(counts := {len(value) for value in lists.values()}) > 1:
             raise ConfigError(f"the lists differ in length: { {name: len(v) for name, v in lists.items()} }")
         count("the number of microbatches", counts.pop(), MAX_MICROBATCHES, least=0)
-        first = next(iter(lists))
+        first, ready_made = next(iter(lists)), True
         sizes = tuple(next((len(t) for t in tree.flatten(item)[0] if t.dim()), 1) for item in lists[first])
         totals = {first: sum(sizes), **totals}
     if len(set(totals.values())) > 1:
@@ -60,21 +91,43 @@ def split(inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int)
         parts = min(microbatches, total)
         sizes = tuple(total // parts + (m < total % parts) for m in range(parts))
 
-    def cut(value: Any) -> list[Any] | None:
-        if value is None or isinstance(value, list):
+    def cut(name: str, value: Any) -> list[Any] | None:
+        if value is None or name in lists:
             return value
-        tensors, skeleton = tree.flatten(value)
-        if sizes is None:  # nothing but constants
+        if sizes is None:  # nothing but constants, as far as this rank can tell
             return [value]
-        columns = [t.split(list(sizes)) if t.dim() and sizes else [t] * len(sizes) for t in tensors]
-        return [tree.unflatten([column[m] for column in columns], skeleton) for m in range(len(sizes))]
+        if name in plain and ready_made and len(value) == len(sizes):
+            return value
+        if name in plain and len(value) != sum(sizes):
+            raise ConfigError(
+                f"{name} is a list of {len(value)} for a batch of {sum(sizes)}; a list has an item for each "
+                "sample, so pass a setting as a tuple"
+            )
+        bounds = pairwise([0, *accumulate(sizes)])
+        return [tree.rows(value, slice(*own), sum(sizes)) for own in bounds]
 
-    cut_side = {name: pieces for name, value in side.items() if (pieces := cut(value)) is not None}
-    return Batch(sizes, bool(lists), cut(inputs), cut(targets), cut_side)
+    pieces = {name: cut(name, value) for name, value in named.items()}
+    cut_side = {name: own for name in side if (own := pieces[f"side input {name}"]) is not None}
+    uncut = sizes is None and any(map(_has_sequences, given.values()))
+    return Batch(sizes, ready_made, pieces["inputs"], pieces["targets"], cut_side, uncut)
 
 
-def joined(outputs: list[Any]) -> Any:
+def joined(outputs: list[Any], sizes: Sequence[int]) -> Any:
     """The microbatches' outputs as one batch."""
     columns = zip(*(tree.flatten(output)[0] for output in outputs), strict=True)
     tensors = [torch.cat(parts) if parts[0].dim() else torch.stack(parts) for parts in columns]
-    return tree.unflatten(tensors, tree.flatten(outputs[0])[1])
+    return tree.unflatten(tensors, _joined_lists([tree.flatten(output)[1] for output in outputs], sizes))
+
+
+def _joined_lists(skeletons: list[Any], sizes: Sequence[int]) -> Any:
+    """The first, but with all microbatches' items in its lists that have a plain value for each sample."""
+    first = skeletons[0]
+    if isinstance(first, dict):
+        return tree.like(first, {key: _joined_lists([own[key] for own in skeletons], sizes) for key in first})
+    if not isinstance(first, list | tuple):
+        return first
+    if all(map(tree.is_per_sample, skeletons, sizes)):
+        return type(first)(item for own in skeletons for item in own)
+    if len(set(map(len, skeletons))) > 1:
+        return first
+    return tree.like(first, [_joined_lists(list(column), sizes) for column in zip(*skeletons, strict=True)])

@@ -54,8 +54,8 @@ class Mailbox:
         elif kind == "send":
             gradient = self.gradients.pop(message)
             self._send_streams(message, gradient.streams)
-            tensors = self._layouts.pop(message).pack(gradient.tensors, self._device)
-            self._pending[message] = transport.send(tensors, peer)
+            tensors, flags = self._layouts.pop(message).pack(gradient.tensors, self._device)
+            self._pending[message] = transport.send_gradients(tensors, flags, peer)
         elif message.forward:
             self.activations[message], self._pending[message] = transport.receive_activation(
                 self._headers.pop(message), peer
@@ -64,7 +64,7 @@ class Mailbox:
             layout = self._layouts[message]
             if layout.streams:
                 self._pending_streams[message] = transport.receive(layout.streams, peer)
-            self._pending[message] = transport.receive(layout.gradients, peer)
+            self._pending[message] = transport.receive_gradients(layout.gradients, peer)
 
     def send_ahead(self, message: Message, streams: list[Tensor]) -> None:
         """From within the pass. Only if this is the next transfer anyway, so their one order is kept."""
@@ -86,8 +86,10 @@ class Mailbox:
     def wait_for(self, message: Message | None) -> None:
         if message is None or message not in self._pending:
             return
-        tensors = self._transport.arrived(self._pending.pop(message))
-        if message.forward:
+        pending = self._pending.pop(message)
+        tensors = self._transport.arrived(pending)
+        if pending.flags is None:
             self.activations[message].tensors = tensors
         else:
-            self.gradients[message].tensors = self._layouts.pop(message).unpack(tensors)
+            grads = [tensor if real else None for tensor, real in zip(tensors, pending.flags, strict=True)]
+            self.gradients[message].tensors = self._layouts.pop(message).unpack(grads)

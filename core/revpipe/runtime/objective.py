@@ -1,19 +1,30 @@
-"""The user's loss, and each microbatch's weight in it."""
+"""The user's loss, and each microbatch's weight in it.
+
+Before a step, each microbatch gets its *share* of the batch's loss, by `loss_weight` or by its size. If the
+loss then turns out to be a mean over more or fewer targets than that supposed, the microbatch's gradient is
+weighted by its *density*, the targets counted for each sample. What all microbatches together counted is
+known only when the step ends, and one factor on the step's gradient then makes up for it.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from revpipe import tree
 from revpipe.errors import ConfigError
-from revpipe.layers.context import Criterion
+from revpipe.loss import ChunkedCrossEntropy
 from revpipe.runtime.batch import Batch
+from revpipe.runtime.torch_losses import Mean, Observer, class_count, options_of, reduction
 
 LossFn = Callable[[Any, Any], Tensor]
+MISWEIGHTED = (
+    "loss_fn counted another number of targets than the batch's size let revpipe expect, and this one step, "
+    "which was added to earlier gradients, has that much too large or small a weight; pass loss_weight"
+)
 
 
 @dataclass(frozen=True)
@@ -21,27 +32,162 @@ class Objective:
     loss_fn: LossFn
     loss_weight: Callable[[Any], Any] | None = None
 
-    def weights(self, batch: Batch) -> list[float]:
+    @property
+    def repeatable(self) -> bool:
+        return type(self.loss_fn) is ChunkedCrossEntropy or options_of(self.loss_fn) is not None
+
+    def weights(self, batch: Batch) -> tuple[list[float], bool]:
+        """Each microbatch's, and whether the loss has to be watched since they may prove wrong."""
         assert batch.targets is not None and batch.sizes is not None
-        weights = list(map(float, map(self.loss_weight, batch.targets) if self.loss_weight else batch.sizes))
+        weigh = self.loss_weight or self._class_count(batch.targets)
+        weights = list(map(float, map(weigh, batch.targets) if weigh else batch.sizes))
         if not all(0 <= weight < math.inf for weight in weights):
             raise ConfigError(f"loss_weight must be finite and not negative, but gave {weights}")
-        return weights
+        return weights, not (weigh or hasattr(self.loss_fn, "with_head"))
 
-    def criterion(self, target: Any, weight: float, device: torch.device) -> Criterion:
-        """For one microbatch. It gets the last layer to call, so that a loss can run that in chunks."""
+    def _class_count(self, targets: list[Any]) -> Callable[[Tensor], Tensor] | None:
+        """For torch's cross-entropy, unless reading the count would wait for a GPU."""
+        classifying, options = options_of(self.loss_fn) or (False, {})
+        tensors = [*targets, *([] if options.get("weight") is None else [options["weight"]])]
+        on_host = all(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in tensors)
+        if not (classifying and on_host and reduction(options) == "mean"):
+            return None
+        return None if any(t.is_floating_point() for t in targets) else lambda t: class_count(t, options)
 
-        def loss_of(head: Callable[[Any], Any], value: Any) -> Tensor:
-            if not weight:  # its mean would be 0/0, and so might its gradient
-                head(value)
-                return torch.zeros((), device=device)
-            moved, with_head = tree.to_device(target, device), getattr(self.loss_fn, "with_head", None)
-            loss = with_head(head, value, moved) if with_head else self.loss_fn(head(value), moved)
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                gave = (
-                    f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-                )
-                raise ConfigError(f"loss_fn must return the microbatch's mean as one number, but gave {gave}")
-            return loss.reshape(())
 
-        return loss_of
+class MicrobatchLoss:
+    """The Criterion of one microbatch. `size` is given if the loss is to be watched."""
+
+    def __init__(
+        self, losses: "Losses", target: Any, share: float, size: int | None, device: torch.device
+    ) -> None:
+        self._losses, self._target, self.share, self.size, self._device = losses, target, share, size, device
+        self.repeatable = losses.objective.repeatable
+        self.is_sum = self.is_part_sum = False
+        self.mean: Mean | None = None  # of which the loss is a multiple
+        self.counts: list[Tensor | int] = []  # of all means that went into it
+
+    def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
+        if not self.share:  # its mean would be 0/0, and so might its gradient
+            head(value)
+            return torch.zeros((), device=self._device)
+        loss_fn, target = self._losses.objective.loss_fn, tree.to_device(self._target, self._device)
+        if not self.repeatable:  # it may write to its target, which is a view of the caller's batch
+            target = tree.map_tensors(target, Tensor.clone)
+        if with_head := getattr(loss_fn, "with_head", None):
+            loss = with_head(head, value, target)
+        elif self.size is None:
+            loss = loss_fn(head(value), target)
+        else:
+            output = head(value)
+            with Observer() as observer:
+                loss = loss_fn(output, target)
+            self._note(observer, loss)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            gave = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise ConfigError(f"loss_fn must return the microbatch's mean as one number, but gave {gave}")
+        return loss.reshape(())
+
+    def _note(self, observer: Observer, loss: Any) -> None:
+        origin = observer.origin(loss)
+        self.is_sum, self.mean = origin == [None], origin[0] if origin else None
+        self.is_part_sum = observer.undivided_sum and not origin
+        self.counts = [mean.divisor for mean in ([self.mean] if self.mean else observer.means)]
+        if self.mean and self.size and not self._losses.unit:
+            self._losses.unit = self.mean.nominal / self.size
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        losses = self._losses
+        if not (self.mean and self.size):
+            return torch.full_like(loss, (1.0 if self.is_sum else self.share) * losses.gain)
+        count = self.mean.divisor
+        count = count.double() if isinstance(count, Tensor) else count
+        factor = count / self.size / (losses.unit or 1.0) * (self.share * losses.gain)
+        return factor.to(loss) if isinstance(factor, Tensor) else torch.full_like(loss, factor)
+
+
+class Tally(NamedTuple):
+    """A replica's microbatches, added up."""
+
+    by_share: float  # their losses, each times its share
+    by_count: float  # and also times its density
+    mass: float  # their shares, each times its density
+    unit: float  # the density that backward took for 1
+    densities: frozenset[float]
+    unknown: bool  # some loss was no multiple of one of torch's
+    part_sum: bool
+
+
+class Losses:
+    """Those of one step on a rank with the last stage. `gain` is a factor on all gradients."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        targets: Sequence[Any],
+        shares: Sequence[float],
+        sizes: Sequence[int] | None,
+        gain: float,
+        device: torch.device,
+    ) -> None:
+        self.objective, self.gain, self.unit = objective, gain, 0.0
+        self.each = [
+            MicrobatchLoss(self, targets[m], share, sizes[m] if sizes else None, device)
+            for m, share in enumerate(shares)
+        ]
+
+    def counts(self) -> list[Tensor]:
+        """What `tally` needs to have read."""
+        return [torch.as_tensor(count) for own in self.each for count in own.counts]
+
+    def tally(self, values: Sequence[float], counts: Sequence[float]) -> Tally:
+        """`values` are the microbatches' losses. They are added in their order, whatever the schedule's."""
+        by_share = by_count = mass = 0.0
+        unit, remaining, densities, unknown = self.unit or 1.0, iter(counts), set(), False
+        for own, value in zip(self.each, values, strict=True):
+            density = unit
+            if own.counts and own.size:
+                densities.add(counted := sum(next(remaining) for _ in own.counts) / own.size)
+                density = counted if own.mean else unit
+            unknown |= bool(own.share and not own.mean)
+            part = value * (1.0 if own.is_sum else own.share) if density else 0.0
+            by_share, by_count, mass = by_share + part, by_count + part * density, mass + own.share * density
+        part_sum = any(own.is_part_sum for own in self.each)
+        return Tally(
+            by_share,
+            by_count,
+            mass,
+            self.unit,
+            frozenset(sorted(densities)[:: max(len(densities) - 1, 1)]),
+            unknown,
+            part_sum,
+        )
+
+
+class Total(NamedTuple):
+    loss: float
+    factor: float  # by which this replica's gradient is still to be multiplied
+    uneven: bool  # some replica's factor is not 1
+    doubt: str | None
+
+
+def total(tallies: Sequence[Tally], replica: int) -> Total:
+    """From each replica's tally."""
+    densities = frozenset().union(*(tally.densities for tally in tallies))
+    units, doubt = {tally.unit for tally in tallies} - {0.0}, None
+    if any(tally.part_sum for tally in tallies):
+        doubt = (
+            "loss_fn mixes a sum with other terms, and the microbatches' losses are averaged; divide the sum "
+            "by the microbatch's size, or pass loss_weight=len if the average is meant"
+        )
+    elif len(densities) > 1 and any(tally.unknown for tally in tallies):
+        doubt = (
+            "loss_fn combines means over targets whose number differs between microbatches, so the loss is "
+            "not the whole batch's; pass loss_weight, such as lambda target: (target != -100).sum()"
+        )
+    if (not units and 0.0 not in densities) or (len(units) == 1 and densities == units):
+        return Total(math.fsum(tally.by_share for tally in tallies), 1.0, False, doubt)
+    if not (mass := math.fsum(tally.mass for tally in tallies)):
+        return Total(math.nan, 1.0, False, doubt)
+    loss = math.fsum(tally.by_count for tally in tallies) / mass
+    return Total(loss, (tallies[replica].unit or 1.0) / mass, True, doubt)

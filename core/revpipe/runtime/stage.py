@@ -5,6 +5,9 @@ A layer whose policy keeps nothing needs its input back before its backward, and
     an invertible layer   gets its output back with the gradient, and inverts it. If the next layer is not
                           inverted too, the stage keeps that output for it.
     any other             is recomputed. A run of such layers keeps one input between them.
+
+A loss that may have side effects is never rerun. If the last layer is not stored, its backward pass then
+follows its forward pass at once, and the stage keeps the gradient of its input.
 """
 
 from collections.abc import Callable, Sequence
@@ -101,6 +104,10 @@ class Stage:
         ]
         if whole_backward:
             self._members = _chained(self._members)
+        last = self._members[-1]
+        self._rerun_with_loss = (
+            last if getattr(last.layer, "is_last", False) and last.policy is not Store else None
+        )
         self._indices = [layer.index for layer in layers]
 
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
@@ -116,11 +123,17 @@ class Stage:
                 streams = (
                     x.tensors[:] if member.returns_input and not member.inverted and any(x.needs_grad) else []
                 )
+                if member is self._rerun_with_loss and ctx.criterion and not ctx.criterion.repeatable:
+                    held = x.tensors[:] if x.working_dtype else []
+                    x, saved = member.layer.forward(x, Store, ctx)
+                    saved = _Finished(
+                        _backward_now(saved, ctx.criterion.gradient(x.value()), member, ctx), held
+                    )
+                    tape.append(_Entry(replace(member, recomputed=False), saved, streams, None))
+                    continue
                 kept = x if member.recomputed and not (tape and tape[-1].member.recomputed) else None
                 x, saved = member.layer.forward(x, member.policy, ctx)
                 tape.append(_Entry(member, saved, streams, kept))
-                if any(x.needs_grad):
-                    ctx.differentiable.add(member.layer.index)
         x.decoded = None
         return x, tape
 
@@ -158,6 +171,25 @@ class Stage:
                 del entry
         gradient.cast = None
         return gradient
+
+
+class _Finished(Saved):
+    """A backward pass that is over. It holds its input `streams`, as the planner expects of this policy."""
+
+    def __init__(self, gradient: Gradient, streams: list[Tensor]) -> None:
+        self._gradient, self._streams = gradient, streams
+
+    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+        return []
+
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        return self._gradient
+
+
+def _backward_now(saved: Saved, gradient: Tensor, member: _Member, ctx: StepContext) -> Gradient:
+    with ctx.autocast._replace(enabled=False).applied(), member.scope():
+        saved.rerun([])
+        return saved.backward(Gradient([gradient]), None)
 
 
 def _chained(members: list[_Member]) -> list[_Member]:

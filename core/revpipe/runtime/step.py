@@ -2,11 +2,12 @@
 
 1. The ranks agree on the batch.
 2. Each follows its program: forward and backward passes of its stages, and transfers between them.
-3. They exchange the loss and any fault. This is the step's one device synchronisation.
+3. They exchange the loss and what their checks found. This is the step's one device synchronisation.
 4. They complete the gradients: of tied weights, over replicas, and of the caller's own tensors.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,22 +16,25 @@ import torch
 from torch import Tensor
 
 from revpipe import tree
-from revpipe.distributed.tied import Part
+from revpipe.distributed.gradients import added
 from revpipe.errors import ConfigError, StreamError
 from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.audit import Audit
 from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.random_state import random_state_kept
+from revpipe.layers.state import Originals
+from revpipe.runtime import callers, objective, report
 from revpipe.runtime.agreement import agree
 from revpipe.runtime.batch import joined
 from revpipe.runtime.mailbox import Mailbox
+from revpipe.runtime.report import Report
 from revpipe.runtime.stage import Tape
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Message, Pass, Transfer
 from revpipe.spans import span
 from revpipe.streams import checks
 
-_VERIFY_EVERY = 16  # steps between full reruns of one microbatch of checkpointed branches
 _SPANS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
 
 
@@ -38,15 +42,8 @@ class Outcome(NamedTuple):
     loss: Tensor
     drift: float
     predictions: Any
-
-
-class _Report(NamedTuple):
-    """What a rank tells the others when its program is over."""
-
-    findings: checks.Findings
-    tied_parts: set[Part]
-    with_gradients: set[str]  # parameters, where there are replicas
-    undifferentiated: set[int]  # its layers whose output never needed a gradient
+    extents: list[checks.Extent]
+    doubts: list[str]
 
 
 class Step:
@@ -54,28 +51,36 @@ class Step:
 
     def __init__(self, worker: Worker, call: str, number: int, loss_scale: float | None) -> None:
         self.worker, self.mesh, self.call, self.training = worker, worker.mesh, call, call == "step"
-        self.number, self.loss_scale = number, loss_scale
+        self.loss_scale = loss_scale
         self.gain = self.mesh.replicas * (loss_scale or 1.0)  # on all gradients; replicas are later averaged
         self.autocast = Autocast.for_layers(self.mesh.device)
         self.key = (torch.initial_seed(), number, self.mesh.replica)
+        self.parameters = [parameter for _, parameter in worker.weights.named(parameters=True)]
+        self.audit = Audit() if self.training and worker.outside is None else None
         self.records: dict[tuple[int, int], checks.Record] = {}
-        self.differentiable: set[int] = set()
+        self.originals: Originals = {}
         self.side: dict[int, dict[str, Any]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self.deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
         self.outputs: dict[int, Any] = {}  # each microbatch's loss, or its predictions
         self.input_grads: list[tuple[Tensor, Tensor]] = []
+        self.doubts: list[str] = []
 
     def run(self, inputs: Any, targets: Any, side: Mapping[str, Any]) -> Outcome:
-        mesh, parameters = (
-            self.mesh,
-            [parameter for _, parameter in self.worker.weights.named(parameters=True)],
-        )
+        mesh, worker = self.mesh, self.worker
         with torch.enable_grad():  # slices of a batch that needs a gradient must lead back to it
-            self.batch, everyone = agree(self.worker, self.call, inputs, targets, side)
-        self.peers = mesh.in_replica(everyone)
-        total = math.fsum(weight for arguments in everyone for weight in arguments.weights)
-        self.shares = [weight / (total or 1) for weight in everyone[mesh.rank].weights]
+            self.batch, self.everyone = agree(worker, self.call, inputs, targets, side)
+        self.peers = mesh.in_replica(self.everyone)
+        self.sizes = next(peer.sizes for peer in self.peers if peer.sizes is not None)
+        own, weight = self.everyone[mesh.rank], math.fsum(w for other in self.everyone for w in other.weights)
+        self.losses = objective.Losses(
+            worker.objective,
+            self.batch.targets or [],
+            [part / (weight or 1) for part in own.weights],
+            own.sizes if own.watched else None,
+            self.gain,
+            mesh.device,
+        )
 
         try:
             # Backward runs outside autocast, as torch asks; it is switched on for each forward and rerun.
@@ -84,44 +89,60 @@ class Step:
                 random_state_kept(mesh.device),
                 torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
             ):
-                had_no_grad = {id(parameter) for parameter in parameters if parameter.grad is None}
-                self.follow_program()
+                self.set_earlier_gradients_aside()
+                worker.copies.begin_step()
+                with worker.foreign.watched(), worker.tied.catching_strays():
+                    self.follow_program()
                 reports = mesh.control.gather(self.report())
-                fault = checks.first_cause(report.findings.fault for report in reports)
-                if self.training and not fault:
-                    self.complete_weight_gradients(reports, had_no_grad)
-                    self.complete_callers_gradients()
+                problem = worker.copies.problem([other.checksums for other in reports])
+                fault = checks.first_cause(other.findings.fault for other in reports)
+                total = objective.total([other.tally for other in reports if other.tally], mesh.replica)
+                if self.training and not (problem or fault):
+                    self.complete_gradients(reports, total)
+            if problem:
+                raise ConfigError(problem)
             # Under a LossScaler, NaN gradients make every rank skip the step.
             skipped = self.training and self.loss_scale is not None and fault and fault.kind == "non-finite"
             if fault and not skipped:
                 raise StreamError(fault.message)
         except BaseException:
-            for parameter in parameters if self.training else ():
+            for parameter in self.parameters if self.training else ():
                 parameter.grad = None  # a partial gradient must never reach an optimizer
             raise
-        for parameter in parameters if skipped else ():
+        for parameter in self.parameters if skipped else ():
             parameter.grad = torch.full_like(parameter, torch.nan) if parameter.requires_grad else None
 
-        loss = (
-            math.fsum(report.findings.loss or 0.0 for report in reports)
-            if total and not skipped
-            else math.nan
-        )
-        wide = any(parameter.dtype == torch.float64 for parameter in parameters)
-        outputs = [self.outputs[m] for m in sorted(self.outputs)] if self.call == "predict" else []
+        wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        loss = total.loss if weight and not skipped else math.nan
         return Outcome(
             torch.tensor(loss, dtype=torch.float64 if wide else torch.float32),
-            max(report.findings.drift for report in reports),
-            (outputs if any(peer.ready_made for peer in self.peers) else joined(outputs))
-            if outputs
-            else None,
+            max(other.findings.drift for other in reports),
+            self.predictions(),
+            [extent for other in reports for extent in other.findings.extents],
+            [*self.doubts, *filter(None, [total.doubt]), *report.doubts(reports, mesh.pp_size)],
         )
 
+    def predictions(self) -> Any:
+        if self.call != "predict" or not self.outputs:
+            return None
+        outputs = [self.outputs[m] for m in sorted(self.outputs)]
+        return outputs if any(peer.ready_made for peer in self.peers) else joined(outputs, self.sizes)
+
+    def set_earlier_gradients_aside(self) -> None:
+        """If this step's gradient is likely to need a factor at its end, which theirs must not get."""
+        owners = [*self.parameters, *(self.worker.outside or ())] if self.training else []
+        self.accumulates = any(owner.grad is not None for owner in owners)
+        self.earlier: list[tuple[Tensor, Tensor]] = []
+        likely = self.worker.uneven_loss or any(other.padded for other in self.everyone)
+        if self.accumulates and likely and any(other.watched for other in self.everyone):
+            self.earlier = [(owner, owner.grad) for owner in owners if owner.grad is not None]
+            self.accumulates = False
+            for owner in owners:
+                owner.grad = None
+
     def follow_program(self) -> None:
-        microbatches = next(len(peer.sizes) for peer in self.peers if peer.sizes is not None)
-        self.schedule, program = self.worker.program(self.training, microbatches)
+        self.schedule, program = self.worker.program(self.training, len(self.sizes))
         self.mailbox = Mailbox(self.schedule, program, self.worker.transport, self.mesh.device)
-        self.worker.tied.begin_step()
         for action in program:
             if isinstance(action, Transfer):
                 self.mailbox.transfer(action)
@@ -160,20 +181,17 @@ class Step:
         return self.mailbox.activations.pop(message)
 
     def context(self, microbatch: int) -> StepContext:
-        criterion = None
-        if self.shares and self.batch.targets is not None:
-            target, share = self.batch.targets[microbatch], self.shares[microbatch]
-            criterion = self.worker.objective.criterion(target, share, self.mesh.device)
         return StepContext(
             self.mesh.device,
             self.autocast,
             self.side_leaves(microbatch),
             (*self.key, microbatch),
             self.training,
-            verify=self.number % _VERIFY_EVERY == 0 and microbatch == 0,
-            criterion=criterion,
+            criterion=self.losses.each[microbatch] if self.losses.each else None,
+            local_side=self.worker.local_side,
+            audit=self.audit,
             records=self.records,
-            differentiable=self.differentiable,
+            originals=self.originals,
         )
 
     def side_leaves(self, microbatch: int) -> dict[str, Any]:
@@ -206,64 +224,93 @@ class Step:
         given = tree.flatten(self.batch.inputs[action.microbatch])[0]
         for tensor, grad in zip(given, gradient.tensors, strict=True):
             if tensor.requires_grad and grad is not None:
-                self.input_grads.append((tensor, grad.to(tensor.device) / self.gain))
+                self.input_grads.append((tensor, grad))
 
     def gradient_of(self, action: Pass) -> Gradient:
         if message := self.schedule.consumes(action):
             return self.mailbox.gradients.pop(message)
-        loss = self.outputs[action.microbatch]
-        return Gradient([torch.full_like(loss, self.shares[action.microbatch] * self.gain)])
+        return Gradient([self.losses.each[action.microbatch].gradient(self.outputs[action.microbatch])])
 
-    def report(self) -> _Report:
-        worker, loss = self.worker, None
-        for microbatch, share in enumerate(self.shares):  # in their order, whatever the schedule's
-            part = self.outputs[microbatch].double() * share
-            loss = part if loss is None else loss + part
+    def report(self) -> Report:
+        worker, losses = self.worker, self.losses
+        worker.weights.refuse_additions()
+        shared = Counter(name for peer in self.peers for name in peer.given)
+        copies = worker.copies.to_read(worker.foreign.read)
+        wanted = [
+            {"losses": [self.outputs[m] for m in range(len(losses.each))], "counts": losses.counts()},
+            report.samples_of(self.batch, frozenset(name for name, ranks in shared.items() if ranks > 1)),
+            *({name: [value] for name, value in group.items()} for group in copies),
+        ]
         if self.mesh.nccl:
             self.mesh.watchdog.await_gpu()
-        return _Report(
-            checks.read(self.records.values(), rebuilt=self.training, loss=loss),
+        findings, (scores, samples, *checksums) = report.read(
+            list(self.records.values()), self.training, wanted
+        )
+        values, counts = ([value for (value,) in scores[key]] for key in ("losses", "counts"))
+        is_last = worker.schedule.stages - 1 in worker.stages
+        outside = self.outside_leaves()
+        return Report(
+            findings,
+            losses.tally(values, counts) if is_last else None,
             worker.tied.collected(),
-            worker.replicas.with_gradients(),
-            worker.layers.keys() - self.differentiable if self.training else set(),
+            worker.replicas.offer(),
+            worker.copies.summary([{name: own[0][0] for name, own in group.items()} for group in checksums]),
+            {name: report.digest(own) for name, own in samples.items()},
+            set(self.side_gradients()),
+            {tuple(leaf.shape): layer for leaf, layer in outside.items()},
+            self.audit.escaped() if self.audit and not is_last else None,
+            self.accumulates,
         )
 
-    def complete_weight_gradients(self, reports: list[_Report], had_no_grad: set[int]) -> None:
-        mesh, worker = self.mesh, self.worker
-        worker.tied.add_up({part for report in mesh.in_replica(reports) for part in report.tied_parts})
+    def outside_leaves(self) -> dict[Tensor, str]:
+        """In the first step: what got a gradient besides parameters and side inputs, and in which layer."""
+        if not self.audit:
+            return {}
+        ours = {*self.parameters, *tree.flatten(self.side)[0]}
+        found = {leaf: layer for leaf, layer in self.audit.leaves.items() if leaf not in ours}
+        self.worker.outside = list(found) if self.sizes else None
+        return found
+
+    def side_gradients(self) -> dict[tuple[str, int], Tensor]:
+        """What this rank's layers gave to each side input's tensors, numbered over all its microbatches."""
+        caught: dict[tuple[str, int], Tensor] = {}
+        for name in {name for peer in self.peers for name in peer.side_grads} & self.batch.side.keys():
+            leaves = tree.needing_grad([self.side_leaves(m)[name] for m in range(len(self.batch.side[name]))])
+            caught |= {(name, index): leaf.grad for index, leaf in enumerate(leaves) if leaf.grad is not None}
+        return caught
+
+    def complete_gradients(self, reports: list[Report], total: objective.Total) -> None:
+        mesh, worker, peers = self.mesh, self.worker, self.mesh.in_replica(reports)
+        worker.tied.add_up({part: layout for peer in peers for part, layout in peer.tied_parts.items()})
+        if total.uneven:
+            self.rescale(total.factor, any(other.accumulates for other in reports))
         if mesh.replicas > 1:
-            tied = {name for report in reports for name, _ in report.tied_parts}
-            worker.replicas.synchronise(tied.union(*(report.with_gradients for report in reports)))
+            offered = [pair for other in reports for pair in other.offer.gradients.items()]
+            offered += [
+                (name, bool(layout)) for other in reports for (name, _), layout in other.tied_parts.items()
+            ]
+            worker.replicas.synchronise(
+                offered, [other.offer for other in reports[mesh.pp_rank :: mesh.pp_size]]
+            )
         if mesh.replicas > 2:  # the sum's order follows the place in the bucket, so tied copies may differ
             worker.tied.equalise_gradients()
+        for owner, grad in self.earlier:
+            owner.grad = grad if owner.grad is None else added(grad, owner.grad)
 
-        # Layers before one that let no gradient through may have got zeros, which weight decay would act on.
-        copies = (
-            [report.undifferentiated for report in reports[p :: mesh.pp_size]] for p in range(mesh.pp_size)
-        )
-        if barrier := max((layer for sets in copies for layer in set.intersection(*sets)), default=0):
-            for usage in worker.weights.own:
-                if max(usage.layers) < barrier and id(worker.weights[usage]) in had_no_grad:
-                    worker.weights[usage].grad = None
-
-    def complete_callers_gradients(self) -> None:
-        """Carry backward on into the caller's inputs and side inputs, where they need a gradient."""
-        mesh, pairs = self.mesh, self.input_grads
         specs = {name: spec for peer in self.peers for name, spec in peer.side_grads.items()}
-        for name, spec in sorted(specs.items()):
-            pieces = self.batch.side.get(name, [])
-            given = tree.needing_grad(pieces)
-            leaves = tree.needing_grad([self.side_leaves(m)[name] for m in range(len(pieces))])
-            if not given and name in self.worker.side_names and pieces:
-                raise ConfigError(
-                    f"the side input {name!r} needs a gradient on other ranks, but not on {mesh.rank}"
-                )
-            for index, (shape, dtype) in enumerate(spec):
-                total = torch.zeros(shape, dtype=dtype, device=mesh.device)
-                if leaves and (grad := leaves[index].grad) is not None:
-                    total.copy_(grad)
-                mesh.all_reduce(total, mesh.pipeline_group())
-                if given:
-                    pairs.append((given[index], total.to(given[index].device) / self.gain))
-        if pairs:
-            torch.autograd.backward([tensor for tensor, _ in pairs], [grad for _, grad in pairs])
+        reached = {key for peer in peers for key in peer.side_grads}
+        pairs = callers.side_gradients(worker, specs, self.batch.side, self.side_gradients(), reached)
+        modules = callers.carry_back([*self.input_grads, *pairs], self.gain / total.factor, mesh.replicas)
+        if mesh.replicas > 1 and not worker.outside_checked and any(other.tracked for other in self.everyone):
+            worker.outside_checked = True
+            self.doubts += [] if callers.were_averaged(worker, modules) else [callers.NOT_AVERAGED]
+
+    def rescale(self, factor: float, accumulates: bool) -> None:
+        """`accumulates`: on some rank, earlier steps' gradients are mixed with this one's."""
+        self.worker.uneven_loss = True
+        if accumulates:
+            self.doubts.append(objective.MISWEIGHTED)
+            return
+        for owner in (*self.parameters, *(self.worker.outside or ())):
+            if owner.grad is not None:
+                owner.grad.mul_(factor)

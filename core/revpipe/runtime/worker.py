@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from torch import Tensor
+
+from revpipe.cutting.foreign import Foreign
 from revpipe.cutting.weights import Weights
+from revpipe.distributed.copies import Copies
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
@@ -33,9 +37,18 @@ class Worker:
     ) -> None:
         self.mesh, self.layers, self.weights, self.objective = mesh, layers, weights, objective
         self.replicas, self.tied = Replicas(mesh, weights), TiedWeights(mesh, weights)
+        self.copies, self.foreign = Copies(mesh, weights), Foreign(weights.usages, model, layers, mesh.rank)
         self.transport = Transport(mesh)
         self.side_names = frozenset().union(*(layer.side_names for layer in layers.values()))
         self.all_side_names = frozenset().union(*(layer.side_names for layer in model))
+        self.local_side = self.side_names.difference(
+            *(layer.side_names for layer in model if layer.index not in layers)
+        )
+        # What the steps so far have shown:
+        self.outside: list[Tensor] | None = None  # the tensors besides the model's that get a gradient
+        self.uneven_loss = False  # a step's gradient had to be rescaled at its end
+        self.outside_checked = False  # whether outside modules' gradients are averaged over the replicas
+        self.warned: set[str] = set()
         self._invertible = [layer.invertible for layer in model]
 
     def follow(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """The data that the executor, the checker, the simulator and the diagrams all read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class Transfer(NamedTuple):
     peer: int
 
 
+Progress = Callable[[int], object]  # is told how many more passes are done
 Action = Pass | Transfer
 Program = tuple[Action, ...]
 

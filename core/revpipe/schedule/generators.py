@@ -14,11 +14,11 @@ from itertools import count as counter
 
 from revpipe.choices import MAX_MICROBATCHES, MAX_RANKS, choose, count
 from revpipe.errors import ConfigError
-from revpipe.schedule.actions import Pass, Schedule
+from revpipe.schedule.actions import Pass, Progress, Schedule
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-h2", "zb-v")
 LOOPED = ("interleaved", "looped-bfs")
-MAX_STAGE_MICROBATCHES = 2**24
+MAX_STAGE_MICROBATCHES = 2**22
 
 
 def placement(name: str, ranks: int, chunks: int = 1) -> tuple[int, ...]:
@@ -34,7 +34,7 @@ def placement(name: str, ranks: int, chunks: int = 1) -> tuple[int, ...]:
     return tuple(range(ranks)) * chunks
 
 
-def generate(name: str, ranks: int, microbatches: int, chunks: int = 1) -> Schedule:
+def generate(name: str, ranks: int, microbatches: int, chunks: int = 1, progress: Progress = int) -> Schedule:
     name = choose("schedule", name, SCHEDULES)
     count("num_microbatches", microbatches, MAX_MICROBATCHES)
     places = placement(name, ranks, chunks)
@@ -46,6 +46,11 @@ def generate(name: str, ranks: int, microbatches: int, chunks: int = 1) -> Sched
         padded = -(-microbatches // ranks) * ranks
     elif name == "zb-v":
         padded = max(microbatches, 2 * ranks - 1)
+    count(
+        f"stages × the {padded} microbatches that {name} is laid out for",
+        len(places) * padded,
+        MAX_STAGE_MICROBATCHES,
+    )
 
     def order(rank: int) -> Iterator[Pass]:
         below = ranks - 1 - rank
@@ -62,8 +67,14 @@ def generate(name: str, ranks: int, microbatches: int, chunks: int = 1) -> Sched
                 return _v_shape(rank, ranks, padded)
         return _alternating(rank, padded, warmup=below, postpone=None)
 
-    orders = tuple(tuple(order(rank)) for rank in range(ranks))
-    return Schedule(name, orders, places, padded).truncated(microbatches)
+    orders = []
+    for rank in range(ranks):
+        passes = order(rank)
+        orders.append(
+            tuple(passes if padded == microbatches else (p for p in passes if p.microbatch < microbatches))
+        )
+        progress(len(orders[-1]))
+    return Schedule(name, tuple(orders), places, microbatches)
 
 
 def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from revpipe.schedule.actions import Action, Pass, Schedule
+from revpipe.schedule.actions import Action, Pass, Progress, Schedule
 from revpipe.schedule.checker import buffer_bound
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.timing import start_times
@@ -42,7 +42,9 @@ class Timeline:
     idle_share: list[float]  # of the step, by rank
 
 
-def timeline(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> Timeline:
+def timeline(
+    schedule: Schedule, costs: Sequence[StageCost], link: Link, progress: Progress = int
+) -> Timeline:
     durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
     forward = [link.delay(cost.forward_message) for cost in costs]
     backward = [link.delay(cost.backward_message) for cost in costs]
@@ -52,7 +54,7 @@ def timeline(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> Time
                 durations["F"][end] += forward[stage]
                 durations["B"][end] += backward[stage + 1]
                 durations["I"][end] += backward[stage + 1]
-    starts = start_times(schedule, durations, forward, backward)
+    starts = start_times(schedule, durations, forward, backward, progress)
     work = [sum(durations[kind][stage] for stage, kind, _ in order) for order in schedule.orders]
     ends = [s[-1] + durations[o[-1].kind][o[-1].stage] for s, o in zip(starts, schedule.orders, strict=True)]
     span, step = max(end - began[0] for began, end in zip(starts, ends, strict=True)), max(ends)
@@ -90,14 +92,18 @@ def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: 
             level += size(schedule.produces(action))
 
 
-def peak_memory(schedule: Schedule, costs: Sequence[StageCost]) -> list[int]:
+def peak_memory(schedule: Schedule, costs: Sequence[StageCost], progress: Progress = int) -> list[int]:
     """By rank. For very long schedules, messages in flight are counted at the checker's bound."""
     if sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED:
         return [max(levels(schedule, program, costs)) for program in lower(schedule)]
     in_flight = buffer_bound(schedule) * max(
         max(cost.forward_message, cost.backward_message) for cost in costs
     )
-    return [max(levels(schedule, order, costs, messages=False)) + in_flight for order in schedule.orders]
+    peaks = []
+    for order in schedule.orders:
+        peaks.append(max(levels(schedule, order, costs, messages=False)) + in_flight)
+        progress(len(order))
+    return peaks
 
 
 def uniform_costs(

@@ -6,7 +6,7 @@ from pathlib import Path
 from revpipe.choices import MAX_MICROBATCHES, MAX_RANKS, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_text
-from revpipe.schedule.actions import Pass, Schedule
+from revpipe.schedule.actions import Pass, Progress, Schedule
 from revpipe.schedule.checker import check_passes
 from revpipe.schedule.generators import MAX_STAGE_MICROBATCHES, generate
 
@@ -58,10 +58,12 @@ def read_csv(file: str | Path) -> Schedule:
     return from_csv(read_text(Path(file).expanduser()), str(file))
 
 
-def resolve(schedule: str | Path, ranks: int, microbatches: int, chunks: int = 1) -> Schedule:
+def resolve(
+    schedule: str | Path, ranks: int, microbatches: int, chunks: int = 1, progress: Progress = int
+) -> Schedule:
     """The built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
-        return generate(str(schedule), ranks, microbatches, chunks)
+        return generate(str(schedule), ranks, microbatches, chunks, progress)
     table = read_csv(schedule)
     if (table.ranks, table.microbatches) != (ranks, microbatches):
         raise ConfigError(

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from revpipe.errors import ConfigError
-from revpipe.schedule.actions import Schedule
+from revpipe.schedule.actions import Progress, Schedule
 
 
 def start_times(
@@ -13,6 +13,7 @@ def start_times(
     durations: Mapping[str, Sequence[float]],
     forward_delay: Sequence[float] | None = None,
     backward_delay: Sequence[float] | None = None,
+    progress: Progress = int,
 ) -> list["array[float]"]:
     """The start of every pass, laid out like `schedule.orders`.
 
@@ -41,7 +42,8 @@ def start_times(
     while queue:
         rank = queue.popleft()
         order, began, now = schedule.orders[rank], starts[rank], free[rank]
-        for index in range(len(began), len(order)):
+        done = len(began)
+        for index in range(done, len(order)):
             stage, kind, microbatch = order[index]
             onward = None
             if kind != "W":
@@ -62,6 +64,7 @@ def start_times(
                     queued[peer] = True
                     queue.append(peer)
         free[rank], queued[rank] = now, False
+        progress(len(began) - done)
 
     stuck = [
         f"rank {rank} at {order[len(began)]}"

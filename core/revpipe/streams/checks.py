@@ -7,23 +7,42 @@ fill it as they go, and all records are read at once when the step is over.
 import math
 import struct
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revpipe.errors import DriftWarning
+from revpipe.errors import DriftWarning, PrecisionWarning
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT, STATE_PEAK, UPDATE_PEAK
 
 DRIFT_LIMIT = 0.01
 _SAMPLES = 64
+_FEWEST_STEPS = 2**10  # of the grid, up to a stream's largest value. With fewer, rounding costs over 0.1%.
 
 
 class Fault(NamedTuple):
     kind: Literal["non-finite", "overflow", "rerun"]
     position: int  # in the model
     message: str
+
+
+class Extent(NamedTuple):
+    """How much of its grid an exact stream uses at one branch."""
+
+    steps: float  # up to the largest magnitude
+    fraction_bits: int
+    name: str
+
+
+def other_result(name: str, position: int) -> Fault:
+    message = (
+        f"{name} gave other bits when rerun, so the gradient would be wrong; make it deterministic (keep "
+        "its generators, counters and caches in its own attributes, and use no atomic kernels in a reversed "
+        "branch) or use activations='store'"
+    )
+    return Fault("rerun", position, message)
 
 
 class Record:
@@ -43,6 +62,19 @@ class Record:
     def drift(self, values: list[float]) -> float:
         return 0.0
 
+    def extent(self, values: list[float]) -> Extent | None:
+        return None
+
+
+class RerunRecord(Record):
+    """The largest difference between a run and its rerun, in multiples of what rounding could explain."""
+
+    def __init__(self, fault: Fault, device: torch.device) -> None:
+        self._fault, self.values = fault, torch.zeros(1, dtype=torch.float64, device=device)
+
+    def fault(self, values: list[float], rebuilt: bool) -> Fault | None:
+        return self._fault if values[0] > 1 else None
+
 
 class ExactRecord(Record):
     """The largest magnitudes, since int32 hides NaN, inf and overflow, and two checksums that must agree."""
@@ -54,9 +86,13 @@ class ExactRecord(Record):
     def forget_rebuilt(self) -> None:
         self.values[REBUILT].zero_()
 
+    def extent(self, values: list[float]) -> Extent | None:
+        update, state = _peaks(values)
+        steps = update * 2**self._bits + state
+        return Extent(steps, self._bits, self._name) if 0 < steps < math.inf else None
+
     def fault(self, values: list[float], rebuilt: bool) -> Fault | None:
-        peaks = struct.pack("2i", int(values[UPDATE_PEAK]), int(values[STATE_PEAK]))
-        update, state = struct.unpack("2f", peaks)
+        update, state = _peaks(values)
         if not math.isfinite(update):
             advice = "lower the learning rate, check the data, or in fp16 use a LossScaler"
             return Fault("non-finite", self._position, f"{self._name} gave NaN or inf; {advice}")
@@ -68,13 +104,12 @@ class ExactRecord(Record):
             )
             return Fault("overflow", self._position, message)
         if rebuilt and values[ORIGINAL] != values[REBUILT]:
-            message = (
-                f"{self._name} gave other bits when rerun, so the gradient would be wrong; make it "
-                "deterministic (no generator, counter or cache of its own, no atomic kernels) or use "
-                "activations='store'"
-            )
-            return Fault("rerun", self._position, message)
+            return other_result(self._name, self._position)
         return None
+
+
+def _peaks(values: list[float]) -> tuple[float, float]:
+    return struct.unpack("2f", struct.pack("2i", int(values[UPDATE_PEAK]), int(values[STATE_PEAK])))
 
 
 class FloatRecord(Record):
@@ -104,26 +139,55 @@ class FloatRecord(Record):
 class Findings(NamedTuple):
     fault: Fault | None
     drift: float  # the largest relative error of a rebuilt float stream
-    loss: float | None
+    extents: tuple[Extent, ...]  # the smallest and the largest
 
 
-def read(records: Iterable[Record], *, rebuilt: bool, loss: Tensor | None = None) -> Findings:
-    """Read the records and the loss with one device synchronisation. `rebuilt` says that backward is over."""
+def read(
+    records: Iterable[Record], *, rebuilt: bool, others: Sequence[Tensor] = ()
+) -> tuple[Findings, list[list[float]]]:
+    """Read the records, and `others` too, with one synchronisation. `rebuilt` says that backward is over."""
     records = list(records)
-    wanted = [record.values for record in records] + ([] if loss is None else [loss.reshape(1)])
-    numbers = torch.cat(wanted).tolist() if wanted else []
-    faults, drift, start = [], 0.0, 0
-    for record in records:
-        values = numbers[start : (start := start + record.values.numel())]
+    numbers = to_lists([*(record.values for record in records), *others])
+    extents: list[Extent] = []
+    faults, drift = [], 0.0
+    for record, values in zip(records, numbers, strict=False):
         faults.append(record.fault(values, rebuilt))
+        extents += filter(None, [record.extent(values)])
         drift = max(drift, record.drift(values) if rebuilt else 0.0)
-    return Findings(first_cause(faults), drift, None if loss is None else numbers[-1])
+    ends = (min(extents), max(extents)) if extents else ()
+    return Findings(first_cause(faults), drift, ends), numbers[len(records) :]
+
+
+def to_lists(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """Each tensor's values. Those on a GPU come in one transfer."""
+    remote = [tensor.reshape(-1).double() for tensor in tensors if not tensor.is_cpu]
+    fetched = iter(torch.cat(remote).tolist() if remote else ())
+    return [
+        (t if t.dim() == 1 else t.reshape(-1)).tolist() if t.is_cpu else list(islice(fetched, t.numel()))
+        for t in tensors
+    ]
 
 
 def first_cause(faults: Iterable[Fault | None]) -> Fault | None:
     """The fault that explains the others: forward faults spread down the model, rerun faults up."""
     found = [fault for fault in faults if fault]
     return min(found, key=lambda f: (1, -f.position) if f.kind == "rerun" else (0, f.position), default=None)
+
+
+def warn_of_coarse_grid(extents: Sequence[Extent]) -> None:
+    if not extents or (least := min(extents)).steps >= _FEWEST_STEPS:
+        return
+    # Aim at 2^16 steps, but leave the largest values room to grow 16-fold.
+    more = min(16 - math.floor(math.log2(least.steps)), 27 - math.ceil(math.log2(max(extents).steps)))
+    bits = min(least.fraction_bits + more, 30)
+    helps = least.steps * 2.0 ** (bits - least.fraction_bits) >= _FEWEST_STEPS
+    warnings.warn(
+        f"the values at {least.name} are too small for fraction_bits={least.fraction_bits}, whose rounding "
+        "makes the gradients inexact; "
+        + (f"use fraction_bits={bits}" if helps else "scale them up, or use stream='fp32'"),
+        PrecisionWarning,
+        stacklevel=3,
+    )
 
 
 def warn_of_drift(drift: float) -> None:

@@ -61,9 +61,6 @@ class Stream(ABC):
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
         """A new contiguous float tensor, which a branch may overwrite."""
 
-    def fingerprint(self, update: Tensor, record: Record, rerun: bool) -> None:  # noqa: B027
-        """Have the record compare an update with its rerun's, if the format can."""
-
 
 @dataclass(frozen=True)
 class ExactStream(Stream):
@@ -106,12 +103,6 @@ class ExactStream(Stream):
         decoded = torch.empty_like(state, dtype=dtype, memory_format=torch.contiguous_format)
         self._kernels(state, state).couple(state, None, None, decoded, None, self.scale, False, None)
         return decoded
-
-    def fingerprint(self, update: Tensor, record: Record, rerun: bool) -> None:
-        update, checksum = _floats(update), REBUILT if rerun else ORIGINAL
-        self._kernels(update, update).couple(
-            None, update, None, None, record.values, self.scale, False, checksum
-        )
 
 
 @dataclass(frozen=True)

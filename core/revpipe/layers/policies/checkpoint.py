@@ -11,14 +11,12 @@ class Checkpoint(Policy):
 
     def forward(self, x: Activation) -> Activation:
         self._saved = SavedTensors(self.run.layer.name)
-        with self._saved.dropped():
-            self._graph, output = self.run.first(x)
+        self._graph, output = self.run.first(x, self._saved)
         return output
 
     def restore(self, x: Activation | None, to_the_end: bool) -> tuple[Graph, Activation | None]:
         assert x is not None
-        rerun = self._saved.refill(lambda: self.run.again(x), to_the_end)
-        return self._graph, rerun[1] if rerun else None
+        return self._graph, self.run.refill(x, self._saved, to_the_end)
 
     def release(self) -> None:
         self._saved.drop()

@@ -1,0 +1,106 @@
+"""A rank's part of the uncut model's state dict, through its modules' own methods and hooks."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from revpipe.cutting.foreign import Foreign
+from revpipe.errors import ConfigError
+from revpipe.layers.layer import Layer
+
+Versions = Mapping[str, Any]  # what torch keeps in a state dict's `_metadata`, by the module's path
+
+
+def _containers(module: nn.Module, path: str, layers: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules around the layers. They have no parameters, but may have buffers and extra state."""
+    if path not in layers:
+        yield path, module
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from _containers(child, f"{path}.{name}" if path else name, layers)
+
+
+class ModelState:
+    """`own` are the indices of this rank's layers. Every rank has the containers' state."""
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], own: Collection[int], foreign: Foreign
+    ) -> None:
+        self._order = {layer.name: layer.index for layer in layers}
+        self._own = {layer.name: layer.module for layer in layers if layer.index in own}
+        self._containers, self._foreign = dict(_containers(model, "", self._order)), foreign
+
+    def _home(self, key: str) -> str:
+        """The path of the layer or container whose key it is."""
+        parts = key.split(".")
+        paths = (".".join(parts[:end]) for end in range(len(parts) - 1, -1, -1))
+        return next(path for path in paths if path in self._order or path in self._containers)
+
+    def is_own(self, key: str) -> bool:
+        return (home := self._home(key)) in self._own or home in self._containers
+
+    def position(self, key: str) -> int:
+        """Sorts keys as the uncut model has them."""
+        return self._order.get(self._home(key), -1)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        state: Any = OrderedDict()
+        state._metadata = OrderedDict()
+        for path, container in self._containers.items():
+            container._save_to_state_dict(state, f"{path}." if path else "", keep_vars=False)
+        for name, module in self._own.items():
+            own = module.state_dict()
+            state.update((f"{name}.{key}", value) for key, value in own.items())
+            for path, version in getattr(own, "_metadata", {}).items():
+                state._metadata[f"{name}.{path}" if path else name] = version
+        return state
+
+    def check(self, shapes: Mapping[str, Any], source: object) -> None:
+        """Refuse another model's state before any of it is loaded. `shapes` has None for what is no tensor.
+
+        A layer with loading logic of its own may take other keys and shapes, so only its loading can tell.
+        """
+        lenient = {name for name, module in self._own.items() if any(map(_has_own_logic, module.modules()))}
+        here = self.state_dict()
+        for key, value in here.items():
+            shape = tuple(value.shape) if isinstance(value, Tensor) else None
+            if self._home(key) not in lenient and (
+                key not in shapes or (shape is not None and shapes[key] != shape)
+            ):
+                has = f"has {shapes[key]}" if key in shapes else "lacks it"
+                raise ConfigError(f"{source} is of another model: {key} is {shape} here, but it {has}")
+        for key in shapes:
+            if self.is_own(key) and key not in here and self._home(key) not in lenient:
+                raise ConfigError(f"{source} is of another model: it has {key}, which this one lacks")
+
+    def load(self, state: Mapping[str, Any], versions: Versions | None, source: object) -> None:
+        """`state` has at least this rank's keys. Without `versions`, it is of today's modules."""
+        if versions is None:
+            versions = self.state_dict()._metadata  # type: ignore[attr-defined]
+        shares: dict[str, Any] = {path: OrderedDict() for path in (*self._own, *self._containers)}
+        for key, value in state.items():
+            if (home := self._home(key)) in shares:
+                shares[home][key.removeprefix(f"{home}." if home else "")] = value
+        for name, module in self._own.items():
+            paths = (path for path, _ in module.named_modules(remove_duplicate=False))
+            named = {path: f"{name}.{path}" if path else name for path in paths}
+            shares[name]._metadata = {
+                path: versions[full] for path, full in named.items() if full in versions
+            }
+            try:
+                module.load_state_dict(shares[name])
+            except RuntimeError as error:
+                cause = " ".join(str(error).split())
+                raise ConfigError(f"{source} is of another model: in layer {name}: {cause}") from None
+        for path, container in self._containers.items():
+            container._load_from_state_dict(shares[path], "", {}, False, [], [], [])
+        self._foreign.outdate()
+
+
+def _has_own_logic(module: nn.Module) -> bool:
+    kind = type(module)
+    overrides = (kind._load_from_state_dict, kind.load_state_dict, kind.set_extra_state)
+    hooked = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(hooked) or not all(getattr(m, "__module__", "").startswith("torch.nn.") for m in overrides)

@@ -1,0 +1,48 @@
+"""Lists the files below a folder, and counts what a data set leaves out."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from revpipe.errors import ConfigError
+
+
+class Skipped:
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[int, str]] = {}  # by reason: how many, and the first
+
+    def add(self, reason: str, path: str | Path) -> None:
+        number, first = self._found.get(reason, (0, str(path)))
+        self._found[reason] = number + 1, first
+
+    def messages(self) -> tuple[str, ...]:
+        return tuple(f"skipped {n} {reason}, such as {first}" for reason, (n, first) in self._found.items())
+
+
+def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    """By name. Hidden files are the system's, such as those that macOS leaves beside others."""
+    with os.scandir(folder) as entries:
+        return sorted(
+            (entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name
+        )
+
+
+def files_below(folder: str | Path, skipped: Skipped, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """In the order of their paths, through subfolders and links."""
+    if (real := os.path.realpath(folder)) in above:
+        skipped.add("link(s) that lead in a circle", folder)
+        return
+    try:
+        entries = visible(folder)
+    except PermissionError:
+        if not above and Path(folder).name != "lost+found":
+            raise ConfigError(f"cannot read {folder}: permission denied") from None
+        skipped.add("folder(s) that cannot be read", folder)
+        return
+    for entry in entries:
+        if entry.is_dir():
+            yield from files_below(entry.path, skipped, (*above, real))
+        elif entry.is_file():
+            yield entry.path
+        else:
+            skipped.add("broken link(s) or special file(s)", entry.path)

@@ -1,0 +1,63 @@
+"""A few numbers that stand for a tensor, so that two can be compared without keeping or sending either.
+
+They are computed where the tensor is, and nothing here waits for a GPU.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+_WIDTH = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in plain memory."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def projection(tensor: Tensor) -> Tensor:
+    """Weighted sums of the elements. Two tensors' projections are about as far apart as the tensors are."""
+    flat = _real(tensor).reshape(-1)
+    if not flat.is_floating_point() or flat.itemsize == 1:
+        flat = flat.float()
+    rows, rest = divmod(flat.numel(), _WIDTH)
+    if not rows:
+        return flat.clone()
+    table = (flat[:-rest] if rest else flat).view(rows, _WIDTH)
+    # With `out`, autocast leaves the product alone.
+    sums = torch.mv(table.t(), _weights(rows, flat.dtype, flat.device), out=flat.new_empty(_WIDTH))
+    return torch.cat([sums, flat[-rest:]]) if rest else sums
+
+
+@lru_cache(maxsize=32)
+def _weights(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """They have no period, so that rows cannot change places unseen."""
+    with torch.inference_mode(False):
+        return torch.arange(1.0, rows + 1, device=device).sin_().mul_(rows**-0.5).to(dtype)
+
+
+def distance(first: Tensor, second: Tensor) -> Tensor:
+    """Relative to the size of the first. Infinities and NaNs in the same places count as equal."""
+    first, second = (t.double().nan_to_num(0.0, 0.0, 0.0) for t in (first, second))
+    return torch.dist(first, second) / first.norm().clamp_(min=1e-300)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The wrapping sum of the elements' bits, which is the same on any device."""
+    tensor = _real(tensor)
+    bits = tensor.view(_INTEGERS[tensor.itemsize])
+    return bits.sum().remainder_(2**31 - 1).int() if bits.itemsize == 8 else bits.sum(dtype=torch.int32)
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Some evenly spaced elements."""
+    flat = _real(tensor).reshape(-1)
+    return flat[:: (flat.numel() // _WIDTH) | 1]

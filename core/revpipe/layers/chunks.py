@@ -1,0 +1,101 @@
+"""Tries whether a branch treats its chunks independently, before it is run on one at a time.
+
+The trial runs the branch on its first two chunks, together and apart, and throws away what that does to the
+module. It is made once for each of the branch's modes, training and eval.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from revpipe import tree
+from revpipe.errors import ConfigError
+from revpipe.fingerprints import distance, is_dense, projection
+from revpipe.layers.context import StepContext
+from revpipe.layers.random_state import RandomState
+from revpipe.layers.state import State
+
+if TYPE_CHECKING:
+    from revpipe.layers.coupling import Coupling
+
+
+def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
+    contents, chunks = layer.contents(), layer.split(stream)
+    if contents.modes in layer.habits.independent or len(chunks) < 2:
+        return
+    if (
+        torch.jit.is_tracing()
+        or not is_dense(stream)
+        or any(map(torch.nn.parameter.is_lazy, layer.module.parameters()))
+    ):
+        return
+    trial = _Trial(layer, stream, dtype, ctx)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        try:
+            verdict = trial.verdict()
+        except (RuntimeError, ValueError):  # it takes no other shape, or its real run is about to fail too
+            verdict = True
+    if verdict is False:
+        raise ConfigError(
+            f"{layer.name} gives another result in {layer.chunks} chunks of dimension {layer.chunk_dim} than "
+            "whole, as BatchNorm does along the batch and attention along the tokens; give it chunks=1"
+        )
+    if verdict:
+        layer.habits.independent.add(contents.modes)
+
+
+class _Trial:
+    def __init__(self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
+        self._layer, self._stream, self._dtype, self._ctx = layer, stream, dtype, ctx
+        self._state = State(layer.contents(), layer.habits, {}, examine=True)
+        first, second = (chunk.shape[layer.chunk_dim] for chunk in layer.split(stream)[:2])
+        self._parts, self._both = (slice(0, first), slice(first, first + second)), slice(0, first + second)
+        self._drew = False
+
+    def verdict(self) -> bool | None:
+        """None if the outputs show nothing yet, as behind a projection that starts at zero."""
+        together = self._run(self._both)
+        if not together[0].any() or together[0].equal(together[1]):
+            return None
+        if not self._drew:
+            return self._apart_gives(together, training=True)
+        # Random numbers depend on the shape. So keep that, and see whether one chunk feels a change in the
+        # other.
+        unmoved = [self._run(self._both, spoilt=part)[1 - index] for index, part in enumerate(self._parts)]
+        if not self._close(together, unmoved[::-1]):
+            return False
+        self._drew = False
+        together = self._run(self._both, training=False)
+        return self._drew or self._apart_gives(together, training=False)
+
+    def _apart_gives(self, together: list[Tensor], training: bool) -> bool:
+        return self._close(together, [self._run(part, training=training)[0] for part in self._parts])
+
+    def _close(self, expected: list[Tensor], found: list[Tensor]) -> bool:
+        """Other shapes take other kernels, which round otherwise."""
+        coarse = self._ctx.autocast.enabled or self._dtype.itemsize < 4
+        tolerance = 5e-2 if coarse else 1e-4 if self._stream.is_cpu else 5e-3
+        return all(distance(a, b) <= tolerance for a, b in zip(expected, found, strict=True))
+
+    def _run(self, part: slice, spoilt: slice | None = None, training: bool = True) -> list[Tensor]:
+        """A projection of each chunk of the output. `training=False` puts the branch in eval mode."""
+        layer, ctx, dim = self._layer, self._ctx, self._layer.chunk_dim
+        x = layer.stream.decode(self._stream.narrow(dim, part.start, part.stop - part.start), self._dtype)
+        if spoilt:
+            x.narrow(dim, spoilt.start, spoilt.stop - spoilt.start).mul_(-0.5).add_(x.std())
+        side = ctx.side_inputs(layer.side_names)
+        side = tree.rows(side, part, len(self._stream)) if dim == 0 else side
+        with self._state.replayed():
+            own = [*ctx.generators, *self._state.generators]
+            random = RandomState(own)
+            try:
+                if not training:
+                    layer.module.eval()
+                output = layer.call(layer.module, x, tree.map_tensors(side, Tensor.clone))
+                self._drew |= bool(random.moved(own))
+            finally:
+                random.restore()
+        if not isinstance(output, Tensor) or output.shape != x.shape:
+            raise ValueError
+        return [projection(chunk) for chunk in output.split(self._parts[0].stop, dim)]

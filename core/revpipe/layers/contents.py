@@ -1,0 +1,140 @@
+"""All that a module holds: its attributes, buffers and parameters, and what is in its lists and dicts.
+
+A listing copies the containers and not their items, so it is cheap to take, to compare and to put back.
+"""
+
+import random
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import is_dataclass
+from itertools import chain
+from operator import is_
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_DEEPEST, _MOST_ITEMS = 4, 64  # beyond these, a container is a log or somebody else's
+
+
+class Held(NamedTuple):
+    """A tensor, and where it is."""
+
+    container: Any
+    key: Any
+    tensor: Tensor
+    is_buffer: bool
+    in_torchs_module: bool  # in one of torch's own classes
+
+
+class _ScriptedValues(NamedTuple):
+    """A scripted module's tables have no live view."""
+
+    table: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.table.values())
+
+
+class Contents:
+    """Of `module` at one moment, and of any `others`: containers, or objects with attributes."""
+
+    def __init__(self, module: nn.Module, others: Iterable[Any] = ()) -> None:
+        self.trained: list[Held] = []
+        self.untrained: list[Held] = []
+        self.computed: list[Held] = []  # results of an earlier run, with their graph
+        self.generators: list[Any] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._views: list[Iterable[Any]] = []
+        modules = list(module.modules())
+        self.modes = tuple(inner.training for inner in modules)
+        for inner in modules:
+            package = type(inner).__module__.partition(".")[0]
+            self._add(inner._parameters, package, 0)
+            self._add(inner._buffers, package, 0, buffers=True)
+            self._add(vars(inner), package, 0, skipped=_TORCHS_OWN)
+            if isinstance(inner._modules, dict):
+                self._add(inner._modules, package, _DEEPEST)
+        for other in others:
+            self._visit(other, type(other).__module__.partition(".")[0], 0)
+        self._items = list(chain.from_iterable(self._views))
+
+    def _add(
+        self, container: Any, package: str, depth: int, buffers: bool = False, skipped: Collection[Any] = ()
+    ) -> None:
+        if id(container) in self._copies:
+            return
+        copy = _copied(container)
+        self._copies[id(container)] = container, copy
+        if isinstance(container, dict):
+            self._views.append(container.values())
+        else:
+            self._views.append(_ScriptedValues(container) if isinstance(copy, dict) else container)
+        if depth == _DEEPEST or isinstance(container, set) or (depth and len(copy) > _MOST_ITEMS):
+            return
+        for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy):
+            if key in skipped or item is None:
+                continue
+            if not isinstance(item, Tensor):
+                self._visit(item, package, depth)
+            elif not nn.parameter.is_lazy(item):
+                kind = (
+                    self.computed if item.grad_fn else self.trained if item.requires_grad else self.untrained
+                )
+                kind.append(Held(container, key, item, buffers, package == "torch"))
+
+    def _visit(self, item: Any, package: str, depth: int) -> None:
+        """Objects of other packages, such as loggers, may have threads and files. They are left alone."""
+        if isinstance(item, dict | list | set | deque):
+            self._add(item, package, depth + 1)
+        elif isinstance(item, _GENERATORS):
+            self.generators += [] if isinstance(item, random.SystemRandom) else [item]
+        elif isinstance(getattr(item, "__dict__", None), dict) and not isinstance(item, nn.Module):
+            own = package not in ("torch", "builtins") and type(item).__module__.partition(".")[0] == package
+            if own or isinstance(item, SimpleNamespace) or is_dataclass(item):
+                self._add(vars(item), package, depth + 1)
+
+    def unchanged(self) -> bool:
+        """Whether every container still holds the very same objects."""
+        items = list(chain.from_iterable(self._views))
+        return len(items) == len(self._items) and all(map(is_, items, self._items))
+
+    def refrozen(self) -> list[Tensor]:
+        """The tensors that have since been frozen or thawed."""
+        return [
+            *(held.tensor for held in self.trained if not held.tensor.requires_grad),
+            *(held.tensor for held in self.untrained if held.tensor.requires_grad and held.tensor.is_leaf),
+        ]
+
+    def forget_replaced_results(self) -> None:
+        """Let go of computed tensors that a run has replaced, such as an attention map that it keeps."""
+        for container, key, tensor, *_ in self.computed:
+            if isinstance(container, dict) and container.get(key) is not tensor:
+                self._copies[id(container)][1][key], self._items = None, []
+        self.computed = []
+
+    def present(self) -> list[tuple[Any, Any]]:
+        """What these containers hold now, for `put_back`."""
+        return [(container, _copied(container)) for container, _ in self._copies.values()]
+
+    def put_back(self, copies: Iterable[tuple[Any, Any]] | None = None) -> None:
+        for container, copy in self._copies.values() if copies is None else copies:
+            now = _copied(container)
+            old, new = (c.values() if isinstance(c, dict) else c for c in (copy, now))
+            if len(old) == len(new) and all(map(is_, old, new)):
+                continue
+            if isinstance(container, dict | list | set | deque):
+                container.clear()
+            if isinstance(copy, dict):
+                for key, item in copy.items():
+                    container[key] = item
+            else:
+                (container.update if isinstance(container, set) else container.extend)(copy)
+
+
+def _copied(container: Any) -> Any:
+    return list(container) if isinstance(container, list | set | deque) else dict(container.items())

@@ -1,0 +1,23 @@
+"""What a layer's earlier runs have shown, so that later runs take only the precautions that it needs."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Place = tuple[int, Any]  # the id of a container, and a key in it
+Modes = tuple[bool, ...]  # the `training` flag of each module in the layer
+
+
+class Witness(NamedTuple):
+    """Which of a run's saved tensors depends on all the others, for runs that build such a graph."""
+
+    graph: tuple[int, int]  # its numbers of saved tensors and of nodes
+    slot: int | None  # None if no one tensor does
+
+
+@dataclass(slots=True)
+class Habits:
+    examined: set[Modes] = field(default_factory=set)  # the modes in which a run was watched closely
+    written: set[Place] = field(default_factory=set)  # the tensors that runs write in place
+    generators: set[Any] = field(default_factory=set)  # Python's or NumPy's global one, if runs draw from it
+    witness: Witness | None = None
+    independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact

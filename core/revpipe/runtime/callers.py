@@ -1,0 +1,97 @@
+"""Carries backward on into the caller's inputs and side inputs, where they need a gradient."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revpipe import tree
+from revpipe.errors import ConfigError
+from revpipe.fingerprints import checksum, is_dense
+from revpipe.layers.activation import Spec
+from revpipe.layers.graph import leaves
+from revpipe.runtime.worker import Worker
+
+NOT_AVERAGED = (
+    "an argument of the step comes from parameters outside the pipeline, and their gradients differ between "
+    "the replicas; wrap their module in DistributedDataParallel, or average them yourself"
+)
+
+
+def parameters_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those from which the tensors were computed."""
+    found = [*leaves(tensor.grad_fn for tensor in tensors), *(tensor for tensor in tensors if tensor.is_leaf)]
+    return [leaf for leaf in found if isinstance(leaf, nn.Parameter)]
+
+
+def refuse_shared_weights(worker: Worker, tensors: Sequence[Tensor]) -> None:
+    """The model's own parameters may go into the arguments only where this rank has their one copy."""
+    if worker.mesh.world == 1 or not tensors:
+        return
+    weights = worker.weights
+    copied = {
+        id(weights[usage]): usage.name
+        for usage in weights.own
+        if worker.mesh.replicas > 1 or len(weights.ranks_of(usage)) > 1
+    }
+    for parameter in parameters_behind(tensors):
+        if name := copied.get(id(parameter)) or worker.foreign.name_of(parameter):
+            raise ConfigError(
+                f"an argument of the step was computed from {name}, which rank {worker.mesh.rank} does not "
+                "train alone; compute it in a layer of the model"
+            )
+
+
+def side_gradients(
+    worker: Worker,
+    specs: Mapping[str, Spec],
+    given: Mapping[str, list[Any]],
+    caught: Mapping[tuple[str, int], Tensor],
+    reached: Collection[tuple[str, int]],
+) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of the side inputs with its gradient, summed over the stages.
+
+    `caught` has this rank's parts, by the side input's name and the tensor's number, and `reached` says which
+    any rank has a part of.
+    """
+    mesh, pairs = worker.mesh, []
+    for name, spec in sorted(specs.items()):
+        tensors = tree.needing_grad(given.get(name, []))
+        if not tensors and name in worker.side_names and name in given:
+            raise ConfigError(
+                f"the side input {name!r} needs a gradient on other ranks, but not on {mesh.rank}"
+            )
+        for index, (shape, dtype) in enumerate(spec):
+            if (name, index) in reached:
+                total = torch.zeros(shape, dtype=dtype, device=mesh.device)
+                if (name, index) in caught:
+                    total.copy_(caught[name, index])
+                mesh.all_reduce(total, mesh.pipeline_group())
+                pairs += [(tensors[index], total)] if tensors else []
+    return pairs
+
+
+def carry_back(pairs: Sequence[tuple[Tensor, Tensor]], gain: float, replicas: int) -> list[Tensor]:
+    """The gradients are `gain` times the loss's. Returns the parameters that they reached.
+
+    A module outside the pipeline has a copy in each replica. As under DistributedDataParallel, each copy gets
+    a gradient such that their mean is the loss's.
+    """
+    if not pairs:
+        return []
+    behind = [parameters_behind([tensor]) if replicas > 1 else [] for tensor, _ in pairs]
+    grads = [
+        grad.to(tensor.device) / (gain / replicas if parameters else gain)
+        for (tensor, grad), parameters in zip(pairs, behind, strict=True)
+    ]
+    torch.autograd.backward([tensor for tensor, _ in pairs], grads)
+    return list(dict.fromkeys(parameter for parameters in behind for parameter in parameters))
+
+
+def were_averaged(worker: Worker, parameters: Sequence[Tensor]) -> bool:
+    """Whether the outside parameters' gradients are the same in all replicas. Every rank must ask."""
+    mesh = worker.mesh
+    own = [checksum(p.grad).item() for p in parameters if p.grad is not None and is_dense(p.grad)]
+    everyone = mesh.gather(own)
+    return all(found == everyone[rank % mesh.pp_size] for rank, found in enumerate(everyone))
