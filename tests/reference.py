@@ -60,8 +60,8 @@ def plain_forward(module, x, **side):
     if isinstance(module, ReversibleSequence):
         x1 = x2 = x
         for block in module.blocks:
-            x1 = x1 + plain_forward(block.f, x2, **side)
-            x2 = x2 + plain_forward(block.g, x1, **side)
+            x1 = x1 + plain_forward(block.f, x2.clone(), **side)
+            x2 = x2 + plain_forward(block.g, x1.clone(), **side)
         return torch.cat([x1, x2], module.dim)
     if type(module) is nn.Sequential:
         for child in module:

@@ -3,11 +3,13 @@
 import functools
 import gzip
 import http.server
+import os
 import struct
 import subprocess
 import sys
 import textwrap
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from revpipe.data.dataset import sha256
 from revpipe.data.digits import digits
 from revpipe.data.folder import ImageFolder
 from revpipe.data.text import text
+from revpipe.distributed.mesh import Mesh
 
 
 def test_the_digits_are_scikit_learns():
@@ -175,3 +178,72 @@ def test_soft_labels_tell_each_images_share(images, blend):
     for inputs, targets in Batches(ImageFolder(images, 32), 8, 1, **blend).training(range(5)):
         light = (inputs[0][:, 0].mean((1, 2)) * 58.395 + 123.675 - 40) / 160
         torch.testing.assert_close(light, targets[0][:, 1], atol=0.02, rtol=0)
+
+
+def test_every_image_is_found_and_the_rest_is_counted(images):
+    grey, dark = Image.new("L", (8, 8), 40), images / "train/dark"
+    (dark / "shoot/day 2").mkdir(parents=True)
+    (images / "train/lost+found").mkdir()
+    (images / "more").mkdir()
+    (dark / "linked").symlink_to(images / "more")
+    (dark / "shoot/circle").symlink_to(dark)
+    for name, form in (
+        ("shoot/day 2/3.png", "PNG"),
+        ("b.jfif", "JPEG"),
+        ("bare", "PNG"),
+        ("linked/c.tga", "TGA"),
+    ):
+        grey.save(dark / name, form)
+    deep = np.full((8, 8), 40 * 257, np.uint16)
+    Image.fromarray(deep).save(dark / "deep.png")
+    (dark / "deep.pgm").write_bytes(b"P5 8 8 65535\n" + deep.astype(">u2").tobytes())
+    Image.fromarray(np.full((8, 8), 40 / 255, np.float32)).save(dark / "floats.tif")
+    for name in ("dark/Thumbs.db", "dark/notes.txt", "labels.csv"):
+        (images / "train" / name).write_text("no image")
+
+    data = ImageFolder(images, 8)
+    everything = np.arange(data.size("train"))
+    assert (data.classes, data.targets("train", everything).tolist()) == (2, [0] * 11 + [1] * 4)
+    red = data.inputs("train", everything, None)[:, 0].mean((1, 2)) * 58.395 + 123.675
+    assert red.tolist() == pytest.approx([40] * 11 + [200] * 4, abs=2)
+    assert sorted(message.partition(",")[0] for message in data.skipped) == [
+        "skipped 1 file(s) outside the class folders",
+        "skipped 1 folder(s) without images",
+        "skipped 1 link(s) that lead in a circle",
+        "skipped 2 file(s) that are no images",
+    ]
+    Image.fromarray(np.full((8, 8), -3, np.float32)).save(dark / "floats.tif")
+    with pytest.raises(ConfigError, match=r"floats\.tif: its values run from -3"):
+        data.inputs("train", everything, None)
+
+
+def test_text_in_linked_folders_is_read_and_other_files_are_counted(tmp_path, capsys):
+    for name in ("corpus/a.txt", "corpus/cover.png", "elsewhere/b.TXT", "elsewhere/deeper/c.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name * 9)
+    (tmp_path / "corpus/more").symlink_to(tmp_path / "elsewhere")
+    expected = "\n".join(name * 9 for name in ("corpus/a.txt", "elsewhere/b.TXT", "elsewhere/deeper/c.txt"))
+    assert text(tmp_path / "corpus", 8).digest == sha256(expected.encode())
+    run_here(out=tmp_path / "run", model="gpt-tiny", data_dir=tmp_path / "corpus", context=8, steps=1, **TINY)
+    assert "skipped 1 file(s) that are not .txt, such as" in capsys.readouterr().err
+
+
+def mapped(file):
+    control = Mesh(1, torch.device("cpu"), 60).control
+    tracemalloc.start()
+    data = text(file, 64, control.gather, control.rank)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    windows = data.samples["train"][0]
+    return peak, str(windows.filename), bytes(windows[-1]), data.size("train") + data.size("test")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_corpus_is_mapped_once_for_all_ranks(ranks, tmp_path, newline):
+    line, file = "A line of 64 bytes, with an emoji: 🙂".ljust(60, ".") + "\n", tmp_path / "t.txt"
+    file.write_text(line * 2**20, "utf-8", newline=newline)
+    first, second = ranks(2).run(mapped, file)
+    assert first[1:] == second[1:]
+    assert first[2:] == (line.encode(), 2**20 - 1)
+    assert max(first[0], second[0]) < 2**26 / 3
+    assert first[1] == str(file) if newline == "\n" else not os.path.exists(first[1])

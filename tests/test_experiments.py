@@ -130,6 +130,11 @@ def test_a_profile_of_another_layout_is_another_run(tmp_path):
     assert peaks[1] < peaks[0]
 
 
+def test_a_trace_is_written_to_a_folder_with_quotes_and_backslashes_in_its_name(tmp_path):
+    run_here(out=(out := tmp_path / 'a "b" \\c'), exp_mode="profiling", measure="trace", **TINY)
+    assert {"step", "forward", "backward"} <= {span.kind for span in traces.spans(out / "traces", 1)[0]}
+
+
 def test_paths_may_start_with_a_tilde_and_names_with_a_capital(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     run_here(out="~/first", steps=1, partition="Time", **TINY)

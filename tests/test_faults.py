@@ -57,6 +57,8 @@ def survivors(marker):
 def test_a_job_ends_names_the_cause_and_resumes_to_the_same_rows(ranks, uninterrupted, tmp_path, seed):
     rng, kind, out = random.Random(seed), list(CAUSES)[seed % len(CAUSES)], tmp_path / "run"
     rank, every = rng.randrange(3), rng.randint(1, 3)
+    if seed == 1:  # the rank that would have spoken for its node is stopped
+        rank = 0
     # Any of these is called several times a step, or a checkpoint, on each rank.
     site = rng.choice(["layer", "layer", "fsync", "gather"])
     moment = {"layer": rng.randint(8, 50), "fsync": rng.randint(2, 3), "gather": rng.randint(30, 50)}[site]
@@ -72,7 +74,7 @@ def test_a_job_ends_names_the_cause_and_resumes_to_the_same_rows(ranks, uninterr
     assert done.returncode != 0
     assert not survivors(str(out))
     assert not (out / "summary.json").exists()
-    last_lines = "\n".join(done.stderr.splitlines()[-35:])
+    last_lines = "\n".join(done.stderr.splitlines()[-(4 if kind == "stop" else 35) :])
     assert re.search(CAUSES[kind].format(rank=rank), last_lines), last_lines
 
     damaged = [out / "metrics.jsonl"] if kind == "cut metrics" else []

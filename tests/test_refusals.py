@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DeviceMesh, DTensor
 
 from reference import WIDTH, batch, check_step, classifier, pipeline
 from revpipe import ConfigError, DriftWarning, Plan, RankError, StreamError
@@ -162,3 +163,18 @@ def test_the_rank_that_fails_or_hangs_is_named_by_the_others(ranks, how, where, 
     first, _, last = ranks(3).run(misbehaving, how, where)
     assert first.startswith(message)
     assert last.startswith(message)
+
+
+def sharded_weight():
+    """A DTensor is no tensor that the ranks could average. The error is raised inside a collective."""
+    model = classifier()
+    pipe = pipeline(model, data_parallel=2)
+    with pytest.raises((RuntimeError, RankError)) as caught, pipe.mesh.watchdog.waiting_for():
+        weight = DTensor.from_local(model[0].weight, DeviceMesh("cpu", [0, 1]))
+        weight + torch.ones(6) if dist.get_rank() else pipe.mesh.gather(None)
+    return str(caught.value)
+
+
+def test_an_error_in_the_midst_of_a_transfer_is_not_taken_for_a_lost_connection(ranks):
+    for message in ranks(2).run(sharded_weight):
+        assert "DTensor" in message

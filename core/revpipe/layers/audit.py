@@ -24,14 +24,28 @@ class Audit:
 
         It may be in an attribute, a global list or anywhere else, so all live tensors are searched.
         """
-        for item in gc.get_objects():
-            if type(item) is Tensor and item.grad_fn is not None:
-                number = item.grad_fn._sequence_nr()
-                index = bisect_right(self._runs, number, key=lambda run: run[0]) - 1
-                if (
-                    index >= 0
-                    and number < self._runs[index][1]
-                    and (item.numel() == 1 or depends_on_input(item))
-                ):
-                    return self._runs[index][2]
-        return None
+        found = {
+            id(item): (item, layer)
+            for item in gc.get_objects()
+            if type(item) is Tensor and (layer := self._maker(item))
+        }
+        if not found:
+            return None
+        # What only a graph holds, such as the divisor of a normalised weight, is out of anyone's reach.
+        tensors, ours = tuple(item for item, _ in found.values()), set(map(id, found.values()))
+        holders = [
+            holder
+            for holder in gc.get_referrers(*tensors)
+            if holder is not tensors and id(holder) not in ours
+        ]
+        return next((found[id(item)][1] for item in gc.get_referents(*holders) if id(item) in found), None)
+
+    def _maker(self, tensor: Tensor) -> str | None:
+        """The layer whose run computed it, unless it is just a weight."""
+        if tensor.grad_fn is None:
+            return None
+        number = tensor.grad_fn._sequence_nr()
+        index = bisect_right(self._runs, number, key=lambda run: run[0]) - 1
+        if index < 0 or number >= self._runs[index][1]:
+            return None
+        return self._runs[index][2] if tensor.numel() == 1 or depends_on_input(tensor) else None

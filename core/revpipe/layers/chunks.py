@@ -4,6 +4,7 @@ The trial runs the branch on its first two chunks, together and apart, and throw
 module. It is made once for each of the branch's modes, training and eval.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -48,29 +49,25 @@ def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx
 class _Trial:
     def __init__(self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
         self._layer, self._stream, self._dtype, self._ctx = layer, stream, dtype, ctx
-        self._state = State(layer.contents(), layer.habits, {}, examine=True)
+        self._state = State(layer.contents(), layer.habits, examine=True)
         first, second = (chunk.shape[layer.chunk_dim] for chunk in layer.split(stream)[:2])
         self._parts, self._both = (slice(0, first), slice(first, first + second)), slice(0, first + second)
         self._drew = False
 
     def verdict(self) -> bool | None:
         """None if the outputs show nothing yet, as behind a projection that starts at zero."""
-        together = self._run(self._both)
+        together = self._run([self._both])
         if not together[0].any() or together[0].equal(together[1]):
             return None
         if not self._drew:
-            return self._apart_gives(together, training=True)
-        # Random numbers depend on the shape. So keep that, and see whether one chunk feels a change in the
-        # other.
-        unmoved = [self._run(self._both, spoilt=part)[1 - index] for index, part in enumerate(self._parts)]
+            return self._close(together, self._run(self._parts))
+        # Random numbers depend on the shape. So keep that, and see whether a chunk feels a change in the other.
+        unmoved = [self._run([self._both], spoilt=part)[1 - index] for index, part in enumerate(self._parts)]
         if not self._close(together, unmoved[::-1]):
             return False
         self._drew = False
-        together = self._run(self._both, training=False)
-        return self._drew or self._apart_gives(together, training=False)
-
-    def _apart_gives(self, together: list[Tensor], training: bool) -> bool:
-        return self._close(together, [self._run(part, training=training)[0] for part in self._parts])
+        together = self._run([self._both], training=False)
+        return self._drew or self._close(together, self._run(self._parts, training=False))
 
     def _close(self, expected: list[Tensor], found: list[Tensor]) -> bool:
         """Other shapes take other kernels, which round otherwise."""
@@ -78,24 +75,30 @@ class _Trial:
         tolerance = 5e-2 if coarse else 1e-4 if self._stream.is_cpu else 5e-3
         return all(distance(a, b) <= tolerance for a, b in zip(expected, found, strict=True))
 
-    def _run(self, part: slice, spoilt: slice | None = None, training: bool = True) -> list[Tensor]:
-        """A projection of each chunk of the output. `training=False` puts the branch in eval mode."""
-        layer, ctx, dim = self._layer, self._ctx, self._layer.chunk_dim
+    def _run(
+        self, parts: Sequence[slice], spoilt: slice | None = None, training: bool = True
+    ) -> list[Tensor]:
+        """Run on the parts in turn, and project each chunk of the outputs."""
+        with self._state.replayed():
+            generators = [*self._ctx.generators, *self._state.generators]
+            random = RandomState(generators)
+            try:
+                if not training:
+                    self._layer.module.eval()
+                found = [chunk for part in parts for chunk in self._output(part, spoilt)]
+                self._drew |= bool(random.moved(generators))
+            finally:
+                random.restore()
+        return found
+
+    def _output(self, part: slice, spoilt: slice | None) -> list[Tensor]:
+        layer, dim = self._layer, self._layer.chunk_dim
         x = layer.stream.decode(self._stream.narrow(dim, part.start, part.stop - part.start), self._dtype)
         if spoilt:
             x.narrow(dim, spoilt.start, spoilt.stop - spoilt.start).mul_(-0.5).add_(x.std())
-        side = ctx.side_inputs(layer.side_names)
+        side = self._ctx.side_inputs(layer.side_names)
         side = tree.rows(side, part, len(self._stream)) if dim == 0 else side
-        with self._state.replayed():
-            own = [*ctx.generators, *self._state.generators]
-            random = RandomState(own)
-            try:
-                if not training:
-                    layer.module.eval()
-                output = layer.call(layer.module, x, tree.map_tensors(side, Tensor.clone))
-                self._drew |= bool(random.moved(own))
-            finally:
-                random.restore()
+        output = layer.call(layer.module, x, tree.map_tensors(side, Tensor.clone))
         if not isinstance(output, Tensor) or output.shape != x.shape:
             raise ValueError
         return [projection(chunk) for chunk in output.split(self._parts[0].stop, dim)]

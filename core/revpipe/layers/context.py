@@ -12,7 +12,6 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.layers.audit import Audit
 from revpipe.layers.random_state import generators, seed_of
-from revpipe.layers.state import Originals
 from revpipe.streams.checks import Record
 
 
@@ -82,7 +81,6 @@ class StepContext:
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
-    originals: Originals = field(default_factory=dict)
 
     @property
     def standalone(self) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 Place = tuple[int, Any]  # the id of a container, and a key in it
 Modes = tuple[bool, ...]  # the `training` flag of each module in the layer
 
@@ -18,6 +20,7 @@ class Witness(NamedTuple):
 class Habits:
     examined: set[Modes] = field(default_factory=set)  # the modes in which a run was watched closely
     written: set[Place] = field(default_factory=set)  # the tensors that runs write in place
+    originals: dict[Place, Tensor] = field(default_factory=dict)  # what those held until their first write
     generators: set[Any] = field(default_factory=set)  # Python's or NumPy's global one, if runs draw from it
     witness: Witness | None = None
     independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact

@@ -91,7 +91,7 @@ class Run:
     def first(self, x: Activation, saved: SavedTensors | None = None) -> tuple[Graph, Activation]:
         """A run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill."""
         ctx, habits, contents = self.ctx, self.layer.habits, self.layer.contents()
-        self._state = State(contents, habits, ctx.originals, examine=contents.modes not in habits.examined)
+        self._state = State(contents, habits, examine=contents.modes not in habits.examined)
         if ctx.standalone:
             self._random = RandomState(ctx.generators)
             before = _versions(contents.trained)

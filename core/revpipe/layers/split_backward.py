@@ -49,8 +49,7 @@ def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_F
     """The forks, and the inputs that the graph reaches.
 
     There are no forks to use if two share a weight, which would then be counted twice, or if one is opaque
-    (a compiled or custom function) and would do all its work twice. Nor are there if the graph has a
-    reentrant checkpoint, which hides its weights and takes part only in a whole backward pass.
+    (a compiled or custom function) and would do all its work twice.
     """
     leads_to_input = dict.fromkeys(inputs, True)
     entries: dict[Node, set[int]] = defaultdict(set)
@@ -80,11 +79,14 @@ def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_F
     if (
         len(set(claimed)) < len(claimed)
         or any(isinstance(node, FunctionCtx) for node in forks)
-        or any(
-            isinstance(node, FunctionCtx) and "Checkpoint" in type(node).__name__ for node in leads_to_input
-        )
+        or any(_needs_whole_backward(node) for node in leads_to_input if node not in inputs)
         or not all(leads_to_input[edge.node] for edge in edges)
     ):
         return [], []
     found = [_Fork([GradientEdge(n, i) for i in sorted(entries[n])], list(weights[n])) for n in forks]
     return found, [node for node in inputs if node in entries]
+
+
+def _needs_whole_backward(node: Node) -> bool:
+    """A reentrant checkpoint hides its weights. Another layer's input has to be reached, to be refused."""
+    return isinstance(node, FunctionCtx) and ("Checkpoint" in type(node).__name__ or hasattr(node, "caught"))

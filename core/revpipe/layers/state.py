@@ -22,8 +22,6 @@ from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState
 
 _SMALL, _LARGEST_EXAMINED = 2**10, 2**22  # elements
 
-Originals = dict[int, Tensor]  # by id: what tensors held before a step first wrote them
-
 
 def version(tensor: Tensor) -> int:
     """It counts writes in place, except those through `.data` and by a few kernels."""
@@ -40,7 +38,6 @@ class State:
     __slots__ = (
         "_copies",
         "_habits",
-        "_originals",
         "_random",
         "_versions",
         "contents",
@@ -48,8 +45,8 @@ class State:
         "generators",
     )
 
-    def __init__(self, contents: Contents, habits: Habits, originals: Originals, examine: bool) -> None:
-        self.contents, self._habits, self._originals, self.examined = contents, habits, originals, examine
+    def __init__(self, contents: Contents, habits: Habits, examine: bool) -> None:
+        self.contents, self._habits, self.examined = contents, habits, examine
         self._copies = {
             id(held.tensor): held.tensor.clone() for held in contents.untrained if self._needs_copy(held)
         }
@@ -78,7 +75,8 @@ class State:
             comparable = copy is not None and is_dense(tensor) and (self.examined or tensor.is_cpu)
             if version(tensor) != before or (comparable and not copy.equal(tensor)):  # type: ignore[union-attr]
                 self._habits.written.add(place(held))
-                self._originals.update({} if copy is None else {id(tensor): copy})
+                if copy is not None and not self.examined:  # earlier runs, yet to be rerun, dropped theirs
+                    self._habits.originals[place(held)] = copy
             else:
                 self._copies.pop(id(tensor), None)
         if self.examined and self._random:
@@ -102,7 +100,7 @@ class State:
             contents.put_back()
             stand_ins: dict[int, Tensor] = {}
             for container, key, tensor, is_buffer, _ in contents.untrained:
-                found = self._copies.get(id(tensor), self._originals.get(id(tensor)))
+                found = self._copies.get(id(tensor), self._habits.originals.get((id(container), key)))
                 # All buffers are replaced, since BatchNorm's kernels write without counting a version.
                 if id(tensor) not in stand_ins and (found is not None or is_buffer):
                     stand_ins[id(tensor)] = _like(tensor, (tensor if found is None else found).clone())

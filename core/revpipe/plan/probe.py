@@ -81,7 +81,7 @@ def left_as_found(layers: Sequence[Layer], loss_fn: Any) -> Iterator[None]:
     try:
         for parameter in parameters:
             parameter.grad = None
-        with State(contents, Habits(), {}, examine=True).replayed():
+        with State(contents, Habits(), examine=True).replayed():
             yield
     finally:
         for parameter, grad in grads.items():

@@ -50,7 +50,9 @@ class Objective:
         classifying, options = options_of(self.loss_fn) or (False, {})
         tensors = [*targets, *([] if options.get("weight") is None else [options["weight"]])]
         on_host = all(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in tensors)
-        if not (classifying and on_host and reduction(options) == "mean"):
+        # With class weights, smoothing makes a microbatch count even if its targets weigh nothing.
+        smoothed = options.get("weight") is not None and options.get("label_smoothing")
+        if smoothed or not (classifying and on_host and reduction(options) == "mean"):
             return None
         return None if any(t.is_floating_point() for t in targets) else lambda t: class_count(t, options)
 
@@ -101,7 +103,8 @@ class MicrobatchLoss:
         if not (self.mean and self.size):
             return torch.full_like(loss, (1.0 if self.is_sum else self.share) * losses.gain)
         count = self.mean.divisor
-        count = count.double() if isinstance(count, Tensor) else count
+        if isinstance(count, Tensor):
+            count = (torch.where(count > 0, count, 1) if self.mean.floored else count).double()
         factor = count / self.size / (losses.unit or 1.0) * (self.share * losses.gain)
         return factor.to(loss) if isinstance(factor, Tensor) else torch.full_like(loss, factor)
 
@@ -152,6 +155,8 @@ class Losses:
             unknown |= bool(own.share and not own.mean)
             part = value * (1.0 if own.is_sum else own.share) if density else 0.0
             by_share, by_count, mass = by_share + part, by_count + part * density, mass + own.share * density
+            if own.mean and own.mean.floored and own.size and not density:
+                by_count += value * own.share / own.size
         part_sum = any(own.is_part_sum for own in self.each)
         return Tally(
             by_share,

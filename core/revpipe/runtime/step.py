@@ -23,7 +23,6 @@ from revpipe.layers.audit import Audit
 from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.random_state import random_state_kept
-from revpipe.layers.state import Originals
 from revpipe.runtime import callers, objective, report
 from revpipe.runtime.agreement import agree
 from revpipe.runtime.batch import joined
@@ -58,7 +57,6 @@ class Step:
         self.parameters = [parameter for _, parameter in worker.weights.named(parameters=True)]
         self.audit = Audit() if self.training and worker.outside is None else None
         self.records: dict[tuple[int, int], checks.Record] = {}
-        self.originals: Originals = {}
         self.side: dict[int, dict[str, Any]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self.deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
@@ -191,7 +189,6 @@ class Step:
             local_side=self.worker.local_side,
             audit=self.audit,
             records=self.records,
-            originals=self.originals,
         )
 
     def side_leaves(self, microbatch: int) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def class_count(target: Tensor, options: Mapping[str, Any]) -> Tensor:
 class Mean(NamedTuple):
     divisor: Tensor | int
     nominal: int  # what that would be, had nothing been weighted or ignored
+    floored: bool = False  # a divisor of 0 was replaced by 1
 
 
 class Observer(TorchFunctionMode):
@@ -94,10 +95,10 @@ class Observer(TorchFunctionMode):
     def _loss(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         kind, weight = reduction(kwargs), kwargs.get("weight")
         if kind == "mean" and func in _CLASSIFYING and not args[1].is_floating_point():
-            mean = Mean(count := class_count(args[1], kwargs), args[1].numel())
+            mean = Mean(count := class_count(args[1], kwargs), args[1].numel(), floored=weight is not None)
             if weight is None:
                 result = func(*args, **kwargs)
-            else:  # where no target has any weight, the mean's gradient would be 0/0
+            else:  # where no target has any weight, the mean would divide by 0, though smoothing adds to the sum
                 total = func(*args, **{**kwargs, "reduction": "sum", "size_average": None, "reduce": None})
                 result = total / torch.where(count > 0, count, 1).to(total.dtype)
         else:

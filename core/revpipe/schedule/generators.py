@@ -125,6 +125,9 @@ def _v_shape(rank: int, ranks: int, microbatches: int) -> Iterator[Pass]:
     pattern = "F" * (2 * rest - 1) + "fF" * rank + "fiw" * rest
     pattern += "FIWfiw" * (microbatches - ranks) + "Ii" * rank + "IW" * rest + "w" * rank + "W" * rank
     numbers = {letter: counter() for letter in "FIWfiw"}
+    meaning = {
+        letter: (rank if letter.isupper() else 2 * ranks - 1 - rank, letter.upper()) for letter in numbers
+    }
     for letter in pattern:
         if (m := next(numbers[letter])) < microbatches:
-            yield Pass(rank if letter.isupper() else 2 * ranks - 1 - rank, letter.upper(), m)
+            yield Pass(*meaning[letter], m)

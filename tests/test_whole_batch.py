@@ -1,0 +1,126 @@
+"""The loss is the whole batch's, and every microbatch gets its own part of all that belongs to the samples."""
+
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+from reference import CLASSES, WIDTH, assert_matches, batch, classifier, gradients, pipeline, plain_forward
+from revpipe import ConfigError, RevpipeWarning
+
+WEIGHT = torch.tensor([1.0, 10, 10, 0, 2])
+LOSSES = {
+    "class weights": nn.CrossEntropyLoss(WEIGHT),
+    "ignored": F.cross_entropy,
+    "smoothed": partial(F.cross_entropy, weight=WEIGHT, label_smoothing=0.1),
+    "sum": nn.CrossEntropyLoss(reduction="sum"),
+    "wrapped": lambda y, t: F.cross_entropy(y.float(), t.flatten()) / 4,
+    "wrapped with weights": lambda y, t: nn.NLLLoss(WEIGHT)(y.log_softmax(1), t),
+    "wrapped sum": lambda y, t: F.mse_loss(y, y.detach().round(), reduction="sum"),
+    "masked": lambda y, t: F.smooth_l1_loss(y[t > 0], torch.ones_like(y)[t > 0]),
+}
+TARGETS = [[0, 0, 1, 2, 4, 4, 0, 1], [-100, -100, 3, 3, 1, -100, 2, 0]]
+
+
+def whole_batch(name, replicas):
+    for schedule in (("1f1b", 1), ("gpipe", 1)):
+        twin, loss_fn = classifier(), LOSSES[name]
+        pipe = pipeline(classifier(), 4 // replicas, schedule, loss_fn, data_parallel=replicas)
+        for seed, labels in enumerate(TARGETS):  # accumulated
+            x, y = batch(8, seed)[0], torch.tensor(labels)
+            (expected := loss_fn(plain_forward(twin, x), y)).backward()
+            own = x.chunk(replicas)[pipe.replica], y.chunk(replicas)[pipe.replica]
+            with warnings.catch_warnings(action="error", category=RevpipeWarning):
+                for loss in (pipe.evaluate(*own), pipe.step(*own)):
+                    torch.testing.assert_close(loss, expected.detach(), rtol=1e-4, atol=1e-4)
+        assert_matches(pipe, gradients(twin))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("name", LOSSES)
+def test_torchs_losses_give_the_value_of_the_uncut_batch(ranks, name, replicas):
+    ranks(2).run(whole_batch, name, replicas)
+
+
+def test_a_loss_whose_whole_value_cannot_be_known_asks_for_its_weight():
+    x, y = batch(8)[0], torch.tensor(TARGETS[0])
+    for loss_fn in (
+        lambda y, t: F.cross_entropy(y, t, WEIGHT) + y.square().mean(),
+        lambda y, t: F.cross_entropy(y, t, reduction="sum") + y.square().sum(),
+    ):
+        with pytest.warns(RevpipeWarning, match="pass loss_weight"):
+            pipeline(classifier(), loss_fn=loss_fn).step(x, y)
+    with warnings.catch_warnings(action="error"):
+        pipeline(classifier(), loss_fn=lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t)).step(
+            x, y
+        )
+        pipeline(classifier(), loss_fn=lambda y, t: F.cross_entropy(y, t) + y.square().mean()).step(x, y)
+
+
+class ByTask(nn.Linear):
+    def forward(self, samples):
+        assert samples["shape"] == (1,) * 8
+        signs = torch.tensor([1.0 if task == "add" else -1.0 for task in samples["task"]])
+        return super().forward(samples["x"]) * signs[:, None]
+
+
+class ByName(nn.Linear):
+    def forward(self, x, names, ages):
+        return super().forward(x) * torch.tensor(list(map(len, names)) + ages).float()[:, None] / 9
+
+
+class Named(nn.Linear):
+    def forward(self, x, names):
+        return {"logits": super().forward(x), "names": names}
+
+
+def per_sample():
+    (x, y), names, ages = batch(8), ["a" * n for n in range(8)], np.arange(8)[::-1].copy()
+    inputs = default_collate([{"x": row, "task": "add" if n % 3 else "take"} for n, row in enumerate(x)])
+    inputs["shape"], labels = (1,) * 8, [f"class {label}" for label in y]
+
+    def loss_fn(output, labels):
+        return F.cross_entropy(output["logits"], torch.tensor([int(label[-1]) for label in labels]))
+
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(ByTask(6, WIDTH), ByName(WIDTH, WIDTH), Named(WIDTH, CLASSES))
+
+    twin, pipe = model(), pipeline(model(), 3, loss_fn=loss_fn)
+    loss_fn(plain_forward(twin, inputs, names=names, ages=ages), labels).backward()
+    inputs, side = inputs if pipe.is_first else None, {"names": names, "ages": None if pipe.is_last else ages}
+    pipe.step(inputs, labels if pipe.is_last else None, **side)
+    assert_matches(pipe, gradients(twin))
+    predicted = pipe.predict(inputs, **side)
+    assert not pipe.is_last or predicted["names"] == names
+    with pytest.raises(ConfigError, match="side input names is a list of 5 for a batch of 8"):
+        pipe.step(inputs, labels, **{**side, "names": names[:5]})
+
+
+def test_values_that_are_no_tensors_are_split_with_the_batch(ranks):
+    ranks(3).run(per_sample)
+
+
+def shuffled(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return next(iter(DataLoader(TensorDataset(*batch(64)), 8, shuffle=True, generator=generator)))
+
+
+def different_batches():
+    pipe = pipeline(classifier())
+    with warnings.catch_warnings(action="error"):
+        pipe.step(*shuffled(0))
+    with pytest.warns(
+        RevpipeWarning, match="ranks 0 and 1 were given different batches.*seed the data alike"
+    ):
+        pipe.step(*shuffled(dist.get_rank()))
+
+
+def test_ranks_that_are_given_different_batches_find_out(ranks):
+    ranks(2).run(different_batches)
