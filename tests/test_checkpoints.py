@@ -183,7 +183,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_other_folders_alone(sav
     before = read_model(path)
     pipe.step(*batch(4))
     torch.optim.SGD(pipe.parameters(), 1.0).step()
-    with pytest.raises(ConfigError, match="cannot save extra: .* only tensors"):
+    with pytest.raises(ConfigError, match=r"cannot save extra: .* only tensors"):
         save_checkpoint(path, pipe, extra=Trap(tmp_path / "sprung"))
     with pytest.raises(ConfigError, match="is not a checkpoint"):
         save_checkpoint(tmp_path, pipe)

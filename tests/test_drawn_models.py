@@ -191,7 +191,7 @@ def forward(model, x, side):
 
 
 def plain_run(seed, world):
-    """Each call's loss and gradients, and the last state. Like a pipeline's, each replica has its own model."""
+    """Each call's loss and gradients, and the last state. Each replica has a model of its own."""
     calls, saved = [], None
     for half in (range(STEPS // 2), range(STEPS // 2, STEPS)):
         twins = [Drawn(seed, world) for _ in range(Drawn(seed, world).replicas)]

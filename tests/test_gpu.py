@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import oracle
+import parts
 from ranks import Ranks
 from reference import (
     MODES,
@@ -17,6 +18,7 @@ from reference import (
     assert_matches,
     assert_same_bits,
     batch,
+    check_step,
     classifier,
     gradients,
     pipeline,
@@ -74,6 +76,30 @@ def test_the_host_waits_for_the_gpu_once_a_step(mode):
     assert synchronisations(lambda: pipe.step(x, y)) == 1
 
 
+@pytest.mark.parametrize("mode", ["checkpoint", "reverse"])
+def test_nor_do_the_checks_on_state_chunks_and_an_uneven_loss_make_it_wait(mode):
+    def build():
+        model = classifier(chunks=(2, 1))
+        model.insert(1, parts.Parallel(parts.FrozenStatistic(rows=200)))
+        model[2][0].g = parts.Counter()
+        return model
+
+    def loss_fn(output, target):
+        return torch.nn.functional.cross_entropy(output, target, ignore_index=1)
+
+    pipe, (x, y) = pipeline(build(), 1, loss_fn=loss_fn, activations=mode, device="cuda"), batch(8)
+    pipe.step(x, y)
+    assert_matches(pipe, reference(build(), x, y, loss_fn)[1], tolerance=2e-3)
+    x, y = x.cuda(), y.cuda()
+    assert synchronisations(lambda: pipe.step(x, y)) == 1
+
+
+def ignored_output():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(6, 8), parts.Pair(), parts.First(), torch.nn.Linear(8, 5)]
+    check_step(torch.nn.Sequential(*layers), *batch(8), partition=[2, 2], device=device())
+
+
 def against_autograd(schedule, replicas=1):
     x, y = batch(12)
     for mode in MODES:
@@ -95,6 +121,7 @@ def test_gradients_over_nccl():
         for schedule in SCHEDULES:
             pool.run(against_autograd, schedule)
         pool.run(against_autograd, ("1f1b", 1), replicas=2)
+        pool.run(ignored_output)
     finally:
         pool.close()
 

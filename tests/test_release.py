@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from launching import ROOT, command, environment
-from reference import batch
+from reference import batch, classifier, pipeline
+from revpipe import load_checkpoint, save_checkpoint
 
 RELEASE = "3089316"
 
@@ -40,9 +41,7 @@ def test_seeded_runs_give_the_releases_bits_in_no_more_memory(released, tmp_path
         assert before["source"].startswith(str(released))
         assert now["runs"] == before["runs"]
         for case, peak in now["peaks"].items():
-            # The checks take a few bytes a chunk, and 256 for each rerun that is pending and not inverted.
-            reruns = 3 * 9 * (4 if ", 4)" in case else 1) if "checkpoint" in case or "('gpt" in case else 3
-            assert peak <= before["peaks"][case] + 1024 + 256 * reruns, case
+            assert peak <= before["peaks"][case] + 1024, case  # the checks' records take a few bytes a chunk
 
 
 def test_a_model_that_the_release_pickled_whole_loads_and_runs(released, tmp_path):
@@ -52,3 +51,44 @@ def test_a_model_that_the_release_pickled_whole_loads_and_runs(released, tmp_pat
     )
     model, output = torch.load(tmp_path / "model", weights_only=False)
     assert torch.equal(model(batch(4)[0]), output)
+
+
+SAVE_AND_GO_ON = """
+import sys, revpipe
+from reference import *
+revpipe.init_distributed("cpu")
+pipe = pipeline(classifier(dropout=0.2))
+optimizer = torch.optim.AdamW(pipe.parameters())
+scheduler, losses = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), []
+for step in range(4):
+    if step == 2:
+        revpipe.save_checkpoint(sys.argv[1], pipe, optimizer, scheduler=scheduler, extra={"step": 2})
+    losses.append(pipe.step(*batch(8, step)).item())
+    optimizer.step(), optimizer.zero_grad(), scheduler.step()
+if pipe.is_first:
+    torch.save(losses, sys.argv[1] + ".losses")
+"""
+
+
+def resumed_losses(path):
+    pipe = pipeline(classifier(dropout=0.2, seed=9))
+    optimizer = torch.optim.AdamW(pipe.parameters())
+    scheduler, losses = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), []
+    for step in range(load_checkpoint(path, pipe, optimizer, scheduler=scheduler)["step"], 4):
+        losses.append(pipe.step(*batch(8, step)).item())
+        optimizer.step(), optimizer.zero_grad(), scheduler.step()
+    return losses, scheduler.last_epoch
+
+
+def test_a_checkpoint_of_the_release_resumes_to_its_losses_and_can_be_saved_over(released, ranks, tmp_path):
+    (tmp_path / "save.py").write_text(SAVE_AND_GO_ON)
+    assert (
+        started(f"{released}:{ROOT / 'tests'}", command(2, tmp_path / "save.py", tmp_path / "saved")).wait()
+        == 0
+    )
+    expected = torch.load(tmp_path / "saved.losses")[2:], 4
+    assert [resumed_losses(tmp_path / "saved"), *ranks(2).run(resumed_losses, tmp_path / "saved")] == [
+        expected
+    ] * 3
+    save_checkpoint(tmp_path / "saved", pipeline(classifier()))
+    assert not (tmp_path / "saved/state.pt").exists()

@@ -92,7 +92,8 @@ class Turning(parts.Part):
         return F.linear(self.mix(self.change(x)), self.weight)
 
 
-def unfaithful(place, stream, mode):
+def unfaithful(place, stream, mode, threads):
+    torch.set_num_threads(threads)  # with more than one, results may differ by a little
     generator = torch.Generator().manual_seed(0)
     changes = [
         lambda x: x + 0.01 * torch.rand(x.shape, generator=generator),
@@ -115,14 +116,16 @@ def unfaithful(place, stream, mode):
                 pipe.step(*batch(8))
             if change is changes[0]:
                 assert all(parameter.grad is None for parameter in pipe.parameters())
+    torch.set_num_threads(1)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize(
     ("place", "stream", "mode"),
     [*((*place, "checkpoint") for place in PLACES), *((*place, "reverse") for place in PLACES[:2])],
 )
-def test_a_rerun_that_differs_is_named_in_any_step(ranks, place, stream, mode):
-    ranks(2).run(unfaithful, place, stream, mode)
+def test_a_rerun_that_differs_is_named_in_any_step(ranks, place, stream, mode, threads):
+    ranks(2).run(unfaithful, place, stream, mode, threads)
 
 
 def test_a_checkpoint_stops_before_the_last_product_only_where_that_hides_nothing():

@@ -1,4 +1,4 @@
-"""The loss is the whole batch's, and every microbatch gets its own part of all that belongs to the samples."""
+"""The loss is the whole batch's, and all that belongs to the samples is split with them."""
 
 import warnings
 from functools import partial

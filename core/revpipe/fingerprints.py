@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _WIDTH = 64
+_FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -25,23 +26,32 @@ def _real(tensor: Tensor) -> Tensor:
 
 def projection(tensor: Tensor) -> Tensor:
     """Weighted sums of the elements. Two tensors' projections are about as far apart as the tensors are."""
-    flat = _real(tensor).reshape(-1)
-    if not flat.is_floating_point() or flat.itemsize == 1:
-        flat = flat.float()
-    rows, rest = divmod(flat.numel(), _WIDTH)
-    if not rows:
-        return flat.clone()
-    table = (flat[:-rest] if rest else flat).view(rows, _WIDTH)
-    # With `out`, autocast leaves the product alone.
-    sums = torch.mv(table.t(), _weights(rows, flat.dtype, flat.device), out=flat.new_empty(_WIDTH))
-    return torch.cat([sums, flat[-rest:]]) if rest else sums
+    if not (tensor.dtype in _FLOATS and tensor.is_contiguous()):
+        real = _real(tensor)
+        tensor = (real if real.dtype in _FLOATS else real.float()).contiguous()
+    elif tensor.requires_grad:
+        tensor = tensor.data
+    length, rest = divmod(tensor.numel(), _WIDTH)
+    if not length:
+        return tensor.flatten().clone()
+    table, weights = (
+        tensor.as_strided((_WIDTH, length), (length, 1)),
+        _weights(length, tensor.dtype, tensor.device),
+    )
+    # With `out`, a GPU's autocast leaves the product alone.
+    sums = (
+        torch.mv(table, weights) if tensor.is_cpu else torch.mv(table, weights, out=table.new_empty(_WIDTH))
+    )
+    if rest:  # fewer than there are sums
+        sums[:rest] += tensor.flatten()[-rest:]
+    return sums
 
 
 @lru_cache(maxsize=32)
-def _weights(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """They have no period, so that rows cannot change places unseen."""
+def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """They have no period, so that elements cannot change places unseen."""
     with torch.inference_mode(False):
-        return torch.arange(1.0, rows + 1, device=device).sin_().mul_(rows**-0.5).to(dtype)
+        return torch.arange(1.0, length + 1, device=device).sin_().mul_(length**-0.5).to(dtype)
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 from revpipe.checkpoint.manifest import verify
 from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, regrouped
 from revpipe.checkpoint.optimizer import group_names, has_groups, unpacked
-from revpipe.checkpoint.protocols import Stateful, Trained, given_objects, silent_about_stale_layers
+from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.checkpoint.reader import Reader, blank, read_into
 from revpipe.checkpoint.shares import Share, Shares
+from revpipe.cutting.foreign import silent_about_stale_layers
 from revpipe.errors import ConfigError, RevpipeWarning
 
 

@@ -1,12 +1,8 @@
 """What a checkpoint needs of the objects that it holds."""
 
-import re
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, Protocol
 
-from revpipe.cutting.foreign import STALE
 from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
@@ -37,11 +33,3 @@ def given_objects(optimizer: Any, stateful: Mapping[str, Any]) -> dict[str, Any]
                 "pass plain data as extra"
             )
     return given
-
-
-@contextmanager
-def silent_about_stale_layers() -> Iterator[None]:
-    """An object may hold the model. Each rank's own layers are then taken from that rank."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", re.escape(STALE))
-        yield

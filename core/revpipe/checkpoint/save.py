@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from revpipe.checkpoint import folders, shares
 from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, digests_of
 from revpipe.checkpoint.optimizer import group_names, has_groups, packed
-from revpipe.checkpoint.protocols import Stateful, Trained, given_objects, silent_about_stale_layers
+from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
+from revpipe.cutting.foreign import silent_about_stale_layers
 from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError, RankError
 from revpipe.files import write_json

@@ -25,6 +25,10 @@ from revpipe.layers.state import version
 _HARMLESS = re.compile(
     r"__(len|hash|repr)__|dim|numel|size|stride|element_size|is_\w+|type_as|\w+_like|new_\w+"
 )
+_STALE = (
+    "this rank trained only a part of the model, and its other layers are as they were built; "
+    "use pipe.full_state_dict() for the whole trained model"
+)
 
 
 def misuse_message(name: str, rank: int) -> str:
@@ -129,7 +133,7 @@ class _Stale:
 
     def __init__(self, module: nn.Module) -> None:
         self._armed_at: int | None = None
-        self._handle = module.register_state_dict_pre_hook(self)
+        self._handle = nn.Module.register_state_dict_pre_hook(module, self)  # a scripted one hides it
         self._tensor = next(chain(module.parameters(), module.buffers()))
 
     def arm(self) -> None:
@@ -140,7 +144,7 @@ class _Stale:
 
     def __call__(self, *hook_arguments: Any) -> None:
         if self.is_stale():
-            warnings.warn(STALE, RevpipeWarning, stacklevel=1)
+            warnings.warn(_STALE, RevpipeWarning, stacklevel=1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copying or pickling the model takes its state too. The copy gets a hook that does nothing."""
@@ -148,10 +152,12 @@ class _Stale:
         return partial, (slice,)
 
 
-STALE = (
-    "this rank trained only a part of the model, and its other layers are as they were built; "
-    "use pipe.full_state_dict() for the whole trained model"
-)
+@contextmanager
+def silent_about_stale_layers() -> Iterator[None]:
+    """For code that copies the model, and knows which layers are whose."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", re.escape(_STALE))
+        yield
 
 
 def take_over(layers: Sequence[Layer]) -> list[int]:

@@ -56,7 +56,7 @@ class Weights:
             for m in layer.module.modules()
             for table in (m._parameters, m._modules)
         ]
-        self._filled = self._count_filled()
+        self._filled = self._filled_keys()
 
     def __getitem__(self, usage: Usage) -> Tensor:
         return getattr(*self._holders[usage.name])  # a module may replace a buffer at any time
@@ -69,12 +69,12 @@ class Weights:
         """The pipeline ranks that hold a copy."""
         return sorted({self.owners[index] for index in usage.layers})
 
-    def _count_filled(self) -> int:
-        return sum(item is not None for table in self._tables for item in table.values())
+    def _filled_keys(self) -> list[str]:
+        return [key for table in self._tables for key, item in table.items() if item is not None]
 
     def refuse_additions(self) -> None:
         """A parameter that came later is in no optimizer, checkpoint or sum over ranks."""
-        if self._count_filled() == self._filled:
+        if self._filled_keys() == self._filled:
             return
         known = {id(tensor) for _, tensor in self.named(parameters=True)}
         for name, parameter in (pair for layer in self._layers.values() for pair in layer.named_parameters()):

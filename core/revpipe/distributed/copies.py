@@ -83,13 +83,13 @@ class Copies:
         """Processors may round an optimizer's step differently. Such copies take the first one's values."""
         mesh, usages = self._mesh, [usage for usage in self._weights.usages if usage.name in names]
         own = {usage.name: self._weights[usage] for usage in usages if usage in self._weights.own}
-        everyone = mesh.gather({name: projection(tensor).cpu() for name, tensor in own.items()})
+        everyone = mesh.gather({name: _projected(tensor) for name, tensor in own.items()})
         for usage in usages:
             (first, values), *others = [
                 (r, found[usage.name]) for r, found in enumerate(everyone) if usage.name in found
             ]
             for rank, other in others:
-                if distance(values, other) > 4 * torch.finfo(values.dtype).eps:
+                if distance(values[0], other[0]) > values[1]:
                     return (
                         f"the copies of {usage.name} on ranks {first} and {rank} differ: a forward pass "
                         "changed one alone, or their optimizers differ; make such a change on all ranks "
@@ -103,6 +103,13 @@ class Copies:
                 mesh.broadcast(own[usage.name], mesh.rank_of(ranks[0]), tied)
                 mesh.broadcast(own[usage.name], mesh.rank_of(mesh.pp_rank, replica=0), replicas)
         return None
+
+
+def _projected(tensor: Tensor) -> tuple[Tensor, float]:
+    """With the distance that rounding explains."""
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        return projection(tensor.float()).cpu(), torch.finfo(tensor.dtype).eps / 2
+    return (sums := projection(tensor).cpu()), 4 * torch.finfo(sums.dtype).eps
 
 
 def _checksums(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ An activation is announced by a header with its shapes, so they may change at an
 travels as it is, without packing, and a buffer lives no longer than its message. A `peer` is a pipeline rank.
 """
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,10 @@ from revpipe.layers.activation import Activation, Spec, spec_of
 from revpipe.spans import span
 from revpipe.tree import as_bytes
 
+# In every byte of a gradient that is None. In fp16 that is a NaN, and in the other types about −4e37 or
+# beyond.
+_NONE = 0xFD
+
 
 @dataclass
 class Pending:
@@ -36,7 +41,7 @@ class Pending:
     tensors: list[Tensor]
     nccl_works: list[Any]
     gloo_works: list[Any]
-    flags: bytearray | None = None  # of gradients that are received: which of them are not None
+    flags: bytearray | None = None  # of gradients from NCCL: which of them are not None
 
 
 class Transport:
@@ -67,25 +72,40 @@ class Transport:
         pending.gloo_works += works
         return pending
 
-    def send_gradients(self, tensors: list[Tensor], flags: list[bool], peer: int) -> Pending:
-        """The receiver posts its buffers ahead, so a gradient that is None travels as zeros and a flag."""
+    def send_gradients(self, grads: list[Tensor | None], spec: Spec, peer: int) -> Pending:
+        """The receiver posts its buffers ahead, so a gradient that is None has to travel as something.
+
+        On gloo that is a tensor full of a mark. On NCCL, reading it would stall the GPU, so flags go to the
+        host.
+        """
+        tensors = [
+            self._marked(*own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)
+        ]
         rank, pending = self._mesh.rank_of(peer), self.send(tensors, peer)
-        if flags:
+        if grads and self._mesh.nccl:
+            flags = as_tensor(bytearray(grad is not None for grad in grads))
             with self._waiting_for(rank, "transfer"):
-                pending.gloo_works.append(
-                    dist.isend(as_tensor(bytearray(flags)), rank, self._control.group, FLAGS_TAG)
-                )
+                pending.gloo_works.append(dist.isend(flags, rank, self._control.group, FLAGS_TAG))
         return pending
+
+    def _marked(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self._wire)
+        as_bytes(tensor).fill_(_NONE)
+        return tensor
 
     def receive_gradients(self, spec: Spec, peer: int) -> Pending:
         rank, pending = self._mesh.rank_of(peer), self.receive(spec, peer)
-        pending.flags = bytearray(len(spec))
-        if spec:
+        if spec and self._mesh.nccl:
+            pending.flags = bytearray(len(spec))
             with self._waiting_for(rank, "transfer"):
-                pending.gloo_works.append(
-                    dist.irecv(as_tensor(pending.flags), rank, self._control.group, FLAGS_TAG)
-                )
+                flags = as_tensor(pending.flags)
+                pending.gloo_works.append(dist.irecv(flags, rank, self._control.group, FLAGS_TAG))
         return pending
+
+    def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
+        tensors = self.wait(pending)
+        flags = pending.flags or [not _is_marked(tensor) for tensor in tensors]
+        return [t.to(self._mesh.device) if real else None for t, real in zip(tensors, flags, strict=True)]
 
     def expect_header(self, peer: int) -> Incoming:
         """For the next activation from that peer that is not yet expected."""
@@ -123,3 +143,10 @@ class Transport:
                 return Pending(rank, tensors, [], [operation(tensor, rank, self._group) for tensor in raw])
             batch = [dist.P2POp(operation, tensor, rank, self._group) for tensor in raw]
             return Pending(rank, tensors, dist.batch_isend_irecv(batch), [])
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    """Its first byte nearly always tells."""
+    if not tensor.numel() or ctypes.string_at(tensor.data_ptr(), 1)[0] != _NONE:
+        return False
+    return bool((as_bytes(tensor) == _NONE).all())

@@ -78,14 +78,8 @@ class GradientLayout:
         ]
         return GradientLayout(x.needs_grad, gradients, spec if with_streams and gradients else [])
 
-    def pack(self, grads: list[Tensor | None], device: torch.device) -> tuple[list[Tensor], list[bool]]:
-        """The tensors, with zeros for None, and which of them are real."""
-        wanted = [grad for grad, needed in zip(grads, self.needs_grad, strict=True) if needed]
-        tensors = [
-            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
-            for grad, (shape, dtype) in zip(wanted, self.gradients, strict=True)
-        ]
-        return tensors, [grad is not None for grad in wanted]
+    def pack(self, grads: list[Tensor | None]) -> list[Tensor | None]:
+        return [grad for grad, needed in zip(grads, self.needs_grad, strict=True) if needed]
 
     def unpack(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
         rest = iter(tensors)

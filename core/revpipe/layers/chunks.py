@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
-    contents, chunks = layer.contents(), layer.split(stream)
+    contents, chunks = layer.contents(ctx), layer.split(stream)
     if contents.modes in layer.habits.independent or len(chunks) < 2:
         return
     if (
@@ -49,7 +49,7 @@ def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx
 class _Trial:
     def __init__(self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
         self._layer, self._stream, self._dtype, self._ctx = layer, stream, dtype, ctx
-        self._state = State(layer.contents(), layer.habits, examine=True)
+        self._state = State(layer.contents(ctx), layer.habits, examine=True)
         first, second = (chunk.shape[layer.chunk_dim] for chunk in layer.split(stream)[:2])
         self._parts, self._both = (slice(0, first), slice(first, first + second)), slice(0, first + second)
         self._drew = False
@@ -61,7 +61,8 @@ class _Trial:
             return None
         if not self._drew:
             return self._close(together, self._run(self._parts))
-        # Random numbers depend on the shape. So keep that, and see whether a chunk feels a change in the other.
+        # Random numbers depend on the shape. So keep that, and see whether a chunk feels a change in the
+        # other.
         unmoved = [self._run([self._both], spoilt=part)[1 - index] for index, part in enumerate(self._parts)]
         if not self._close(together, unmoved[::-1]):
             return False

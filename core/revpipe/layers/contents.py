@@ -5,10 +5,10 @@ A listing copies the containers and not their items, so it is cheap to take, to 
 
 import random
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import is_dataclass
-from itertools import chain
-from operator import is_
+from itertools import chain, starmap
+from operator import attrgetter, call, is_, itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
+_version = attrgetter("_version")
 _DEEPEST, _MOST_ITEMS = 4, 64  # beyond these, a container is a log or somebody else's
 
 
@@ -31,25 +32,18 @@ class Held(NamedTuple):
     in_torchs_module: bool  # in one of torch's own classes
 
 
-class _ScriptedValues(NamedTuple):
-    """A scripted module's tables have no live view."""
-
-    table: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.table.values())
-
-
 class Contents:
-    """Of `module` at one moment, and of any `others`: containers, or objects with attributes."""
+    """Of `module` at one moment, and of any `others`, as if a module of `package` held them."""
 
-    def __init__(self, module: nn.Module, others: Iterable[Any] = ()) -> None:
+    def __init__(self, module: nn.Module, others: Iterable[Any] = (), package: str = "") -> None:
         self.trained: list[Held] = []
         self.untrained: list[Held] = []
         self.computed: list[Held] = []  # results of an earlier run, with their graph
         self.generators: list[Any] = []
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._views: list[Iterable[Any]] = []
+        self._readers: list[tuple[Callable[[Any], tuple[Any, ...]], Any]] = []
+        for other in others:
+            self._visit(other, package, 0)
         modules = list(module.modules())
         self.modes = tuple(inner.training for inner in modules)
         for inner in modules:
@@ -59,9 +53,10 @@ class Contents:
             self._add(vars(inner), package, 0, skipped=_TORCHS_OWN)
             if isinstance(inner._modules, dict):
                 self._add(inner._modules, package, _DEEPEST)
-        for other in others:
-            self._visit(other, type(other).__module__.partition(".")[0], 0)
-        self._items = list(chain.from_iterable(self._views))
+        self._containers = [container for container, _ in self._copies.values()]
+        self._lengths = list(map(len, self._containers))
+        self._items = list(chain.from_iterable(starmap(call, self._readers)))
+        self._counting = [held.tensor for held in self.trained]
 
     def _add(
         self, container: Any, package: str, depth: int, buffers: bool = False, skipped: Collection[Any] = ()
@@ -70,10 +65,10 @@ class Contents:
             return
         copy = _copied(container)
         self._copies[id(container)] = container, copy
-        if isinstance(container, dict):
-            self._views.append(container.values())
-        else:
-            self._views.append(_ScriptedValues(container) if isinstance(copy, dict) else container)
+        if not isinstance(copy, dict):
+            self._readers.append((tuple, container))
+        elif keys := [key for key in copy if key not in skipped]:
+            self._readers.append((itemgetter(*keys, keys[0]), container))  # with two keys it gives a tuple
         if depth == _DEEPEST or isinstance(container, set) or (depth and len(copy) > _MOST_ITEMS):
             return
         for key, item in copy.items() if isinstance(copy, dict) else enumerate(copy):
@@ -81,7 +76,7 @@ class Contents:
                 continue
             if not isinstance(item, Tensor):
                 self._visit(item, package, depth)
-            elif not nn.parameter.is_lazy(item):
+            elif not (nn.parameter.is_lazy(item) or (item.requires_grad and item.is_inference())):
                 kind = (
                     self.computed if item.grad_fn else self.trained if item.requires_grad else self.untrained
                 )
@@ -100,8 +95,16 @@ class Contents:
 
     def unchanged(self) -> bool:
         """Whether every container still holds the very same objects."""
-        items = list(chain.from_iterable(self._views))
-        return len(items) == len(self._items) and all(map(is_, items, self._items))
+        if list(map(len, self._containers)) != self._lengths:
+            return False
+        try:
+            return all(map(is_, chain.from_iterable(starmap(call, self._readers)), self._items))
+        except KeyError:
+            return False
+
+    def versions(self) -> list[int]:
+        """Of the trained tensors. They count writes in place, except those through `.data`."""
+        return list(map(_version, self._counting))
 
     def refrozen(self) -> list[Tensor]:
         """The tensors that have since been frozen or thawed."""
@@ -114,7 +117,7 @@ class Contents:
         """Let go of computed tensors that a run has replaced, such as an attention map that it keeps."""
         for container, key, tensor, *_ in self.computed:
             if isinstance(container, dict) and container.get(key) is not tensor:
-                self._copies[id(container)][1][key], self._items = None, []
+                self._copies[id(container)][1][key], self._items, self._lengths = None, [], []
         self.computed = []
 
     def present(self) -> list[tuple[Any, Any]]:

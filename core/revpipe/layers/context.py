@@ -11,6 +11,7 @@ from torch import Tensor
 
 from revpipe import tree
 from revpipe.layers.audit import Audit
+from revpipe.layers.evidence import Evidence, evidence_for
 from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
 
@@ -80,6 +81,7 @@ class StepContext:
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
+    step: object = field(default_factory=object)  # stands for it
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
 
     @property
@@ -89,6 +91,10 @@ class StepContext:
     @cached_property
     def generators(self) -> list[torch.Generator]:
         return generators(self.device)
+
+    @cached_property
+    def evidence_of(self) -> Callable[[Tensor], Evidence]:
+        return evidence_for(self.device)
 
     def seed(self, layer: int, chunk: int) -> int:
         if (layer, chunk) not in self._seeds:

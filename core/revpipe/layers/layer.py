@@ -54,6 +54,7 @@ class Layer(ABC):
     call: side.Call = field(default=side.call, kw_only=True)
     habits: Habits = field(default_factory=Habits, kw_only=True)
     _contents: Contents | None = field(default=None, init=False, repr=False)
+    _listed_in: object = field(default=None, init=False, repr=False)
 
     @abstractmethod
     def forward(self, x: Activation, policy: type["Policy"], ctx: StepContext) -> tuple[Activation, Saved]:
@@ -67,11 +68,15 @@ class Layer(ABC):
         """What bears on the layer's cost and result besides its module."""
         return (type(self).__name__,)
 
-    def contents(self) -> Contents:
-        """The module's, as they are now."""
-        if self._contents is None or not self._contents.unchanged() or self._contents.refrozen():
-            self._contents = Contents(self.module)
-        return self._contents
+    def contents(self, ctx: StepContext) -> Contents:
+        """The module's, as they are now. If its runs assign nothing, they hold for a whole step."""
+        contents = self._contents
+        if contents is not None and self._listed_in is ctx.step and not self.habits.assigns:
+            return contents
+        if contents is None or not contents.unchanged() or contents.refrozen():
+            contents = self._contents = Contents(self.module)
+        self._listed_in = ctx.step
+        return contents
 
     @cached_property
     def side_names(self) -> frozenset[str]:

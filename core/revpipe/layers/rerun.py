@@ -4,8 +4,8 @@ A rerun must find what the first run found: the random state, autocast and the m
 is then compared with the first run's:
 
     a branch that is inverted     by the stream, which has to come out as it went in
-    a rerun that stops early      by a projection of the saved tensor that depends on all the others
-    any other                     by projections of its outputs
+    a rerun that stops early      by the one saved tensor that depends on all the others
+    any other                     by its outputs
 
 First runs have gradients enabled even where the graph is dropped at once. Some modules, and
 torch.compile, take other kernels under `no_grad`, and a rerun must give the same bits.
@@ -14,23 +14,24 @@ torch.compile, take other kernels under `no_grad`, and a rerun must give the sam
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from revpipe import tree
 from revpipe.errors import StreamError
-from revpipe.fingerprints import distance, is_dense, projection
+from revpipe.fingerprints import is_dense, projection
 from revpipe.layers.activation import Activation
 from revpipe.layers.contents import Held
 from revpipe.layers.context import StepContext
+from revpipe.layers.evidence import Evidence, excess
 from revpipe.layers.graph import Graph, next_node_number
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import RandomState
 from revpipe.layers.saved_tensors import SavedTensors
 from revpipe.layers.side import Unchanged
-from revpipe.layers.state import State, place, version
+from revpipe.layers.state import State, place
 from revpipe.spans import span
 from revpipe.streams.checks import Fault, Record, RerunRecord, other_result
 
@@ -90,102 +91,103 @@ class Run:
 
     def first(self, x: Activation, saved: SavedTensors | None = None) -> tuple[Graph, Activation]:
         """A run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill."""
-        ctx, habits, contents = self.ctx, self.layer.habits, self.layer.contents()
+        ctx, habits, contents = self.ctx, self.layer.habits, self.layer.contents(self.ctx)
+        standalone, versions = ctx.standalone, contents.versions()
         self._state = State(contents, habits, examine=contents.modes not in habits.examined)
-        if ctx.standalone:
+        if standalone:
             self._random = RandomState(ctx.generators)
-            before = _versions(contents.trained)
         if saved is None:
             graph, output = self.once(x, repeated=True)
         else:
             # A sequence on its own never stops a rerun early, which TorchScript would take for an error.
-            with saved.dropped(habits.witness, search=not (habits.witness or ctx.standalone)):
+            with saved.dropped(habits.witness, search=not (habits.witness or standalone)):
                 graph, output = self.once(x, repeated=True)
             habits.witness = saved.settle(habits.witness)
         self._state.after_run()
-        if ctx.standalone:
-            self._versions = _versions(contents.trained)
-            habits.written.update(map(place, _changed(contents.trained, before)))
-        elif contents.computed:
+        self._versions = contents.versions()
+        if self._versions != versions:
+            habits.written.update(map(place, self._written_since(versions)))
+        if contents.computed and not standalone:
             contents.forget_replaced_results()
-        self._expected = self._evidence(output, saved)
+        if not self._inverts:
+            self._expected = self._evidence(output, saved)
         return graph, output
 
     def again(self, x: Activation) -> tuple[Graph, Activation]:
         """Repeat the first run in a new graph, and leave the module and the random state as they are."""
-        graph, output = self._replay(partial(self.once, x, repeated=True))
-        self._compare(self._expected, self._evidence(output, None), _RESULT)
+        graph, output = self._replay(self.once, x, True)
+        if not self._inverts:
+            self._compare(self._expected, self._evidence(output, None), _RESULT)
         return graph, output
 
     def refill(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
         """Repeat the first run for the tensors that its graph lacks. With `to_the_end`, return its output."""
         if not (to_the_end or saved):
             return None
-        rerun = self._replay(partial(saved.refill, partial(self.once, x, repeated=True), to_the_end))
+        rerun = self._replay(saved.refill, partial(self.once, x, True), to_the_end)
         output = rerun[1] if rerun else None
-        self._compare(self._expected, self._evidence(output, saved), _RESULT)
+        if not self._inverts:
+            self._compare(self._expected, self._evidence(output, saved), _RESULT)
         return output
 
-    def _replay(self, rerun: Callable[[], T]) -> T:
+    def _replay(self, rerun: Callable[..., T], *arguments: Any) -> T:
         """A stage's backward already has gradients on and autocast off, so most reruns need nothing set."""
         ctx, state, written = self.ctx, self._state, self.layer.habits.written
-        trained = state.contents.trained
+        if state.is_inert() and not (state.examined or written or ctx.standalone):
+            with span("rebuild"):
+                if not ctx.autocast.enabled:
+                    return rerun(*arguments)
+                with ctx.autocast.applied():
+                    return rerun(*arguments)
         if ctx.standalone:
             self._refuse_changed_weights()
         # A trained parameter cannot be replaced by a copy, so a rerun has to leave it as it is.
-        watched = [held for held in trained if state.examined or place(held) in written]
-        before, versions = _projections(watched), _versions(trained)
-        with span("rebuild"):
-            if not (ctx.standalone or ctx.autocast.enabled) and state.is_in_place():
-                result = rerun()
-                if not state.contents.unchanged():
-                    state.contents.put_back()
-            else:
-                with torch.enable_grad(), ctx.autocast.applied(), state.replayed(), ExitStack() as undo:
-                    if ctx.standalone:
-                        undo.callback(self._random.now().restore)
-                        self._random.restore()
-                    result = rerun()
-        if _versions(trained) != versions:
-            written.update(map(place, _changed(trained, versions)))
+        watched = [held for held in state.contents.trained if state.examined or place(held) in written]
+        before = _projections(watched)
+        with (
+            span("rebuild"),
+            torch.enable_grad(),
+            ctx.autocast.applied(),
+            state.replayed(),
+            ExitStack() as undo,
+        ):
+            if ctx.standalone:
+                undo.callback(self._random.now().restore)
+                self._random.restore()
+            result = rerun(*arguments)
         self._compare(before, _projections(watched), _WEIGHTS)
         return result
 
+    def _written_since(self, versions: list[int]) -> list[Held]:
+        contents = self._state.contents
+        changes = zip(contents.trained, versions, contents.versions(), strict=True)
+        return [held for held, before, now in changes if before != now]
+
     def _refuse_changed_weights(self) -> None:
-        for held in _changed(self._state.contents.trained, self._versions):
+        for held in self._written_since(self._versions):
             if place(held) not in self.layer.habits.written:  # by the module itself
                 raise StreamError(
                     f"a parameter {held.key!r} of {self.layer.name} was modified by an inplace operation "
                     "between forward and backward; call backward before the optimizer's step"
                 )
 
-    def _evidence(self, output: Activation | None, saved: SavedTensors | None) -> list[Tensor]:
-        if self._inverts:
-            return []
+    def _evidence(self, output: Activation | None, saved: SavedTensors | None) -> list[Evidence]:
         if saved is not None and saved.witnessed is not None:
             return [saved.witnessed]
         assert output is not None
         # Other outputs, such as masks, matter only through a later layer, which is compared too.
         pairs = zip(output.tensors, output.needs_grad, strict=True)
         tensors = [tensor for tensor, needed in pairs if needed] or output.tensors
-        return [projection(tensor) for tensor in tensors if is_dense(tensor)]
+        return list(map(self.ctx.evidence_of, tensors))
 
-    def _compare(self, expected: list[Tensor], found: list[Tensor], what: int) -> None:
+    def _compare(self, expected: list[Evidence], found: list[Evidence], what: int) -> None:
         """Note a difference in a record, which is read when the step ends."""
         ctx, key = self.ctx, (2 * self.layer.index, what)
-        if len(expected) != len(found) or any(
-            a.shape != b.shape for a, b in zip(expected, found, strict=True)
-        ):
-            raise StreamError(self._fault(what).message)
-        for first, second in zip(expected, found, strict=True):
-            if first.is_cpu and first.equal(second):
-                continue
-            if key not in ctx.records:
-                ctx.records[key] = RerunRecord(self._fault(what), ctx.device)
-            # On a GPU, kernels that sum with atomics round otherwise in each run.
-            coarse = ctx.autocast.enabled or first.itemsize < 4
-            tolerance = 1e-5 if first.is_cpu else 1e-2 if coarse else 1e-3
-            ctx.records[key].values.clamp_(min=(distance(first, second) / tolerance).to(ctx.device))
+        for first, second in zip_longest(expected, found, fillvalue=0):
+            if (difference := excess(first, second, ctx.autocast.enabled)) is not None:
+                if key not in ctx.records:
+                    ctx.records[key] = RerunRecord(self._fault(what), ctx.device)
+                ctx.records[key].values.clamp_(min=difference.to(ctx.device))
 
     def _fault(self, what: int) -> Fault:
         name, position = self.layer.name, 2 * self.layer.index
@@ -203,13 +205,5 @@ class Run:
         return [self.ctx.records.pop(key) for key in keys if key in self.ctx.records]
 
 
-def _versions(tensors: list[Held]) -> list[int]:
-    return [version(held.tensor) for held in tensors]
-
-
-def _changed(tensors: list[Held], versions: list[int]) -> list[Held]:
-    return [held for held, before in zip(tensors, versions, strict=True) if version(held.tensor) != before]
-
-
-def _projections(tensors: list[Held]) -> list[Tensor]:
+def _projections(tensors: list[Held]) -> list[Evidence]:
     return [projection(held.tensor) for held in tensors if is_dense(held.tensor)]

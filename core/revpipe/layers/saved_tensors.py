@@ -20,7 +20,8 @@ from torch._dynamo.decorators import skip
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from revpipe.errors import StreamError
-from revpipe.fingerprints import is_dense, projection
+from revpipe.fingerprints import is_dense
+from revpipe.layers.evidence import Evidence
 from revpipe.layers.graph import ancestors, bypass_message, next_node_number
 from revpipe.layers.habits import Witness
 
@@ -50,12 +51,12 @@ class _Origin(NamedTuple):
 class SavedTensors:
     """The tensors that autograd saves in one run of the layer `name`."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, evidence_of: Callable[[Tensor], Evidence]) -> None:
+        self._name, self._evidence_of = name, evidence_of
         self._slots: list[weakref.ref[_Slot]] = []
         self._witness: int | None = None
         self._origins: list[_Origin] | None = None
-        self.witnessed: Tensor | None = None  # the witness's projection in the latest run
+        self.witnessed: Evidence | None = None  # of the witness in the latest run
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -96,11 +97,14 @@ class SavedTensors:
 
     @skip
     def _pack(self, tensor: Tensor) -> _Slot:
-        if len(self._slots) == self._witness and is_dense(tensor):
-            self.witnessed = projection(tensor)
+        if len(self._slots) == self._witness:
+            self.witnessed = self._evidence_of(tensor)
         elif self._origins is not None and not _is_weight(tensor):
-            maker = tensor.grad_fn if is_dense(tensor) else None
-            self._origins.append(_Origin(len(self._slots), maker, next_node_number() - 1))
+            self._origins.append(
+                _Origin(
+                    len(self._slots), tensor.grad_fn if is_dense(tensor) else None, next_node_number() - 1
+                )
+            )
         slot = _Slot()
         slot.shape, slot.tensor = tensor.shape, None
         self._slots.append(weakref.ref(slot))
@@ -115,8 +119,8 @@ class SavedTensors:
             if slot.shape != tensor.shape:
                 raise self._diverged()
             slot.tensor, slot.version = detached, detached._version
-        if self._filled == self._witness and is_dense(detached):
-            self.witnessed = projection(detached)
+        if self._filled == self._witness:
+            self.witnessed = self._evidence_of(detached)
         self._filled += 1
         if self._stops and self._filled == len(self._slots):
             raise _Filled
@@ -147,8 +151,12 @@ def _is_weight(tensor: Tensor) -> bool:
 
 def _witness_among(origins: Sequence[_Origin], first_node: int) -> int | None:
     """The last saved activation, if every other went into it."""
-    if not origins or origins[-1].maker is None:
+    if not origins:
         return None
     *others, last = origins
     before = {node._sequence_nr() for node in ancestors([last.maker], first_node)}
-    return last.slot if all(other.saver in before or other.maker is last.maker for other in others) else None
+    return (
+        last.slot
+        if all(other.saver in before or (last.maker and other.maker is last.maker) for other in others)
+        else None
+    )

@@ -68,6 +68,7 @@ class State:
         Only the values show a write through `.data`. Comparing them waits for a GPU, so there only an
         examined run does.
         """
+        self._habits.assigns = self._habits.assigns or not self.contents.unchanged()
         for held, before in zip(self.contents.untrained, self._versions, strict=True):
             tensor, copy = held.tensor, self._copies.get(id(held.tensor))
             if self._always_kept(held):
@@ -84,10 +85,9 @@ class State:
             self._random.keep([*self.contents.generators, *self._habits.generators])
             self._habits.examined.add(self.contents.modes)
 
-    def is_in_place(self) -> bool:
-        """Whether a rerun needs nothing put back. It then has nothing to write in place, either."""
-        contents = self.contents
-        return not (contents.untrained or self._random) and contents.unchanged()
+    def is_inert(self) -> bool:
+        """Whether a rerun needs nothing put back, and will change nothing."""
+        return not (self._habits.assigns or self.contents.untrained or self._random)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:

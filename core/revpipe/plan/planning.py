@@ -17,9 +17,10 @@ from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
 from revpipe.plan.costs import LayerCosts
 from revpipe.plan.plan import Plan
-from revpipe.plan.probe import left_as_found, measure_layers, measure_link
+from revpipe.plan.probe import measure_layers, measure_link
 from revpipe.plan.request import Request
 from revpipe.plan.search import Search
+from revpipe.plan.untouched import left_as_found
 from revpipe.runtime.batch import Cut, split
 from revpipe.runtime.objective import Losses, LossFn, Objective
 from revpipe.schedule.simulator import Link

@@ -5,9 +5,7 @@ that look alike and get inputs of one shape are measured once.
 """
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -15,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from revpipe.choices import ACTIVATIONS
 from revpipe.cutting.materialize import materialize
@@ -28,7 +26,6 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.habits import Habits
 from revpipe.layers.layer import Layer
-from revpipe.layers.state import State
 from revpipe.measure.memory import Meter
 from revpipe.measure.timing import now, seconds
 from revpipe.plan.costs import LayerCosts
@@ -60,36 +57,6 @@ def measure_layers(layers: Sequence[Layer], x: Activation, ctx: StepContext, com
             shared[list(usage.layers)] += sizes.get(usage.name, 0)
     invertible = np.array([layer.invertible for layer in layers])
     return LayerCosts(np.stack(rows), invertible, np.array(outputs), np.array(gradients), shared)
-
-
-@contextmanager
-def left_as_found(layers: Sequence[Layer], loss_fn: Any) -> Iterator[None]:
-    """The loss is not copied, and a closure in it or in a layer may reach the real parameters."""
-    parameters: set[Tensor] = {parameter for layer in layers for parameter in layer.module.parameters()}
-    names = inspect.getclosurevars(loss_fn) if inspect.isfunction(loss_fn) else None
-    reached = (
-        [*names.nonlocals.values(), *names.globals.values()]
-        if names
-        else [getattr(loss_fn, "__self__", loss_fn)]
-    )
-    owner = nn.ModuleList([loss_fn] if isinstance(loss_fn, nn.Module) else [])
-    contents = Contents(owner, reached)
-    parameters |= {t for t in reached if isinstance(t, Tensor) and t.requires_grad and t.is_leaf}
-    parameters |= {p for module in reached if isinstance(module, nn.Module) for p in module.parameters()}
-    grads = {parameter: parameter.grad for parameter in parameters}
-    cells = [(cell, cell.cell_contents) for cell in loss_fn.__closure__ or ()] if names else []
-    try:
-        for parameter in parameters:
-            parameter.grad = None
-        with State(contents, Habits(), examine=True).replayed():
-            yield
-    finally:
-        for parameter, grad in grads.items():
-            parameter.grad = grad
-        for cell, value in cells:
-            cell.cell_contents = value
-        if names:
-            loss_fn.__globals__.update(names.globals)
 
 
 def _duplicate(module: nn.Module) -> nn.Module:

@@ -6,7 +6,6 @@ A gradient's streams travel before its tensors, so that the stage upstream can s
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from revpipe.distributed.transport import Pending, Transport
@@ -15,10 +14,8 @@ from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
 
 
 class Mailbox:
-    def __init__(
-        self, schedule: Schedule, program: Program, transport: Transport, device: torch.device
-    ) -> None:
-        self._placement, self._transport, self._device = schedule.placement, transport, device
+    def __init__(self, schedule: Schedule, program: Program, transport: Transport) -> None:
+        self._placement, self._transport = schedule.placement, transport
         self.activations: dict[Message, Activation] = {}
         self.gradients: dict[Message, Gradient] = {}
         self._layouts: dict[Message, GradientLayout] = {}
@@ -54,8 +51,10 @@ class Mailbox:
         elif kind == "send":
             gradient = self.gradients.pop(message)
             self._send_streams(message, gradient.streams)
-            tensors, flags = self._layouts.pop(message).pack(gradient.tensors, self._device)
-            self._pending[message] = transport.send_gradients(tensors, flags, peer)
+            layout = self._layouts.pop(message)
+            self._pending[message] = transport.send_gradients(
+                layout.pack(gradient.tensors), layout.gradients, peer
+            )
         elif message.forward:
             self.activations[message], self._pending[message] = transport.receive_activation(
                 self._headers.pop(message), peer
@@ -87,9 +86,8 @@ class Mailbox:
         if message is None or message not in self._pending:
             return
         pending = self._pending.pop(message)
-        tensors = self._transport.arrived(pending)
-        if pending.flags is None:
-            self.activations[message].tensors = tensors
+        if message.forward:
+            self.activations[message].tensors = self._transport.arrived(pending)
         else:
-            grads = [tensor if real else None for tensor, real in zip(tensors, pending.flags, strict=True)]
+            grads = self._transport.gradients_arrived(pending)
             self.gradients[message].tensors = self._layouts.pop(message).unpack(grads)

@@ -56,6 +56,7 @@ class Step:
         self.key = (torch.initial_seed(), number, self.mesh.replica)
         self.parameters = [parameter for _, parameter in worker.weights.named(parameters=True)]
         self.audit = Audit() if self.training and worker.outside is None else None
+        self.token = object()
         self.records: dict[tuple[int, int], checks.Record] = {}
         self.side: dict[int, dict[str, Any]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
@@ -140,7 +141,7 @@ class Step:
 
     def follow_program(self) -> None:
         self.schedule, program = self.worker.program(self.training, len(self.sizes))
-        self.mailbox = Mailbox(self.schedule, program, self.worker.transport, self.mesh.device)
+        self.mailbox = Mailbox(self.schedule, program, self.worker.transport)
         for action in program:
             if isinstance(action, Transfer):
                 self.mailbox.transfer(action)
@@ -188,6 +189,7 @@ class Step:
             criterion=self.losses.each[microbatch] if self.losses.each else None,
             local_side=self.worker.local_side,
             audit=self.audit,
+            step=self.token,
             records=self.records,
         )
 

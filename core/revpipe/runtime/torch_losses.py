@@ -98,7 +98,7 @@ class Observer(TorchFunctionMode):
             mean = Mean(count := class_count(args[1], kwargs), args[1].numel(), floored=weight is not None)
             if weight is None:
                 result = func(*args, **kwargs)
-            else:  # where no target has any weight, the mean would divide by 0, though smoothing adds to the sum
+            else:  # where no target has any weight, the mean would divide by 0
                 total = func(*args, **{**kwargs, "reduction": "sum", "size_average": None, "reduce": None})
                 result = total / torch.where(count > 0, count, 1).to(total.dtype)
         else:

@@ -10,7 +10,7 @@ class Checkpoint(Policy):
     keeps_input = True
 
     def forward(self, x: Activation) -> Activation:
-        self._saved = SavedTensors(self.run.layer.name)
+        self._saved = SavedTensors(self.run.layer.name, self.run.ctx.evidence_of)
         self._graph, output = self.run.first(x, self._saved)
         return output
 

@@ -1,5 +1,7 @@
-"""The kernels of `eager.py`, each as one vectorised loop."""
+"""The kernels of `eager.py`, each as one vectorised loop, and a digest for the comparison of reruns."""
 
+import ctypes
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,6 +13,7 @@ from revpipe.streams.kernels.eager import ORIGINAL, STATE_PEAK, UPDATE_PEAK
 from revpipe.streams.kernels.loop import F32, F64, I32, Loop
 
 _ELEMENTS_A_THREAD = 2**19  # fewer would not repay the thread's start
+_BLOCK, _READ_WHOLE = 256, 2**17  # bytes
 
 
 @cache
@@ -52,6 +55,29 @@ def _add_and_cast(dtype: torch.dtype) -> Callable[..., None]:
     loop.write(2, total)
     loop.write(3, total)
     return loop.compile()
+
+
+@cache
+def _digest() -> Callable[..., None]:
+    loop = Loop((torch.int32,))
+    words = loop.read_words(0, _BLOCK // 4)
+    mixed = loop.xor(words, loop.lshr(words, words.type(16)))  # a product carries only upwards
+    weights = words.type([I32((2 * place + 1) * 0x1E3779B1 % 2**31) for place in range(_BLOCK // 4)])
+    place = loop.or_(loop.mul(loop.position(), I32(0x3C6EF372)), I32(1))
+    loop.reduce(0, loop.add, loop.mul(loop.sum_of(loop.mul(mixed, weights)), place))
+    return loop.compile()
+
+
+def digest(address: int, size: int) -> int:
+    """Of that many bytes and their places. Of a large tensor, every fifth block of 256 bytes is read."""
+    total = ctypes.c_int32()
+    if size > _READ_WHOLE:
+        _digest()(0, size // (5 * _BLOCK), 5 * _BLOCK / 4, ctypes.addressof(total), address)
+        return total.value
+    blocks, rest = divmod(size, _BLOCK)
+    if blocks:
+        _digest()(0, blocks, _BLOCK / 4, ctypes.addressof(total), address)
+    return zlib.crc32(ctypes.string_at(address + size - rest, rest), total.value)
 
 
 def couple(

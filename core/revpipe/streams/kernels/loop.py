@@ -71,6 +71,20 @@ class Loop(ir.IRBuilder):
         address = self.gep(self._record, [I64(slot)], source_etype=I32)
         self.store(combine(self.load(address, typ=I32), value), address)
 
+    def read_words(self, operand: int, count: int) -> ir.Value:
+        """`count` int32s as a vector. They begin `scalar` × i elements into the operand."""
+        start = self.mul(self._index, self.fptosi(self.scalar, I64))
+        address = self.gep(self._operands[operand], [start], source_etype=I32)
+        return self.load(address, typ=ir.VectorType(I32, count), align=1)
+
+    def sum_of(self, vector: ir.Value) -> ir.Value:
+        name = f"llvm.vector.reduce.add.v{vector.type.count}i32"
+        return self.call(ir.Function(self.module, ir.FunctionType(I32, [vector.type]), name), [vector])
+
+    def position(self) -> ir.Value:
+        """The low bits of i."""
+        return self.trunc(self._index, I32)
+
     def maximum(self, first: ir.Value, second: ir.Value) -> ir.Value:
         return self.select(self.icmp_signed(">", first, second), first, second)
 
