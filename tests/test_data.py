@@ -198,6 +198,7 @@ def test_every_image_is_found_and_the_rest_is_counted(images):
     Image.fromarray(deep).save(dark / "deep.png")
     (dark / "deep.pgm").write_bytes(b"P5 8 8 65535\n" + deep.astype(">u2").tobytes())
     Image.fromarray(np.full((8, 8), 40 / 255, np.float32)).save(dark / "floats.tif")
+    grey.save(dark / "figure.eps")
     for name in ("dark/Thumbs.db", "dark/notes.txt", "labels.csv"):
         (images / "train" / name).write_text("no image")
 
@@ -210,11 +211,28 @@ def test_every_image_is_found_and_the_rest_is_counted(images):
         "skipped 1 file(s) outside the class folders",
         "skipped 1 folder(s) without images",
         "skipped 1 link(s) that lead in a circle",
-        "skipped 2 file(s) that are no images",
+        "skipped 3 file(s) that are no images",
     ]
     Image.fromarray(np.full((8, 8), -3, np.float32)).save(dark / "floats.tif")
     with pytest.raises(ConfigError, match=r"floats\.tif: its values run from -3"):
         data.inputs("train", everything, None)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "expected"),
+    [
+        (np.float32([[-0.002, 1.001]]), [0, 255]),
+        (np.float32([[0.5, 200.5]]), [0, 200]),
+        (np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0]]]), [0, 255]),  # black on a clear ground
+        (np.uint8([[[9, 9, 9, 255], [70, 70, 70, 0]]]), [9, 70]),
+    ],
+)
+def test_floats_and_drawings_keep_their_contrast(tmp_path, pixels, expected):
+    for split in ("train", "val"):
+        (tmp_path / split / "a").mkdir(parents=True)
+        Image.fromarray(pixels.repeat(16, 0).repeat(8, 1)).save(tmp_path / split / "a/1.tif")
+    red = ImageFolder(tmp_path, 16).inputs("test", np.arange(1), None)[0, 0] * 58.395 + 123.675
+    assert red[8, [1, -2]].tolist() == pytest.approx(expected, abs=1)
 
 
 def test_text_in_linked_folders_is_read_and_other_files_are_counted(tmp_path, capsys):
@@ -238,12 +256,20 @@ def mapped(file):
     return peak, str(windows.filename), bytes(windows[-1]), data.size("train") + data.size("test")
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_corpus_is_mapped_once_for_all_ranks(ranks, tmp_path, newline):
+def test_a_text_is_read_once_so_it_may_be_a_pipe_or_change_later(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=("abcd" * 9,), daemon=True).start()
+    (tmp_path / "t.txt").write_text("abcd" * 9)
+    for data in [text(pipe, 4), text(tmp_path / "t.txt", 4)]:
+        (tmp_path / "t.txt").write_text("z")
+        assert bytes(data.samples["train"][0][-1]) == b"abcd"
+
+
+def test_a_corpus_is_mapped_once_for_all_ranks(ranks, tmp_path):
     line, file = "A line of 64 bytes, with an emoji: 🙂".ljust(60, ".") + "\n", tmp_path / "t.txt"
-    file.write_text(line * 2**20, "utf-8", newline=newline)
+    file.write_text(line * 2**20, "utf-8", newline="\r\n")
     first, second = ranks(2).run(mapped, file)
     assert first[1:] == second[1:]
     assert first[2:] == (line.encode(), 2**20 - 1)
     assert max(first[0], second[0]) < 2**26 / 3
-    assert first[1] == str(file) if newline == "\n" else not os.path.exists(first[1])
+    assert not os.path.exists(first[1])

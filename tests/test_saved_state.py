@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import warnings
+from collections import defaultdict, deque
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from revpipe import ConfigError, RevpipeWarning, load_checkpoint, save_checkpoin
 from revpipe.checkpoint.load import read_model
 from revpipe.cli.main import main
 from revpipe.errors import Stopped
+from revpipe.experiments import weights
 from revpipe.experiments.folder import checkpoints
 
 
@@ -185,6 +187,112 @@ def test_modules_are_saved_and_loaded_by_their_own_logic(ranks, tmp_path, capsys
     assert "1 entries are left out, such as 1._extra_state" in capsys.readouterr().err
 
 
+class Box:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def by_position(path):
+    pipe = pipeline(model := classifier())
+    for shadow in ([], [p.detach() for p in pipe.parameters()]):
+        with pytest.raises(ConfigError, match=r"ema\['shadow'\] is a list .* key it by parameter name"):
+            load_checkpoint(path, pipe, ema=Box(shadow=shadow))
+    whole, log = Box(shadow=[torch.zeros_like(p) for p in model.parameters()]), Box(losses=[])
+    load_checkpoint(path, pipe, torch.optim.Adagrad(model.parameters()), ema=whole, log=log)
+    torch.testing.assert_close(whole.state["shadow"], list(classifier(seed=1).parameters()))
+    assert log.state == {"losses": [3.0, 2.0], "recent": deque([2.0]), "by_class": {1: [5]}}
+    assert log.state["recent"].maxlen == 4 and log.state["by_class"][7] == []
+    save_checkpoint(path, pipe, torch.optim.Adagrad(model.parameters(), initial_accumulator_value=3))
+    optimizer = torch.optim.Adagrad((model := classifier()).parameters())
+    load_checkpoint(path, pipe := pipeline(model, partition=[2, 8]), optimizer)
+    assert {optimizer.state[p]["sum"].mean().item() for p in pipe.parameters()} == {3}
+
+
+def test_a_list_in_the_order_of_another_ranks_parameters_is_refused(ranks, tmp_path):
+    pipe = pipeline(classifier(seed=1))
+    log = Box(losses=[3.0, 2.0], recent=deque([2.0], 4), by_class=defaultdict(list, {1: [5]}))
+    ema = Box(shadow=[p.detach() for p in pipe.parameters()])
+    save_checkpoint(tmp_path / "saved", pipe, torch.optim.Adagrad(pipe.parameters()), ema=ema, log=log)
+    ranks(2).run(by_position, tmp_path / "saved")
+
+
+def own_buffers(path):
+    pipe, table = pipeline(model := with_logic(1), data_parallel=2), torch.arange(2.0 + dist.get_rank())
+    model[2].table = table.clone()
+    save_checkpoint(path, pipe)
+    load_checkpoint(path, pipeline(model := with_logic(5), data_parallel=2))
+    assert model[2].table.equal(table)
+
+
+def test_each_replica_gets_its_own_buffers_back(ranks, tmp_path):
+    ranks(2).run(own_buffers, tmp_path / "saved")
+
+
+class Counted(nn.Sequential):
+    epoch = 0
+
+    def state_dict(self, *args, **kwargs):
+        state = {f"net.{key}": value for key, value in super().state_dict(*args, **kwargs).items()}
+        return {**state, "epoch": torch.tensor(self.epoch)}
+
+    def load_state_dict(self, state):
+        self.epoch = int(state.pop("epoch"))
+        return super().load_state_dict({key.removeprefix("net."): value for key, value in state.items()})
+
+
+def root_logic(path):
+    (saved := Counted(*classifier(seed=1))).epoch = 7
+    expected = copy.deepcopy(saved.state_dict())
+    save_checkpoint(path, pipeline(saved))
+    load_checkpoint(path, pipe := pipeline(model := Counted(*classifier()), partition=[2, 8]))
+    assert model.epoch == 7
+    assert_same_bits(pipe.mesh.gather(pipe.full_state_dict())[0], expected)
+
+
+def test_the_sequentials_own_state_dict_methods_are_used(ranks, tmp_path):
+    ranks(2).run(root_logic, tmp_path / "saved")
+
+
+def refused_half_way(path):
+    pipe = pipeline(model := with_logic(1), partition=[1, 3])
+    save_checkpoint(path, pipe, torch.optim.SGD(pipe.parameters(), 0.5), box=Box(n=1))
+    (model := with_logic(2))[2].register_buffer("more", torch.ones(1))
+    pipe, box = pipeline(model, partition=[1, 3]), Box(n=2)
+    optimizer, before = torch.optim.SGD(pipe.parameters(), 0.1), copy.deepcopy(pipe.state_dict())
+    with pytest.raises(ConfigError, match=r"another model.*more"):
+        load_checkpoint(path, pipe, optimizer, box=box)
+    after = pipe.state_dict()
+    assert after.pop("1._extra_state", None) == before.pop("1._extra_state", None)
+    assert_same_bits(after, before)
+    assert (box.state, optimizer.param_groups[0]["lr"]) == ({"n": 2}, 0.1)
+
+
+def test_a_load_that_is_refused_half_way_is_undone(ranks, tmp_path):
+    ranks(2).run(refused_half_way, tmp_path / "saved")
+
+
+def not_together(folder):
+    pipe = pipeline(classifier())
+    with pytest.raises(ConfigError, match="rank 0 called full_state_dict and rank 1 did not"):
+        pipe.step(*batch(8)) if dist.get_rank() else pipe.full_state_dict()
+    with pytest.raises(ConfigError, match="their paths differ"):
+        save_checkpoint(folder / f"rank{dist.get_rank()}", pipeline(classifier()))
+
+
+def test_ranks_that_make_different_calls_are_told(ranks, tmp_path, monkeypatch):
+    ranks(2).run(not_together, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="working directory"):
+        save_checkpoint(".", pipeline(classifier()))
+    assert not list(tmp_path.iterdir())
+
+
 def half_stale():
     model, twin = classifier(), classifier()
     pipe = pipeline(model)
@@ -300,3 +408,25 @@ def test_a_resumed_run_keeps_its_own_settings_and_an_export_moves_with_its_run(t
         "mine.safetensors",
         "superseded/model.safetensors",
     ]
+
+
+def test_pruning_and_starting_again_spare_the_users_files(tmp_path, capsys):
+    stopped(out := tmp_path / "run", 2, checkpoint_every=1)
+    (first := checkpoints(out)[1]).rename(tmp_path / "archive")
+    first.symlink_to(tmp_path / "archive")
+    stopped(out, 4)
+    (checkpoints(out)[4] / "rank-0.pt").write_text("")
+    main(["export", str(out)])
+    assert "skipping a checkpoint" in capsys.readouterr().err
+    assert_same_bits(weights.read(out / "model.safetensors"), read_model(checkpoints(out)[3]))
+    run_here(out=tmp_path / "errors", exp_mode="actv_err", weights=out, **TINY)
+    assert [row["step"] for row in rows(tmp_path / "errors")] == [0, 1, 3]
+
+    for folder in (out, tmp_path / "errors"):
+        (folder / "traces").mkdir()
+        (folder / "traces/analysis.ipynb").write_text("mine")
+        for _ in range(2):
+            run_here(out=folder, overwrite=True, steps=1, **TINY)
+        assert [file.read_text() for file in folder.rglob("*.ipynb")] == ["mine"]
+    assert list(files_in(out / "superseded-1")) == ["traces/analysis.ipynb"]
+    assert read_model(tmp_path / "archive").keys() == read_model(checkpoints(out)[1]).keys()

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,11 @@ def check_writable(path: Path) -> None:
         raise ConfigError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_dir():
         raise ConfigError(f"cannot write {path}: it is a folder; name a file")
+
+
+def unused(path: Path) -> Path:
+    """`path` with the first number that is not taken."""
+    return next(free for n in count(1) if not os.path.lexists(free := path.with_name(f"{path.name}-{n}")))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

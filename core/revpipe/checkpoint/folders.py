@@ -1,11 +1,11 @@
 """Replaces and removes checkpoints. Only the files that a checkpoint's manifest lists are ever deleted."""
 
 import os
-from itertools import count
 from pathlib import Path
 
 from revpipe.checkpoint.manifest import MANIFEST, listed, replaced_path
 from revpipe.errors import ConfigError, NewerFormatError
+from revpipe.files import unused
 
 _PATTERNS = (MANIFEST, ".metadata", "*.distcp", "state.pt", "rank-*.pt")
 
@@ -22,6 +22,8 @@ def own_files(path: Path) -> list[str] | None:
 
 def prepare(path: Path) -> None:
     """Finish a replacement that was cut off. Refuse a folder that holds no checkpoint, whole or broken."""
+    if path == Path.cwd():
+        raise ConfigError(f"a checkpoint cannot replace the working directory {path}; name a folder in it")
     if (replaced := replaced_path(path)).exists():
         if path.exists():
             _empty(replaced, into=path)
@@ -52,9 +54,11 @@ def replace(path: Path, new: Path) -> None:
 
 def remove(path: Path) -> None:
     """The folder stays if anything else is in it. The manifest goes last, so that a retry knows the rest."""
+    if path.is_symlink():  # the user has put it away somewhere
+        return
     for name in own_files(path) or ():
         (path / name).unlink(missing_ok=True)
-    if not (path.is_symlink() or any(path.iterdir())):
+    if not any(path.iterdir()):
         path.rmdir()
 
 
@@ -71,8 +75,3 @@ def _empty(old: Path, into: Path) -> None:
         old.rename(unused(into / "set-aside"))
     else:
         old.rmdir()
-
-
-def unused(path: Path) -> Path:
-    """`path` with the first number that is not taken."""
-    return next(free for n in count(1) if not os.path.lexists(free := path.with_name(f"{path.name}-{n}")))

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from revpipe.checkpoint.manifest import verify
-from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, regrouped
+from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, misplaced, regrouped
 from revpipe.checkpoint.optimizer import group_names, has_groups, unpacked
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.checkpoint.reader import Reader, blank, read_into
-from revpipe.checkpoint.shares import Share, Shares
+from revpipe.checkpoint.rollback import undone_on_error
+from revpipe.checkpoint.shares import CONTAINERS, Share, Shares
 from revpipe.cutting.foreign import silent_about_stale_layers
 from revpipe.errors import ConfigError, RevpipeWarning
 
@@ -28,7 +29,7 @@ def load_checkpoint(
 ) -> Any:
     """Restore what `save_checkpoint` wrote, on any number of ranks, and return its `extra`."""
     control = pipe.mesh.control
-    with control.together():
+    with control.together("load_checkpoint"):
         path = verify(Path(path), control)
     with control.together():
         objects, source = given_objects(optimizer, stateful), _Source(path, pipe)
@@ -36,13 +37,13 @@ def load_checkpoint(
     with control.together():  # all is read before anything is changed
         model, versions = source.model()
         states = {keyword: source.state_for(keyword, item) for keyword, item in objects.items()}
-        extra, share = source.extra(), source.nearest
+        added, extra, share = source.added_by_containers(), source.extra(), source.nearest
         read_into(path, source.tensors)
-    with control.together():
+    with undone_on_error(pipe, objects.values()), control.together():
         # The model comes last, in case that another object holds it too.
         for keyword, item in objects.items():
             item.load_state_dict(states[keyword])
-        pipe.model_state.load(model, versions, path)
+        pipe.model_state.load(model, versions, path, added)
     pipe.steps = share.steps
     torch.set_rng_state(share.random.clone())
     return extra
@@ -97,21 +98,37 @@ class _Source:
             return deepcopy(state, {id(tensor): tensor for tensor in self.tensors.values()})
         if not (shares := [share for share in shares if keyword in share.objects]):
             raise ConfigError(f"{self._path} holds no {keyword}")
+        with silent_about_stale_layers():
+            present = item.state_dict()
         try:
             if all(keyword in s.groups for s in shares) and isinstance(
                 getattr(item, "optimizer", None), Optimizer
             ):
-                return deepcopy(self._scheduler(keyword, item.optimizer, shares))
-            with silent_about_stale_layers():
-                return deepcopy(
-                    self._merged([share.objects[keyword] for share in shares], shares, item.state_dict())
-                )
+                state = self._scheduler(keyword, item.optimizer, shares)
+            else:
+                state = self._merged([share.objects[keyword] for share in shares], shares, present)
         except Differs as entry:
             raise ConfigError(
                 f"{self._path}: the ranks saved different {keyword}{entry}, which is not named after a "
                 f"parameter; load it on the {self._shares.world} ranks and the cut that saved it, or leave "
                 "it out"
             ) from None
+        if self._is_recut() and (listed := misplaced(state, present, keyword)):
+            raise ConfigError(
+                f"{self._path}: {listed} is a list that does not fit this rank's; key it by parameter name, "
+                f"load it on the {self._shares.world} ranks and the cut that saved it, or leave it out"
+            )
+        return deepcopy(state)
+
+    def _is_recut(self) -> bool:
+        """Whether this rank's tensors were divided otherwise. Version 1 saved rank 0's objects alone."""
+        if self.nearest.tensors is None:
+            return self._pipe.mesh.pp_rank > 0
+        return all(share.tensors != self._own for share in self._others())
+
+    def added_by_containers(self) -> Any:
+        logic = self._pipe.model_state.container_logic
+        return self.state_for(CONTAINERS, logic) if logic and CONTAINERS in self.nearest.objects else None
 
     def _merged(self, states: Sequence[Any], shares: Sequence[Share], present: Any) -> Any:
         names = {name for usage in self._pipe.weights.usages for name in usage.names}

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from revpipe.distributed.control import ControlPlane
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.files import read_versioned
 
 FORMAT_VERSION = 2
@@ -32,6 +32,18 @@ def verify(path: Path, control: ControlPlane | None = None) -> Path:
         if digest is None or digest != expected[name]:
             raise ConfigError(f"{path / name} is missing, damaged or cut short")
     return path
+
+
+def damage(path: Path, control: ControlPlane) -> ConfigError | None:
+    """What is wrong with the checkpoint. Every rank calls this."""
+    try:
+        with control.together():
+            verify(path, control)
+    except NewerFormatError:
+        raise
+    except ConfigError as error:
+        return error
+    return None
 
 
 def replaced_path(path: Path) -> Path:

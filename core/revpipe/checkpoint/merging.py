@@ -71,6 +71,38 @@ def merged(
     return result
 
 
+def misplaced(state: Any, present: Any, path: str) -> str | None:
+    """The path of a list that may go by the position of the saving rank's parameters or groups.
+
+    That is one whose length or shapes are not the object's present ones, unless the object has an empty
+    list there and the saved one holds no tensors, as with a history of losses.
+    """
+    if isinstance(state, dict) and not (state and all(isinstance(key, int) for key in state)):
+        present = present if isinstance(present, dict) else {}
+        found = (misplaced(item, present.get(key), f"{path}[{key!r}]") for key, item in state.items())
+        return next(filter(None, found), None)
+    if not (saved := _items(state)):
+        return None
+    if not (now := _items(present)):
+        return path if any(map(_shape, saved)) else None
+    if list(map(_shape, saved)) != list(map(_shape, now)):
+        return path
+    found = (
+        misplaced(*pair, f"{path}[{number}]") for number, pair in enumerate(zip(saved, now, strict=True))
+    )
+    return next(filter(None, found), None)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    )
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
 def regrouped(state: Any, groups: Sequence[int]) -> Any:
     """A scheduler's state with only those of its optimizer's groups."""
     if isinstance(state, list):

@@ -37,8 +37,12 @@ def packed(pipe: Trained, keyword: str, optimizer: Optimizer) -> tuple[Packed, d
     tensors: dict[str, Tensor] = {}
     state_dict, taken = optimizer.state_dict(), {}
     state = dict(state_dict["state"])
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    foreign = pipe.model_state.foreign_parameters()
     for index, name in enumerate(names):
-        if name and isinstance(own := state.get(index), dict):
+        if parameters[index] in foreign:  # Adagrad makes state even for what it never steps
+            state.pop(index, None)
+        elif name and isinstance(own := state.get(index), dict):
             taken[index] = [
                 entry for entry, value in own.items() if isinstance(value, Tensor) and is_dense(value)
             ]

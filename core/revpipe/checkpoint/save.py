@@ -1,5 +1,6 @@
 """Writes a checkpoint under another name, and renames it when it is whole."""
 
+import hashlib
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
+from revpipe import tree
 from revpipe.checkpoint import folders, shares
 from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, digests_of
 from revpipe.checkpoint.optimizer import group_names, has_groups, packed
@@ -39,13 +41,18 @@ def save_checkpoint(
     """
     path, control = Path(path).resolve(), pipe.mesh.control
     partial = path.with_name(f".{path.name}.partial")
-    with control.together():
+    with control.together("save_checkpoint"):
         share, tensors = _share(pipe, given_objects(optimizer, stateful), extra)
+        buffers = _buffer_digests(pipe, tensors)
         if control.rank == 0:
             folders.prepare(path)
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     try:
+        everyone = control.gather(buffers)
+        for key, digest in buffers.items():
+            if any(other.get(key, digest) != digest for other in everyone):
+                share.model[key.removeprefix("model/")] = tensors.pop(key)
         with _checkpoint_errors(control):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial), **_ranks(control))
         with control.together():
@@ -53,10 +60,13 @@ def save_checkpoint(
         listings = control.gather({file.name for file in partial.glob("*")})
         digests = control.gather(digests_of(control, partial, sorted(listings[0])))
         with control.together():
+            files = {name: digest for own in digests for name, digest in own.items()}
+            if set().union(*listings) != listings[0] or not all(files.values()):
+                shutil.rmtree(partial, ignore_errors=True)
+                raise ConfigError(
+                    f"{path.parent} is not on a file system that all ranks share, or their paths differ"
+                )
             if control.rank == 0:
-                files = {name: digest for own in digests for name, digest in own.items()}
-                if set().union(*listings) != listings[0] or not all(files.values()):
-                    raise ConfigError(f"{path.parent} is not on a file system that all ranks share")
                 write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": files})
                 folders.replace(path, partial)
     finally:
@@ -71,11 +81,12 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
     state, tensors = pipe.model_state.state_dict(), {}
     share.versions = dict(state._metadata)  # type: ignore[attr-defined]
     for key, value in state.items():
-        # Replicas have equal parameters and buffers, but extra state is each one's own.
         if isinstance(value, Tensor) and is_dense(value) and not key.endswith("_extra_state"):
             tensors[f"model/{key}"] = value
         else:
             share.model[key] = value
+    if logic := pipe.model_state.container_logic:
+        share.objects[shares.CONTAINERS] = logic.state_dict()
     for keyword, item in objects.items():
         if has_groups(item):
             share.optimizers[keyword], own = packed(pipe, keyword, item)
@@ -86,6 +97,16 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
         if isinstance(scheduled := getattr(item, "optimizer", None), Optimizer):
             share.groups[keyword] = group_names(pipe, scheduled)
     return share, tensors
+
+
+def _buffer_digests(pipe: Trained, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Replicas have equal parameters. A buffer may be each one's own, and is then saved in each share."""
+    parameters = {f"model/{name}" for usage in pipe.weights.own if usage.is_parameter for name in usage.names}
+    return {
+        key: (tensor.shape, hashlib.sha256(tree.as_bytes(tensor.cpu().contiguous()).numpy().data).digest())
+        for key, tensor in tensors.items()
+        if pipe.mesh.replicas > 1 and key.startswith("model/") and key not in parameters
+    }
 
 
 def _ranks(control: ControlPlane) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from revpipe.checkpoint.manifest import listed
 from revpipe.errors import ConfigError
+
+CONTAINERS = "state dict of the model"  # the keyword of its ContainerLogic
 
 
 @dataclass
@@ -28,9 +31,7 @@ class Share:
     # Format version 1 has none of these:
     replicas: int = 1
     tensors: list[str] | None = None  # the names of the model's that the rank held
-    model: dict[str, Any] = field(
-        default_factory=dict
-    )  # the entries of its state dict that are no plain tensors
+    model: dict[str, Any] = field(default_factory=dict)  # its entries that are not saved by name
     versions: dict[str, Any] | None = None  # of its modules
     groups: dict[str, list[list[str | None]]] = field(default_factory=dict)  # of each scheduler's optimizer
 
@@ -60,6 +61,20 @@ def _more_data() -> AbstractContextManager[None]:
     )
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        """torch's safe loader cannot add items to these, so they get them when they are made."""
+        if type(item) is deque:
+            return deque, (list(item), item.maxlen)
+        if type(item) is defaultdict:
+            return defaultdict, (item.default_factory, dict(item))
+        return NotImplemented
+
+
+def _save(value: Any, stream: Any) -> None:
+    torch.save(value, stream, SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+
+
 def _loaded(file: Path | io.BytesIO) -> Any:
     with _more_data():
         return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
@@ -69,7 +84,7 @@ def write(share: Share, file: Path) -> None:
     """What would not load is refused now."""
     with file.open("wb") as stream:
         try:
-            torch.save(vars(share), stream)
+            _save(vars(share), stream)
             stream.flush()
             _loaded(file)
         except (pickle.PickleError, AttributeError, TypeError):
@@ -87,7 +102,7 @@ def write(share: Share, file: Path) -> None:
 def _is_data(value: Any) -> bool:
     buffer = io.BytesIO()
     try:
-        torch.save(value, buffer)
+        _save(value, buffer)
         _loaded(io.BytesIO(buffer.getvalue()))
     except (pickle.PickleError, AttributeError, TypeError):
         return False

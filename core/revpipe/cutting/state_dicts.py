@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe.cutting.containers import ContainerLogic, any_has_logic
 from revpipe.cutting.foreign import Foreign
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
@@ -31,6 +32,15 @@ class ModelState:
         self._order = {layer.name: layer.index for layer in layers}
         self._own = {layer.name: layer.module for layer in layers if layer.index in own}
         self._containers, self._foreign = dict(_containers(model, "", self._order)), foreign
+        self._model, self._logic = model, ContainerLogic(model, layers)
+
+    @property
+    def container_logic(self) -> ContainerLogic | None:
+        return self._logic if any_has_logic(self._containers.values()) else None
+
+    def foreign_parameters(self) -> set[Tensor]:
+        own = {parameter for module in self._own.values() for parameter in module.parameters()}
+        return {parameter for parameter in self._model.parameters() if parameter not in own}
 
     def _home(self, key: str) -> str:
         """The path of the layer or container whose key it is."""
@@ -75,8 +85,17 @@ class ModelState:
             if self.is_own(key) and key not in here and self._home(key) not in lenient:
                 raise ConfigError(f"{source} is of another model: it has {key}, which this one lacks")
 
-    def load(self, state: Mapping[str, Any], versions: Versions | None, source: object) -> None:
-        """`state` has at least this rank's keys. Without `versions`, it is of today's modules."""
+    def load(
+        self,
+        state: Mapping[str, Any],
+        versions: Versions | None,
+        source: object,
+        added: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`state` has at least this rank's keys. Without `versions`, it is of today's modules.
+
+        `added` is the state of the `container_logic`.
+        """
         if versions is None:
             versions = self.state_dict()._metadata  # type: ignore[attr-defined]
         shares: dict[str, Any] = {path: OrderedDict() for path in (*self._own, *self._containers)}
@@ -94,8 +113,12 @@ class ModelState:
             except RuntimeError as error:
                 cause = " ".join(str(error).split())
                 raise ConfigError(f"{source} is of another model: in layer {name}: {cause}") from None
-        for path, container in self._containers.items():
-            container._load_from_state_dict(shares[path], "", {}, False, [], [], [])
+        if logic := self.container_logic:
+            theirs = {key: value for key, value in state.items() if self._home(key) in self._containers}
+            logic.load_state_dict(theirs if added is None else added)
+        else:
+            for path, container in self._containers.items():
+                container._load_from_state_dict(shares[path], "", {}, False, [], [], [])
         self._foreign.outdate()
 
 

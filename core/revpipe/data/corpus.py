@@ -1,7 +1,7 @@
 """Text files as one mapped array of UTF-8 bytes with `\\n` line ends.
 
-A single file that is already so is mapped where it lies. Anything else is first written to a temporary file,
-once for all ranks of a node. Either way the ranks share one copy in memory.
+They are read once into a temporary file, which the ranks of a node share. So a pipe works too, and editing
+a file does not change the tokens of a run that is under way.
 """
 
 import hashlib
@@ -32,25 +32,16 @@ def _pieces(files: Sequence[Path]) -> Iterator[bytes]:
         yield from (piece.encode() for piece in text_pieces(file))
 
 
-def _digest(pieces: Iterator[bytes], write: Callable[[bytes], object] = len) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
-        write(piece)
-    return digest.hexdigest()
-
-
 def _prepare(files: Sequence[Path], cleanup: ExitStack) -> tuple[str, str]:
     """The path of the file to map, and its digest."""
-    if len(files) == 1:
-        digest = _digest(_pieces(files))
-        with files[0].open("rb") as raw:
-            if hashlib.file_digest(raw, "sha256").hexdigest() == digest:
-                return str(files[0]), digest
+    digest = hashlib.sha256()
     try:
         copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="revpipe-corpus-", buffering=0))  # noqa: SIM115
         with open(copy.name, "wb") as stream:
-            return copy.name, _digest(_pieces(files), stream.write)
+            for piece in _pieces(files):
+                digest.update(piece)
+                stream.write(piece)
+        return copy.name, digest.hexdigest()
     except OSError as error:
         raise ConfigError(
             f"cannot write the corpus to {tempfile.gettempdir()} ({error.strerror}); set TMPDIR to a folder "
@@ -64,7 +55,7 @@ def _mapped(path: str, digest: str) -> Corpus:
 
 def corpus(files: Sequence[Path], gather: Gather, rank: int) -> Corpus:
     """Every rank calls this. The temporary file loses its name once all have mapped it."""
-    identity = socket.gethostname(), hashlib.sha256(repr([f.resolve() for f in files]).encode()).digest()
+    identity = socket.gethostname(), hashlib.sha256(repr([f.absolute() for f in files]).encode()).digest()
     leader = gather(identity).index(identity)
     with ExitStack() as cleanup:
         prepared: Any = None

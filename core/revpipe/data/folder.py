@@ -23,7 +23,8 @@ def _is_image(file: str) -> bool:
         return True
     try:
         with Image.open(file) as image:
-            return not isinstance(image, ImageFile.StubImageFile)
+            # Pillow knows these formats, but needs another program to decode them.
+            return not (isinstance(image, ImageFile.StubImageFile) or image.format in ("EPS", "MPEG"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return False
 
@@ -99,19 +100,29 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     pixels = np.asarray(image)
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
         return Image.fromarray((pixels >> 8).astype(np.uint8))
-    if not 0 <= pixels.min() <= pixels.max() <= 255:
-        raise ValueError(f"its values run from {pixels.min()} to {pixels.max()}; save it with 8 or 16 bits")
-    return (
-        Image.fromarray((pixels * 255).round().astype(np.uint8))
-        if image.mode == "F" and pixels.max() <= 1
-        else image
-    )
+    low, high = pixels.min(), pixels.max()
+    if image.mode == "F" and -0.1 <= low <= high <= 1.1:  # resampling overshoots a little
+        return Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8))
+    if not 0 <= low <= high <= 255 or (high < 16 and (pixels % 1).any()):
+        raise ValueError(f"its values run from {low} to {high}; save it with 8 or 16 bits")
+    return image
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """Alpha is dropped, as is usual, unless it is all that the image has: a drawing on a clear ground."""
+    colour = image.convert("RGB")
+    if not image.has_transparency_data or colour.getcolors(1) is None:
+        return colour
+    if len((drawing := image.convert("RGBA")).getcolors(256) or ()) == 1:
+        return colour
+    ground = Image.new("RGBA", image.size, "white" if np.asarray(colour).mean() < 128 else "black")
+    return Image.alpha_composite(ground, drawing).convert("RGB")
 
 
 def _decoded(file: Path) -> Image.Image:
     """By content, not by name: ImageNet has grey and CMYK files, and a PNG called .JPEG."""
     try:
         with Image.open(file) as image:
-            return (_in_eight_bits(image) if image.mode[0] in "IF" else image).convert("RGB")
+            return _without_alpha(_in_eight_bits(image) if image.mode[0] in "IF" else image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"cannot decode the image {file}: {error}") from None

@@ -46,17 +46,22 @@ class ControlPlane:
             self.group.set_timeout(self.timeout)
         self.watchdog = Watchdog(self.group, self.timeout)
 
-    def gather(self, item: T) -> list[T]:
-        """Every rank's `item`, on every rank."""
+    def gather(self, item: T, call: str = "") -> list[T]:
+        """Every rank's `item`, on every rank. `call` names the public function that begins with this."""
         if self.world == 1:
             return [item]
         # Most items are small, and then one round does where all_gather_object takes two.
-        message = framed(item)
+        message = framed((call, item))
         parts = self._gather_bytes(message[:FRAME_BYTES])
         if longest := max(map(overflow, parts)):
             rests = self._gather_bytes(message[FRAME_BYTES:].ljust(longest, b"\0"))
             parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
-        return list(map(unframed, parts))
+        calls, items = zip(*map(unframed, parts), strict=True)
+        if len(set(calls)) > 1:
+            rank = calls.index(made := max(calls))
+            other = next(number for number, own in enumerate(calls) if own != made)
+            raise ConfigError(f"rank {rank} called {made} and rank {other} did not; every rank must call it")
+        return list(items)
 
     def _gather_bytes(self, own: bytearray) -> list[bytearray]:
         with self.watchdog.waiting_for():
@@ -97,14 +102,14 @@ class ControlPlane:
                     )
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, call: str = "") -> Iterator[None]:
         """Local work that may fail. If it does on any rank, all raise, and the ranks stay usable."""
         try:
             yield
         except Exception as error:
-            self.gather(self.shareable(error))
+            self.gather(self.shareable(error), call)
             raise
-        if failure := next(filter(None, self.gather(None)), None):
+        if failure := next(filter(None, self.gather(None, call)), None):
             raise failure
 
     def shareable(self, error: Exception) -> RevpipeError:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from revpipe.checkpoint.manifest import damage
 from revpipe.cutting.sequential import layers_of
 from revpipe.errors import ConfigError, DriftWarning
 from revpipe.experiments import setup, weights
@@ -39,6 +40,10 @@ class ActivationError:
         states: dict[int, Path | None] = {0: None}
         if source:
             saved = checkpoints(Path(source))
+            for step, folder in list(saved.items()):
+                if len(saved) > 1 and (found := damage(folder, run.control)):
+                    run.say(f"skipping a checkpoint: {found}")
+                    del saved[step]
             states = {0: None, **saved} if saved else {0: Path(source)}
             weights.check_exists(Path(source))
         if run.open(self._parameters, self._pipes[1].plan) == "finished":

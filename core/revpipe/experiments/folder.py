@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,8 +16,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from revpipe.errors import ConfigError
+from revpipe.experiments.discarding import discard
 from revpipe.experiments.settings import LASTING
-from revpipe.files import read_versioned, write_atomically, write_json
+from revpipe.files import read_versioned, unused, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
@@ -45,6 +45,19 @@ def _is_export(file: Path) -> bool:
             return EXPORT_MARK in (opened.metadata() or {})
     except (OSError, SafetensorError):
         return False
+
+
+def _make_room(aside: Path) -> None:
+    """Delete the run in that folder. If anything else is in it, the folder gets a number."""
+    if any(aside.glob("*")) and not any((aside / name).exists() for name in _OURS):
+        raise ConfigError(f"{aside} is not from a revpipe run; move it, or choose another --out")
+    if not aside.is_symlink():
+        for file in filter(_is_export, list(aside.glob("*.safetensors"))):
+            file.unlink()
+        discard(aside)
+    if aside.is_symlink() or any(aside.glob("*")):
+        aside.rename(unused(aside))
+    aside.mkdir(exist_ok=True)
 
 
 def finite(value: Any) -> Any:
@@ -114,6 +127,8 @@ class RunFolder:
                 for k, v in earlier["identity"].items()
                 if now.get(k, v) != v
             ]
+            if (had := earlier["data"]["classes"]) != (has := record["data"]["classes"]):
+                changes.append(f"the data had {had} classes and has {has} (an empty folder is no class)")
             same_code = earlier["source"]["sha256"] == record["source"]["sha256"]
             if not changes and (same_code or not overwrite):
                 if finished:
@@ -147,23 +162,15 @@ class RunFolder:
             if _is_export(file) and not (weights and file.samefile(weights))
         ]
         saved = [path for path in (self.path / "checkpoints").glob("[!.]*") if path.name != "rows.jsonl"]
-        aside = self.path / ("superseded" if saved or exports else ".discarded")
-        if (
-            aside.name == "superseded"
-            and any(aside.glob("*"))
-            and not any((aside / n).exists() for n in _OURS)
-        ):
-            raise ConfigError(f"{aside} is not from a revpipe run; move it, or choose another --out")
+        if not (saved or exports):
+            (self.path / "summary.json").unlink(missing_ok=True)
+            discard(self.path)
+            return
+        _make_room(aside := self.path / "superseded")
         (self.path / "summary.json").unlink(missing_ok=True)
-        shutil.rmtree(aside, ignore_errors=True)
-        aside.mkdir()
-        for path in sorted(
-            [*present, *exports], key=lambda path: path.name == "run.json"
-        ):  # it marks the rest
+        for path in sorted([*present, *exports], key=lambda path: path.name == "run.json"):
             if path.exists():
                 path.rename(aside / path.name)
-        if aside.name == ".discarded":
-            shutil.rmtree(aside)
 
     def _describe(self, record: dict[str, Any], earlier: dict[str, Any]) -> None:
         """`earlier` are the settings of the attempt that this one resumes."""

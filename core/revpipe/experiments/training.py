@@ -15,14 +15,15 @@ from tqdm import tqdm
 
 from revpipe.checkpoint import folders
 from revpipe.checkpoint.load import load_checkpoint
-from revpipe.checkpoint.manifest import verify
+from revpipe.checkpoint.manifest import damage
 from revpipe.checkpoint.save import save_checkpoint
-from revpipe.errors import ConfigError, NewerFormatError, Stopped, StreamError
+from revpipe.errors import Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
 from revpipe.experiments.scalars import Scalars
 from revpipe.experiments.settings import Settings
+from revpipe.files import unused
 from revpipe.scaler import LossScaler
 
 
@@ -186,7 +187,7 @@ class Training:
             if self.run.folder:
                 self.run.folder.secure_rows()
                 if path.exists() and not folders.own_files(path):  # an earlier attempt's, and broken
-                    path.rename(folders.unused(path.with_name(f"damaged-{path.name}")))
+                    path.rename(unused(path.with_name(f"damaged-{path.name}")))
         save_checkpoint(path, self.pipe, self.optimizer, extra={"step": step}, **self._stateful)
         self._prune(step)
 
@@ -194,22 +195,12 @@ class Training:
         """Newest first, as rank 0 sees them."""
         return dict(reversed(self.control.gather(checkpoints(self.run.path))[0].items()))
 
-    def _damage(self, path: Path) -> ConfigError | None:
-        try:
-            with self.control.together():
-                verify(path, self.control)
-        except NewerFormatError:
-            raise
-        except ConfigError as error:
-            return error
-        return None
-
     def _prune(self, step: int) -> None:
         """Keep the newest whole checkpoints. Any after `step` were found damaged, and will be replaced."""
         older = [path for number, path in self._saved().items() if number <= step]
         wanted = self.run.lasting["keep_checkpoints"]
         while wanted and len(older) > wanted:
-            wanted -= self._damage(older.pop(0)) is None
+            wanted -= damage(older.pop(0), self.control) is None
         with self.control.together():
             for path in older if self.run.folder and not wanted else ():
                 folders.remove(path)
@@ -217,8 +208,8 @@ class Training:
     def _resume(self) -> int:
         """From the newest checkpoint that is whole."""
         for step, path in self._saved().items():
-            if damage := self._damage(path):
-                self.run.say(f"skipping a checkpoint: {damage}")
+            if found := damage(path, self.control):
+                self.run.say(f"skipping a checkpoint: {found}")
                 continue
             load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
             self.run.say(f"resuming after step {step}")

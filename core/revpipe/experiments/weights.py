@@ -8,7 +8,7 @@ import safetensors.torch
 from torch import Tensor
 
 from revpipe.checkpoint.load import read_model
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.experiments.folder import EXPORT_MARK, checkpoints
 from revpipe.files import write_atomically
 from revpipe.fingerprints import is_dense
@@ -23,11 +23,19 @@ def check_exists(path: Path) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Of a run folder, its newest checkpoint's."""
+    """Of a run folder, its newest whole checkpoint's."""
     check_exists(path)
     if path.is_dir():
         saved = checkpoints(path) or checkpoints(path.parent if path.name == "checkpoints" else path)
-        return read_model(saved[max(saved)] if saved else path)
+        oldest, *newer = saved.values() or [path]
+        for checkpoint in reversed(newer):
+            try:
+                return read_model(checkpoint)
+            except NewerFormatError:
+                raise
+            except ConfigError as damage:
+                print(f"revpipe: skipping a checkpoint: {damage}", file=sys.stderr)
+        return read_model(oldest)
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:

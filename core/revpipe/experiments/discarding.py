@@ -1,0 +1,26 @@
+"""Deletes the files that a run wrote. Whatever the user has put among them stays."""
+
+from pathlib import Path
+
+_CHECKPOINT = ("checkpoint.json", ".metadata", ".metadata.tmp", "*.distcp", "state.pt", "rank-*.pt")
+_FILES = {
+    "checkpoints/step-*": _CHECKPOINT,
+    "checkpoints/.step-*": _CHECKPOINT,
+    "checkpoints/damaged-step-*": _CHECKPOINT,
+    "checkpoints": ("rows.jsonl",),
+    "traces": ("rank*.0.pt.trace.json.gz", "merged.json.gz", ".*.partial*"),
+    "tensorboard": ("events.out.tfevents.*",),
+}
+
+
+def discard(run: Path) -> None:
+    """`run.json` goes last, since it marks the rest as a run's."""
+    for folders, patterns in _FILES.items():
+        for folder in list(run.glob(folders)):
+            if folder.is_dir() and not folder.is_symlink():
+                for file in [file for pattern in patterns for file in folder.glob(pattern)]:
+                    file.unlink()
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+    for name in ("summary.json", "metrics.jsonl", "plan.json", "run.json"):
+        (run / name).unlink(missing_ok=True)
