@@ -229,3 +229,15 @@ def growing_in_one_replica():
 
 def test_a_buffer_that_grows_in_one_replica_stays_that_replicas(ranks):
     ranks(2).run(growing_in_one_replica)
+
+
+def odd_buffers():
+    model = classifier()
+    model[0].register_buffer("positions", torch.arange(3.0).add(dist.get_rank()).expand(2, 3))
+    model[0].register_buffer("edges", torch.eye(3).to_sparse())
+    pipeline(model, data_parallel=2).step(*batch(8))
+    assert model[0].positions.tolist() == [[0, 1, 2]] * 2
+
+
+def test_replicas_may_have_expanded_and_sparse_buffers(ranks):
+    ranks(2).run(odd_buffers)

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -274,6 +275,52 @@ def test_a_branch_that_starts_at_zero_is_tried_again():
     nn.init.ones_(norm.weight)
     with pytest.raises(ConfigError, match="another result in 2 chunks"):
         model(batch(8)[0])
+
+
+def test_autocast_does_not_hide_that_chunks_are_mixed():
+    model = classifier(chunks=2)
+    model[1][0].g = nn.BatchNorm1d(WIDTH)
+    with torch.autocast("cpu"), pytest.raises(ConfigError, match="another result in 2 chunks"):
+        model(batch(2**15)[0])
+
+
+class Merging(nn.Dropout):
+    def train(self, mode=True):
+        raise AssertionError("a LoRA layer would change its weight here")
+
+
+def test_the_trial_of_chunks_leaves_a_branch_as_it_was():
+    model = classifier(chunks=2)
+    model[1][0].g = nn.Sequential(nn.RReLU(), Merging(), nn.RReLU(), torch.jit.script(nn.Dropout()))
+    pipeline(model).step(*batch(8))
+    assert all(module.training for module in model.modules())
+
+
+class Gate(nn.Linear):
+    """One layer leaves a mask in the box, and a later one reads it."""
+
+    def __init__(self, box, writes):
+        super().__init__(WIDTH, WIDTH)
+        self.box, self.writes = box, writes
+
+    def forward(self, x):
+        if self.writes:
+            self.box.mask = x.detach() > 0
+        return super().forward(x).tanh() * self.box.mask
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_scripted_modules_and_a_helper_that_layers_share(mode):
+    def model():
+        model, box = classifier(), SimpleNamespace()
+        model[1][0].f, model[1][1].g = Gate(box, writes=True), Gate(box, writes=False)
+        model[1][0].g = torch.jit.script(nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, WIDTH)))
+        return model
+
+    twin, pipe = model(), pipeline(model(), 4, ("gpipe", 1), activations=mode)
+    F.cross_entropy(plain_forward(twin, batch(8)[0]), batch(8)[1]).backward()
+    pipe.step(*batch(8))
+    assert_matches(pipe, gradients(twin))
 
 
 def locked():

@@ -24,6 +24,11 @@ LOSSES = {
     "wrapped with weights": lambda y, t: nn.NLLLoss(WEIGHT)(y.log_softmax(1), t),
     "wrapped sum": lambda y, t: F.mse_loss(y, y.detach().round(), reduction="sum"),
     "masked": lambda y, t: F.smooth_l1_loss(y[t > 0], torch.ones_like(y)[t > 0]),
+    "masked rows": lambda y, t: F.multi_margin_loss(y[t > 0], t[t > 0]),
+    "weighted error": lambda y, t: F.mse_loss(
+        y, y.detach().round(), weight=(t > 0)[:, None] + 0 * y.detach()
+    ),
+    "compiled": torch.compile(lambda y, t: F.cross_entropy(y, t), backend="eager"),
 }
 TARGETS = [[0, 0, 1, 2, 4, 4, 0, 1], [-100, -100, 3, 3, 1, -100, 2, 0]]
 
@@ -52,15 +57,44 @@ def test_a_loss_whose_whole_value_cannot_be_known_asks_for_its_weight():
     x, y = batch(8)[0], torch.tensor(TARGETS[0])
     for loss_fn in (
         lambda y, t: F.cross_entropy(y, t, WEIGHT) + y.square().mean(),
-        lambda y, t: F.cross_entropy(y, t, reduction="sum") + y.square().sum(),
+        lambda y, t: F.cross_entropy(y, t, reduction="sum") + y.square().sum() / 2,
+        lambda y, t: F.cross_entropy(y, t, reduction="sum") / 3,
+        lambda y, t: (F.cross_entropy(y, t, reduction="none") * (t > 0)).sum() / (t > 0).sum().clamp(min=1),
+        lambda y, t: F.l1_loss(y[t > 0], 0 * y[t > 0]) + F.l1_loss(y[t == 0], 0 * y[t == 0]),
+        lambda y, t: F.cross_entropy(y, t, WEIGHT) * WEIGHT[t].sum().item(),
+        torch.jit.script(nn.CrossEntropyLoss()),
     ):
         with pytest.warns(RevpipeWarning, match="pass loss_weight"):
             pipeline(classifier(), loss_fn=loss_fn).step(x, y)
-    with warnings.catch_warnings(action="error"):
-        pipeline(classifier(), loss_fn=lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t)).step(
-            x, y
-        )
-        pipeline(classifier(), loss_fn=lambda y, t: F.cross_entropy(y, t) + y.square().mean()).step(x, y)
+    with pytest.warns(RevpipeWarning, match="weighted mean of loss_fn's sums"):
+        pipeline(classifier(), loss_fn=LOSSES["sum"], loss_weight=len)
+    for loss_fn in (
+        lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t),
+        lambda y, t: 0.5 * F.mse_loss(y, 0 * y, reduction="sum") * (1 / y.numel()),
+        lambda y, t: F.cross_entropy(y, t) + y.square().mean(),
+    ):
+        with warnings.catch_warnings(action="error"):
+            loss = pipeline(classifier(), loss_fn=loss_fn).step(x, y)
+        assert loss.item() == pytest.approx(loss_fn(plain_forward(classifier(), x), y).item(), rel=1e-4)
+
+
+def test_a_class_number_in_eight_bits_is_not_taken_for_minus_100():
+    x, y, model = (
+        batch(4)[0],
+        torch.tensor([156, 1, 2, 3], dtype=torch.uint8),
+        nn.Sequential(nn.Linear(6, 200)),
+    )
+    assert pipeline(model, 2).step(x, y).item() == pytest.approx(F.cross_entropy(model(x), y).item())
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1", "gpipe"])
+def test_targets_get_their_gradient(schedule):
+    x, teacher = batch(8)[0], nn.Linear(6, CLASSES)
+    expected = torch.autograd.grad(
+        F.mse_loss(plain_forward(classifier(), x), teacher(x).tanh()), teacher.weight
+    )
+    pipeline(classifier(), 4, (schedule, 1), F.mse_loss).step(x, teacher(x).tanh())
+    torch.testing.assert_close(teacher.weight.grad, expected[0], rtol=1e-4, atol=1e-4)
 
 
 class ByTask(nn.Linear):

@@ -141,6 +141,7 @@ class Pipeline:
         if isinstance(loss_fn, ChunkedCrossEntropy):
             loss_weight = loss_weight or loss_fn.weight
         objective = Objective(loss_fn, loss_weight)
+        objective.warn_if_doubtful()
         if plan is None and request.activations != "auto":
             for sequence in (sequence for layer in layers for sequence in sequences_within(layer.module)):
                 sequence.activations = request.activations

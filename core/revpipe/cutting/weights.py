@@ -94,4 +94,4 @@ def holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
     prefix = f"{layer.name}."
     name = next(name for name in usage.names if name.startswith(prefix))
     path, _, attribute = name.removeprefix(prefix).rpartition(".")
-    return layer.module.get_submodule(path), attribute
+    return nn.Module.get_submodule(layer.module, path), attribute  # a scripted module hides the method

@@ -79,12 +79,14 @@ class Mesh:
         return self._groups[key]
 
     def broadcast(self, tensor: Tensor, source: int, group: Any) -> None:
-        if group is not None and tensor.numel():
+        constant = tensor.layout != torch.strided and not tensor.requires_grad  # such as a graph's edges
+        if group is not None and tensor.numel() and not constant:
             dense = tensor.detach().contiguous()
             with self.watchdog.waiting_for():
                 dist.broadcast(as_bytes(dense), source, group)
             if dense.data_ptr() != tensor.data_ptr():
-                tensor.detach().copy_(dense)
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
+                tensor.detach()[once].copy_(dense[once])
 
     def all_reduce(self, tensor: Tensor, group: Any, kind: str = "wait") -> Tensor:
         if group is not None:

@@ -48,4 +48,4 @@ class Audit:
         index = bisect_right(self._runs, number, key=lambda run: run[0]) - 1
         if index < 0 or number >= self._runs[index][1]:
             return None
-        return self._runs[index][2] if tensor.numel() == 1 or depends_on_input(tensor) else None
+        return self._runs[index][2] if tensor.dim() == 0 or depends_on_input(tensor) else None

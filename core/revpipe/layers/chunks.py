@@ -1,14 +1,17 @@
 """Tries whether a branch treats its chunks independently, before it is run on one at a time.
 
 The trial runs the branch on its first two chunks, together and apart, and throws away what that does to the
-module. It is made once for each of the branch's modes, training and eval.
+module. It is made once for each of the branch's modes, training and eval. To need no more memory than a
+real run, it begins with the halves of one chunk, and goes on only if those interact.
 """
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from revpipe import tree
 from revpipe.errors import ConfigError
@@ -19,6 +22,8 @@ from revpipe.layers.state import State
 
 if TYPE_CHECKING:
     from revpipe.layers.coupling import Coupling
+
+Sizes = tuple[int, int]  # of two parts of the stream, along the chunks' dimension
 
 
 def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
@@ -31,26 +36,40 @@ def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx
         or any(map(torch.nn.parameter.is_lazy, layer.module.parameters()))
     ):
         return
-    trial = _Trial(layer, stream, dtype, ctx)
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        try:
-            verdict = trial.verdict()
-        except (RuntimeError, ValueError):  # it takes no other shape, or its real run is about to fail too
-            verdict = True
+    first, second = (chunk.shape[layer.chunk_dim] for chunk in chunks[:2])
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings(action="ignore"):
+        verdict = first > 1 and _verdict(layer, stream, dtype, ctx, (first // 2, first // 2), unfit=False)
+        if verdict is False:
+            verdict = _verdict(layer, stream, dtype, ctx, (first, second), unfit=True)
     if verdict is False:
         raise ConfigError(
             f"{layer.name} gives another result in {layer.chunks} chunks of dimension {layer.chunk_dim} than "
-            "whole, as BatchNorm does along the batch and attention along the tokens; give it chunks=1"
+            "whole, as BatchNorm does along the batch, attention along the tokens, and a layer whose state "
+            "moves with each call; give it chunks=1"
         )
     if verdict:
         layer.habits.independent.add(contents.modes)
 
 
+def _verdict(
+    layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext, sizes: Sizes, unfit: bool
+) -> bool | None:
+    """It is `unfit` if the branch takes no such shape, or if its real run is about to fail too."""
+    if ctx.autocast.enabled:  # its rounding would hide a small difference
+        with suppress(RuntimeError, ValueError), torch.autocast(ctx.device.type, enabled=False):
+            return _Trial(layer, stream, torch.promote_types(dtype, torch.float32), ctx, sizes).verdict()
+    with suppress(RuntimeError, ValueError):
+        return _Trial(layer, stream, dtype, ctx, sizes).verdict()
+    return unfit
+
+
 class _Trial:
-    def __init__(self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
+    def __init__(
+        self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext, sizes: Sizes
+    ) -> None:
         self._layer, self._stream, self._dtype, self._ctx = layer, stream, dtype, ctx
         self._state = State(layer.contents(ctx), layer.habits, examine=True)
-        first, second = (chunk.shape[layer.chunk_dim] for chunk in layer.split(stream)[:2])
+        first, second = sizes
         self._parts, self._both = (slice(0, first), slice(first, first + second)), slice(0, first + second)
         self._drew = False
 
@@ -72,7 +91,7 @@ class _Trial:
 
     def _close(self, expected: list[Tensor], found: list[Tensor]) -> bool:
         """Other shapes take other kernels, which round otherwise."""
-        coarse = self._ctx.autocast.enabled or self._dtype.itemsize < 4
+        coarse = torch.is_autocast_enabled(self._ctx.device.type) or self._dtype.itemsize < 4
         tolerance = 5e-2 if coarse else 1e-4 if self._stream.is_cpu else 5e-3
         return all(distance(a, b) <= tolerance for a, b in zip(expected, found, strict=True))
 
@@ -83,13 +102,18 @@ class _Trial:
         with self._state.replayed():
             generators = [*self._ctx.generators, *self._state.generators]
             random = RandomState(generators)
+            # The flags are set directly, since `eval()` may do more, such as merging a LoRA into its weight.
+            modules = self._layer.module.modules()
+            quiet = [m for m in modules if m.training and (not training or isinstance(m, nn.RReLU))]
             try:
-                if not training:
-                    self._layer.module.eval()
+                for module in quiet:  # how many numbers RReLU draws depends on its input
+                    module.training = False
                 found = [chunk for part in parts for chunk in self._output(part, spoilt)]
                 self._drew |= bool(random.moved(generators))
             finally:
                 random.restore()
+                for module in quiet:
+                    module.training = True
         return found
 
     def _output(self, part: slice, spoilt: slice | None) -> list[Tensor]:

@@ -40,6 +40,7 @@ class Contents:
         self.untrained: list[Held] = []
         self.computed: list[Held] = []  # results of an earlier run, with their graph
         self.generators: list[Any] = []
+        self.has_helpers = False  # containers or objects, which another layer may hold and write too
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._readers: list[tuple[Callable[[Any], tuple[Any, ...]], Any]] = []
         for other in others:
@@ -64,6 +65,7 @@ class Contents:
         if id(container) in self._copies:
             return
         copy = _copied(container)
+        self.has_helpers |= 0 < depth < _DEEPEST and package != "torch"
         self._copies[id(container)] = container, copy
         if not isinstance(copy, dict):
             self._readers.append((tuple, container))

@@ -22,6 +22,6 @@ class Habits:
     written: set[Place] = field(default_factory=set)  # the tensors that runs write in place
     originals: dict[Place, Tensor] = field(default_factory=dict)  # what those held until their first write
     generators: set[Any] = field(default_factory=set)  # Python's or NumPy's global one, if runs draw from it
-    assigns: bool = False  # some run has changed what the module holds
+    assigns: bool = False  # some run has changed what the module holds, or another layer's may
     witness: Witness | None = None
     independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact

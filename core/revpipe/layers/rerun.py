@@ -99,7 +99,7 @@ class Run:
         if saved is None:
             graph, output = self.once(x, repeated=True)
         else:
-            # A sequence on its own never stops a rerun early, which TorchScript would take for an error.
+            # A sequence on its own never stops a rerun early, so it needs no witness.
             with saved.dropped(habits.witness, search=not (habits.witness or standalone)):
                 graph, output = self.once(x, repeated=True)
             habits.witness = saved.settle(habits.witness)

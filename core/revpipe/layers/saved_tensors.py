@@ -84,8 +84,10 @@ class SavedTensors:
         try:
             with saved_tensors_hooks(self._fill_next, lambda tensor: tensor):
                 result = rerun()
-        except _Filled:
-            return None
+        except (_Filled, RuntimeError):  # TorchScript turns the one into the other
+            if self._stops and self._filled == len(self._slots):
+                return None
+            raise
         if self._filled < len(self._slots):
             raise self._diverged()
         return result

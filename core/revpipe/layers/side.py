@@ -19,11 +19,15 @@ def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Sequential) -> bool:
     """Whether `kind`'s own forward is all that calling `module` does."""
     before = module._forward_pre_hooks or module._backward_pre_hooks
     hooked = before or module._forward_hooks or module._backward_hooks
-    return type(module).forward is kind.forward and not hooked
+    return _has_forward_of(module, kind) and not hooked
 
 
 def _is_sequential(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward
+    return _has_forward_of(module, nn.Sequential)
+
+
+def _has_forward_of(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return getattr(type(module), "forward", None) is kind.forward  # a scripted module's class has none
 
 
 def _childrens_names(module: nn.Module) -> frozenset[str]:

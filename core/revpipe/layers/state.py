@@ -68,7 +68,9 @@ class State:
         Only the values show a write through `.data`. Comparing them waits for a GPU, so there only an
         examined run does.
         """
-        self._habits.assigns = self._habits.assigns or not self.contents.unchanged()
+        self._habits.assigns = (
+            self._habits.assigns or self.contents.has_helpers or not self.contents.unchanged()
+        )
         for held, before in zip(self.contents.untrained, self._versions, strict=True):
             tensor, copy = held.tensor, self._copies.get(id(held.tensor))
             if self._always_kept(held):

@@ -7,18 +7,21 @@ known only when the step ends, and one factor on the step's gradient then makes 
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.jit import ScriptFunction, ScriptModule
 
 from revpipe import tree
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, RevpipeWarning
 from revpipe.loss import ChunkedCrossEntropy
 from revpipe.runtime.batch import Batch
-from revpipe.runtime.torch_losses import Mean, Observer, class_count, options_of, reduction
+from revpipe.runtime.observer import Observer
+from revpipe.runtime.torch_losses import Mean, class_count, options_of, reduction
 
 LossFn = Callable[[Any, Any], Tensor]
 MISWEIGHTED = (
@@ -31,6 +34,16 @@ MISWEIGHTED = (
 class Objective:
     loss_fn: LossFn
     loss_weight: Callable[[Any], Any] | None = None
+
+    def warn_if_doubtful(self) -> None:
+        options = (options_of(self.loss_fn) or (False, {}))[1]
+        if self.loss_weight and reduction(options) == "sum":
+            doubt = "loss_weight makes a weighted mean of loss_fn's sums; leave it out for the batch's sum"
+        elif not self.loss_weight and isinstance(self.loss_fn, ScriptModule | ScriptFunction):
+            doubt = "what a scripted loss_fn divides by cannot be seen; pass loss_weight, such as len"
+        else:
+            return
+        warnings.warn(doubt, RevpipeWarning, stacklevel=3)
 
     @property
     def repeatable(self) -> bool:
@@ -57,17 +70,25 @@ class Objective:
         return None if any(t.is_floating_point() for t in targets) else lambda t: class_count(t, options)
 
 
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
 class MicrobatchLoss:
     """The Criterion of one microbatch. `size` is given if the loss is to be watched."""
 
     def __init__(
         self, losses: "Losses", target: Any, share: float, size: int | None, device: torch.device
     ) -> None:
-        self._losses, self._target, self.share, self.size, self._device = losses, target, share, size, device
+        self._losses, self.share, self.size, self._device = losses, share, size, device
+        # Leaves of our own catch a target's gradient, since all microbatches' targets share one graph.
+        given = tree.needing_grad(target)
+        self._target = tree.map_tensors(target, _leaf) if given else target
+        self.caught = list(zip(given, tree.needing_grad(self._target), strict=True))
         self.repeatable = losses.objective.repeatable
         self.is_sum = self.is_part_sum = False
         self.mean: Mean | None = None  # of which the loss is a multiple
-        self.counts: list[Tensor | int] = []  # of all means that went into it
+        self.counts: list[Tensor | int] = []  # the divisors of all means that went into it
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
         if not self.share:  # its mean would be 0/0, and so might its gradient
@@ -82,7 +103,7 @@ class MicrobatchLoss:
             loss = loss_fn(head(value), target)
         else:
             output = head(value)
-            with Observer() as observer:
+            with torch.compiler.set_stance("force_eager"), Observer(self.size) as observer:
                 loss = loss_fn(output, target)
             self._note(observer, loss)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -91,12 +112,13 @@ class MicrobatchLoss:
         return loss.reshape(())
 
     def _note(self, observer: Observer, loss: Any) -> None:
-        origin = observer.origin(loss)
-        self.is_sum, self.mean = origin == [None], origin[0] if origin else None
-        self.is_part_sum = observer.undivided_sum and not origin
-        self.counts = [mean.divisor for mean in ([self.mean] if self.mean else observer.means)]
-        if self.mean and self.size and not self._losses.unit:
-            self._losses.unit = self.mean.nominal / self.size
+        losses, term = self._losses, observer.term(loss)
+        if term.mean and self.size and not losses.unit:
+            losses.unit, losses.scale = term.mean.nominal / self.size, term.scale
+        # A factor that differs between microbatches has most likely undone the mean's division.
+        self.mean = term.mean if term.scale == losses.scale or not losses.unit else None
+        self.is_sum, self.is_part_sum = term.is_sum, bool(term.lacks) and not term.is_sum
+        self.counts = [self.mean.divisor] if self.mean else observer.divisors
 
     def gradient(self, loss: Tensor) -> Tensor:
         losses = self._losses
@@ -116,7 +138,9 @@ class Tally(NamedTuple):
     by_count: float  # and also times its density
     mass: float  # their shares, each times its density
     unit: float  # the density that backward took for 1
-    densities: frozenset[float]
+    scale: float  # the factor on the first mean
+    densities: frozenset[float]  # of the multiples of means; two at most
+    divisors: frozenset[tuple[float, ...]]  # likewise, for each sample, of all losses
     unknown: bool  # some loss was no multiple of one of torch's
     part_sum: bool
 
@@ -133,11 +157,15 @@ class Losses:
         gain: float,
         device: torch.device,
     ) -> None:
-        self.objective, self.gain, self.unit = objective, gain, 0.0
+        self.objective, self.gain, self.unit, self.scale = objective, gain, 0.0, 1.0
         self.each = [
             MicrobatchLoss(self, targets[m], share, sizes[m] if sizes else None, device)
             for m, share in enumerate(shares)
         ]
+
+    def caught(self) -> list[tuple[Tensor, Tensor]]:
+        """The targets that need a gradient, each with the leaf that has it."""
+        return [pair for own in self.each for pair in own.caught]
 
     def counts(self) -> list[Tensor]:
         """What `tally` needs to have read."""
@@ -147,26 +175,27 @@ class Losses:
         """`values` are the microbatches' losses. They are added in their order, whatever the schedule's."""
         by_share = by_count = mass = 0.0
         unit, remaining, densities, unknown = self.unit or 1.0, iter(counts), set(), False
+        divisors = set()
         for own, value in zip(self.each, values, strict=True):
             density = unit
             if own.counts and own.size:
-                densities.add(counted := sum(next(remaining) for _ in own.counts) / own.size)
-                density = counted if own.mean else unit
+                divisors.add(counted := tuple(next(remaining) / own.size for _ in own.counts))
+                if own.mean:
+                    densities.add(density := counted[0])
             unknown |= bool(own.share and not own.mean)
             part = value * (1.0 if own.is_sum else own.share) if density else 0.0
             by_share, by_count, mass = by_share + part, by_count + part * density, mass + own.share * density
             if own.mean and own.mean.floored and own.size and not density:
                 by_count += value * own.share / own.size
         part_sum = any(own.is_part_sum for own in self.each)
+        sums = by_share, by_count, mass
         return Tally(
-            by_share,
-            by_count,
-            mass,
-            self.unit,
-            frozenset(sorted(densities)[:: max(len(densities) - 1, 1)]),
-            unknown,
-            part_sum,
+            *sums, self.unit, self.scale, _extremes(densities), _extremes(divisors), unknown, part_sum
         )
+
+
+def _extremes(values: set[Any]) -> frozenset[Any]:
+    return frozenset(sorted(values)[:: max(len(values) - 1, 1)])
 
 
 class Total(NamedTuple):
@@ -180,15 +209,17 @@ def total(tallies: Sequence[Tally], replica: int) -> Total:
     """From each replica's tally."""
     densities = frozenset().union(*(tally.densities for tally in tallies))
     units, doubt = {tally.unit for tally in tallies} - {0.0}, None
+    divisors = frozenset().union(*(tally.divisors for tally in tallies))
+    unknown = any(tally.unknown for tally in tallies) or len({t.scale for t in tallies if t.unit}) > 1
     if any(tally.part_sum for tally in tallies):
         doubt = (
-            "loss_fn mixes a sum with other terms, and the microbatches' losses are averaged; divide the sum "
-            "by the microbatch's size, or pass loss_weight=len if the average is meant"
+            "loss_fn scales a sum or mixes it with other terms, and the microbatches' losses are averaged; "
+            "divide the sum by the microbatch's size, or pass loss_weight=len if the average is meant"
         )
-    elif len(densities) > 1 and any(tally.unknown for tally in tallies):
+    elif len(divisors) > 1 and unknown:
         doubt = (
-            "loss_fn combines means over targets whose number differs between microbatches, so the loss is "
-            "not the whole batch's; pass loss_weight, such as lambda target: (target != -100).sum()"
+            "loss_fn divides by a number that differs between microbatches, so the loss may not be the whole "
+            "batch's; pass loss_weight, such as lambda target: (target != -100).sum(), or len"
         )
     if (not units and 0.0 not in densities) or (len(units) == 1 and densities == units):
         return Total(math.fsum(tally.by_share for tally in tallies), 1.0, False, doubt)

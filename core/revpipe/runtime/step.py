@@ -265,7 +265,7 @@ class Step:
         """In the first step: what got a gradient besides parameters and side inputs, and in which layer."""
         if not self.audit:
             return {}
-        ours = {*self.parameters, *tree.flatten(self.side)[0]}
+        ours = {*self.parameters, *tree.flatten(self.side)[0], *(leaf for _, leaf in self.losses.caught())}
         found = {leaf: layer for leaf, layer in self.audit.leaves.items() if leaf not in ours}
         self.worker.outside = list(found) if self.sizes else None
         return found
@@ -299,6 +299,7 @@ class Step:
         specs = {name: spec for peer in self.peers for name, spec in peer.side_grads.items()}
         reached = {key for peer in peers for key in peer.side_grads}
         pairs = callers.side_gradients(worker, specs, self.batch.side, self.side_gradients(), reached)
+        pairs += [(target, leaf.grad) for target, leaf in self.losses.caught() if leaf.grad is not None]
         modules = callers.carry_back([*self.input_grads, *pairs], self.gain / total.factor, mesh.replicas)
         if mesh.replicas > 1 and not worker.outside_checked and any(other.tracked for other in self.everyone):
             worker.outside_checked = True
