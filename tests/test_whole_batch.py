@@ -78,6 +78,12 @@ def test_a_loss_whose_whole_value_cannot_be_known_asks_for_its_weight():
         assert loss.item() == pytest.approx(loss_fn(plain_forward(classifier(), x), y).item(), rel=1e-4)
 
 
+def test_a_step_may_be_called_from_compiled_code():
+    (x, y), pipe = batch(8), pipeline(classifier(), loss_fn=LOSSES["wrapped"])
+    loss = torch.compile(lambda: pipe.step(x, y) * 4, backend="eager")()
+    assert loss.item() == pytest.approx(F.cross_entropy(plain_forward(classifier(), x), y).item(), rel=1e-4)
+
+
 def test_a_class_number_in_eight_bits_is_not_taken_for_minus_100():
     x, y, model = (
         batch(4)[0],

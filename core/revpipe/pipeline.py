@@ -227,13 +227,14 @@ class Pipeline:
         with self._in_eval_mode():
             return self._run("predict", inputs, None, side).predictions
 
+    @torch.compiler.disable  # within a training step that the caller has compiled
     def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
         with torch.inference_mode(False) if call == "step" else nullcontext():
             outcome = Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
         for doubt in outcome.doubts:
             if doubt not in self._worker.warned:
                 self._worker.warned.add(doubt)
-                warnings.warn(doubt, RevpipeWarning, stacklevel=3)
+                warnings.warn(doubt, RevpipeWarning, stacklevel=4)
         warn_of_coarse_grid(outcome.extents)
         return outcome
 
