@@ -1,6 +1,6 @@
 """The kinds of layer that are any module, called as it is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,11 @@ class Ordinary(Layer):
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
         needed_again = policy.keeps_input or policy.rebuilds_input
-        return saved.policy.forward(self.writable(x, copy=needed_again)), saved
+        given = self.writable(x, copy=needed_again)
+        output = saved.policy.forward(given)
+        if policy.keeps_input and given is not x:
+            saved.wrote_input = any(tensor._version for tensor in given.tensors)
+        return output, saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
@@ -73,6 +77,7 @@ class Join(Ordinary):
 
 class _Saved(Saved):
     _graph: Graph
+    wrote_input = True
 
     def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
         self._layer, self.policy, self._kept = layer, policy, kept
@@ -83,8 +88,11 @@ class _Saved(Saved):
         return output
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        # The rerun too gets a copy, since the layer before may have saved the original.
-        x = self._kept and self._layer.writable(self._kept, copy=True)
+        x = self._kept
+        if x and self.wrote_input:  # the layer before may have saved the original
+            x = self._layer.writable(x, copy=True)
+        elif x:
+            x = replace(x, tensors=[tensor.detach() for tensor in x.tensors])
         self._graph = self.policy.restore(x, to_the_end=False)[0]
         return []
 
