@@ -1,6 +1,6 @@
 """The kinds of layer that are any module, called as it is."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from revpipe import tree
 from revpipe.errors import ConfigError
+from revpipe.fingerprints import is_dense
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
@@ -24,11 +25,7 @@ class Ordinary(Layer):
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
         needed_again = policy.keeps_input or policy.rebuilds_input
-        given = self.writable(x, copy=needed_again)
-        output = saved.policy.forward(given)
-        if policy.keeps_input and given is not x:
-            saved.wrote_input = any(tensor._version for tensor in given.tensors)
-        return output, saved
+        return saved.policy.forward(self.writable(x, copy=needed_again)), saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
@@ -75,9 +72,16 @@ class Join(Ordinary):
         return *super().settings(), self.stream, self.dim
 
 
+def _owns_its_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor uses it, and it lies as a copy would, so that kernels round alike."""
+    if not (is_dense(tensor) and tensor.is_contiguous()) or tensor.storage_offset():
+        return False
+    storage = tensor.untyped_storage()  # which counts as one more user
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()  # not NumPy's, say
+
+
 class _Saved(Saved):
     _graph: Graph
-    wrote_input = True
 
     def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
         self._layer, self.policy, self._kept = layer, policy, kept
@@ -88,11 +92,9 @@ class _Saved(Saved):
         return output
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        x = self._kept
-        if x and self.wrote_input:  # the layer before may have saved the original
-            x = self._layer.writable(x, copy=True)
-        elif x:
-            x = replace(x, tensors=[tensor.detach() for tensor in x.tensors])
+        # The rerun too gets a copy, if the layer before has saved the original, or anyone else holds it.
+        x, self._kept = self._kept, None
+        x = x and self._layer.writable(x, copy=not all(map(_owns_its_memory, x.tensors)))
         self._graph = self.policy.restore(x, to_the_end=False)[0]
         return []
 

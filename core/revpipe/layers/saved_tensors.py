@@ -113,20 +113,19 @@ class SavedTensors:
         return slot
 
     @skip
-    def _fill_next(self, tensor: Tensor) -> Tensor:
+    def _fill_next(self, tensor: Tensor) -> None:
+        """The rerun's own graph gets nothing, so the tensor may keep its link to that graph."""
         if self._filled == len(self._slots):
             raise self._diverged()
-        detached = tensor.detach()
         if (slot := self._slots[self._filled]()) is not None:
             if slot.shape != tensor.shape:
                 raise self._diverged()
-            slot.tensor, slot.version = detached, detached._version
+            slot.tensor, slot.version = tensor, tensor._version
         if self._filled == self._witness:
-            self.witnessed = self._evidence_of(detached)
+            self.witnessed = self._evidence_of(tensor)
         self._filled += 1
         if self._stops and self._filled == len(self._slots):
             raise _Filled
-        return detached
 
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:

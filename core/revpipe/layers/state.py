@@ -47,10 +47,12 @@ class State:
 
     def __init__(self, contents: Contents, habits: Habits, examine: bool) -> None:
         self.contents, self._habits, self.examined = contents, habits, examine
-        self._copies = {
-            id(held.tensor): held.tensor.clone() for held in contents.untrained if self._needs_copy(held)
-        }
-        self._versions = [version(held.tensor) for held in contents.untrained]
+        self._copies: dict[int, Tensor] = {}
+        self._versions: list[int] = []
+        for held in contents.untrained:
+            self._versions.append(version(held.tensor))
+            if self._needs_copy(held):
+                self._copies[id(held.tensor)] = held.tensor.clone()
         self.generators = [*contents.generators, *(GLOBAL_GENERATORS if examine else habits.generators)]
         self._random = RandomState(self.generators) if self.generators else None
 
@@ -71,6 +73,8 @@ class State:
         self._habits.assigns = (
             self._habits.assigns or self.contents.has_helpers or not self.contents.unchanged()
         )
+        if not (self._versions or self.examined):
+            return
         for held, before in zip(self.contents.untrained, self._versions, strict=True):
             tensor, copy = held.tensor, self._copies.get(id(held.tensor))
             if self._always_kept(held):
