@@ -305,9 +305,11 @@ def outcome(seed, folder):
 
 
 FIRST = int(os.environ.get("REVPIPE_FIRST_DRAW", "0"))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("REVPIPE_DRAWS", "32")))
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + int(os.environ.get("REVPIPE_DRAWS", "32"))))
+# In draw 82 a checkpointed layer's graph outlives the step.
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 82}))
 def test_a_drawn_model_gives_plain_autograds_results_or_all_ranks_are_told(
     ranks, seed, tmp_path, record_property
 ):

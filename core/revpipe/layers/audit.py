@@ -6,6 +6,7 @@ from bisect import bisect_right
 from torch import Tensor
 
 from revpipe.layers.graph import Graph, depends_on_input, leaves, next_node_number
+from revpipe.layers.saved_tensors import Slot
 
 
 class Audit:
@@ -36,7 +37,7 @@ class Audit:
         holders = [
             holder
             for holder in gc.get_referrers(*tensors)
-            if holder is not tensors and id(holder) not in ours
+            if holder is not tensors and id(holder) not in ours and not isinstance(holder, Slot)
         ]
         return next((found[id(item)][1] for item in gc.get_referents(*holders) if id(item) in found), None)
 

@@ -28,7 +28,7 @@ from revpipe.layers.habits import Witness
 T = TypeVar("T")
 
 
-class _Slot:
+class Slot:
     """Owned by the graph alone, so its tensor is freed as soon as backward has used it."""
 
     __slots__ = ("__weakref__", "shape", "tensor", "version")
@@ -53,7 +53,7 @@ class SavedTensors:
 
     def __init__(self, name: str, evidence_of: Callable[[Tensor], Evidence]) -> None:
         self._name, self._evidence_of = name, evidence_of
-        self._slots: list[weakref.ref[_Slot]] = []
+        self._slots: list[weakref.ref[Slot]] = []
         self._witness: int | None = None
         self._origins: list[_Origin] | None = None
         self.witnessed: Evidence | None = None  # of the witness in the latest run
@@ -98,7 +98,7 @@ class SavedTensors:
                 slot.tensor = None
 
     @skip
-    def _pack(self, tensor: Tensor) -> _Slot:
+    def _pack(self, tensor: Tensor) -> Slot:
         if len(self._slots) == self._witness:
             self.witnessed = self._evidence_of(tensor)
         elif self._origins is not None and not _is_weight(tensor):
@@ -107,7 +107,7 @@ class SavedTensors:
                     len(self._slots), tensor.grad_fn if is_dense(tensor) else None, next_node_number() - 1
                 )
             )
-        slot = _Slot()
+        slot = Slot()
         slot.shape, slot.tensor = tensor.shape, None
         self._slots.append(weakref.ref(slot))
         return slot
@@ -127,7 +127,7 @@ class SavedTensors:
         if self._stops and self._filled == len(self._slots):
             raise _Filled
 
-    def _unpack(self, slot: _Slot) -> Tensor:
+    def _unpack(self, slot: Slot) -> Tensor:
         if slot.tensor is None:
             raise StreamError(
                 f"{bypass_message(self._name)}, or if it calls autograd itself, use activations='store'"
