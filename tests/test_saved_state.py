@@ -22,6 +22,7 @@ from revpipe.checkpoint.load import read_model
 from revpipe.cli.main import main
 from revpipe.errors import Stopped
 from revpipe.experiments import weights
+from revpipe.experiments.discarding import discard
 from revpipe.experiments.folder import checkpoints
 
 
@@ -430,3 +431,12 @@ def test_pruning_and_starting_again_spare_the_users_files(tmp_path, capsys):
         assert [file.read_text() for file in folder.rglob("*.ipynb")] == ["mine"]
     assert list(files_in(out / "superseded-1")) == ["traces/analysis.ipynb"]
     assert read_model(tmp_path / "archive").keys() == read_model(checkpoints(out)[1]).keys()
+
+
+def test_discarding_a_run_deletes_nothing_behind_a_link(tmp_path):
+    save_checkpoint(tmp_path / "disk/step-00000001", pipeline(classifier()))
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/checkpoints").symlink_to(tmp_path / "disk")
+    before = files_in(tmp_path / "disk")
+    discard(tmp_path / "run")
+    assert files_in(tmp_path / "disk") == before

@@ -17,7 +17,7 @@ def discard(run: Path) -> None:
     """`run.json` goes last, since it marks the rest as a run's."""
     for folders, patterns in _FILES.items():
         for folder in list(run.glob(folders)):
-            if folder.is_dir() and not folder.is_symlink():
+            if folder.is_dir() and folder.resolve() == run.resolve() / folder.relative_to(run):  # no link
                 for file in [file for pattern in patterns for file in folder.glob(pattern)]:
                     file.unlink()
                 if not any(folder.iterdir()):
