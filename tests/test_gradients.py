@@ -24,7 +24,7 @@ from reference import (
     sequence,
 )
 from revpipe import Plan
-from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.layers import layers_of
 from revpipe.schedule.generators import placement
 
 

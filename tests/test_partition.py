@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from revpipe import models
-from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.layers import layers_of
 from revpipe.models.blocks import Mlp
 from revpipe.plan.request import Request
 

@@ -19,7 +19,9 @@ from revpipe.errors import (
 if TYPE_CHECKING:
     from revpipe.checkpoint.load import load_checkpoint
     from revpipe.checkpoint.save import save_checkpoint
+    from revpipe.cutting.reversing import make_reversible
     from revpipe.distributed.launch import init_distributed
+    from revpipe.layers.extras import add_loss, log_metric
     from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
     from revpipe.loss import ChunkedCrossEntropy
     from revpipe.pipeline import Pipeline
@@ -35,8 +37,11 @@ _HOMES = {
     "Plan": "plan.plan",
     "ReversibleBlock": "layers.modules",
     "ReversibleSequence": "layers.modules",
+    "add_loss": "layers.extras",
     "init_distributed": "distributed.launch",
     "load_checkpoint": "checkpoint.load",
+    "log_metric": "layers.extras",
+    "make_reversible": "cutting.reversing",
     "save_checkpoint": "checkpoint.save",
 }
 
@@ -54,8 +59,11 @@ __all__ = [
     "RevpipeError",
     "RevpipeWarning",
     "StreamError",
+    "add_loss",
     "init_distributed",
     "load_checkpoint",
+    "log_metric",
+    "make_reversible",
     "save_checkpoint",
 ]
 

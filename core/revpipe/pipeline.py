@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revpipe import shards
 from revpipe.checkpoint.gather import gathered_state
+from revpipe.checkpoint.pretrained import save_pretrained
 from revpipe.cutting.foreign import take_over
+from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
-from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.pretrained import Pretrained
 from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights, usages
 from revpipe.distributed.launch import default_device
@@ -39,7 +42,7 @@ from revpipe.streams.checks import warn_of_coarse_grid, warn_of_drift
 
 
 class Pipeline:
-    """Cuts an `nn.Sequential` over the default process group (one rank if there is none) and trains it.
+    """Cuts a model over the default process group (one rank if there is none) and trains it.
 
     Every rank builds the same Pipeline and makes the same calls on it. A *layer* is an ordinary module or
     one branch of a reversible block, and a *stage* is consecutive layers on one rank.
@@ -53,8 +56,8 @@ class Pipeline:
         >>> optimizer.step()
 
     Args:
-        model: An `nn.Sequential` or a ReversibleSequence. On the meta device, each rank initialises only its
-            own layers.
+        model: An `nn.Sequential`, or any module whose `forward` runs a list of blocks in turn. On the meta
+            device, each rank gives memory only to its own layers.
         loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss, or is one of torch's sums.
         num_microbatches: Into how many a replica's batch is split.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
@@ -71,6 +74,10 @@ class Pipeline:
         plan: A Plan or its file, in place of `schedule`, `partition` and `activations`.
         device: By default the model's, or this rank's GPU if the process group is NCCL.
         compile: Whether to `torch.compile` each layer.
+        blocks: The dotted path of the model's list of blocks, or several. It is found if there is no doubt.
+        weights: A folder of safetensors files, from which each rank reads its own tensors.
+        device_mesh: A torch DeviceMesh with the dimension `pp`, and optionally `dp` and `tp`, in place of the
+            default process group and `data_parallel`.
 
     Raises:
         ConfigError: On all ranks, for a bad argument or batch, or if the ranks were given different ones.
@@ -96,8 +103,11 @@ class Pipeline:
         plan: Plan | str | Path | None = None,
         device: torch.device | str | None = None,
         compile: bool = False,
+        blocks: str | Sequence[str] | None = None,
+        weights: str | Path | None = None,
+        device_mesh: Any = None,
     ) -> None:
-        layers = layers_of(model)
+        self._model, layers = model, layers_of(model, blocks)
         tensors, stale = usages(layers), take_over(layers)
         if isinstance(loss_fn, type):
             raise ConfigError(f"loss_fn is a class; pass {loss_fn.__name__}()")
@@ -107,6 +117,11 @@ class Pipeline:
             raise ConfigError(
                 "loss_fn has parameters, which no rank would train; move them into the last layer"
             )
+        if isinstance(loss_fn, ChunkedCrossEntropy) and layers[0].host:
+            raise ConfigError(
+                "ChunkedCrossEntropy runs the last layer of an nn.Sequential, but this model's own forward "
+                "makes the logits; use torch's cross_entropy on them"
+            )
         request = Request.checked(
             schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget
         )
@@ -114,9 +129,10 @@ class Pipeline:
         if self.device.type == "cuda":
             torch.cuda.set_device(torch.cuda.current_device() if self.device.index is None else self.device)
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self.mesh = mesh = Mesh(data_parallel, self.device, timeout)
+        self.mesh = mesh = Mesh(data_parallel, self.device, timeout, device_mesh)
         self.steps = 0  # calls of `step` so far; part of the key to the random numbers
         self.drift = 0.0  # the last step's largest relative error of a rebuilt float stream
+        self.metrics: dict[str, float] = {}  # of the last call, from `add_loss` and `log_metric`
         self.loss_scale: float | None = None  # set by a LossScaler
 
         with mesh.control.together():
@@ -133,8 +149,16 @@ class Pipeline:
                 )
             if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
                 raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
-        identity = _identity(layers, request, self.plan, self.schedule, data_parallel)
-        mesh.control.agree({**identity, "sample": sample is not None, "use of NCCL": mesh.nccl})
+            pretrained = None if weights is None else Pretrained(weights, model, layers, tensors)
+        identity = _identity(layers, request, self.plan, self.schedule, mesh.replicas)
+        mesh.control.agree(
+            {
+                **identity,
+                "sample": sample is not None,
+                "weights": weights is not None,
+                "use of NCCL": mesh.nccl,
+            }
+        )
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say
@@ -168,7 +192,7 @@ class Pipeline:
             )
         self.layer_names = [layer.name for layer in layers]
         with mesh.control.together():
-            materialize(list(self._layers.values()), self.device, seed)
+            materialize(list(self._layers.values()), self.device, seed, pretrained)
         if compile:
             self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
         self.weights = Weights(tensors, self._layers, owners)
@@ -188,6 +212,11 @@ class Pipeline:
     def replica(self) -> int:
         """Which of the `data_parallel` replicas this rank belongs to, and so whose batch it passes."""
         return self.mesh.replica
+
+    @property
+    def replica_group(self) -> Any:
+        """The process group of the ranks that hold copies of this one's layers, as for a sharded optimizer."""
+        return self.mesh.replica_group() or self.mesh.group_of_one()
 
     @property
     def is_first(self) -> bool:
@@ -231,6 +260,7 @@ class Pipeline:
     def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
         with torch.inference_mode(False) if call == "step" else nullcontext():
             outcome = Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
+        self.metrics = outcome.metrics
         for doubt in outcome.doubts:
             if doubt not in self._worker.warned:
                 self._worker.warned.add(doubt)
@@ -240,11 +270,11 @@ class Pipeline:
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        flags = [
-            (module, module.training) for layer in self._layers.values() for module in layer.module.modules()
-        ]
+        flags = [(module, module.training) for module in self._model.modules()]
         for layer in self._layers.values():
-            layer.module.eval()
+            layer.whole().eval()
+        for module, _ in flags:  # a model's own forward may ask, on any rank
+            module.training = False
         try:
             yield
         finally:
@@ -269,6 +299,10 @@ class Pipeline:
         """A copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks."""
         return gathered_state(self.mesh, self.model_state)
 
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a Hugging Face or peft model such that `from_pretrained` loads it. Every rank must call this."""
+        save_pretrained(Path(folder), self._model, self)
+
     def zero_grad(self) -> None:
         for parameter in self.parameters():
             parameter.grad = None
@@ -281,7 +315,7 @@ class Pipeline:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         for parameter in self.parameters():
             if parameter.grad is not None:
-                parameter.grad.mul_(factor)
+                shards.local(parameter.grad).mul_(factor)
         return norm.to(torch.get_default_dtype())
 
 

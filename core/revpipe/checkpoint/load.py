@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from revpipe.checkpoint import zero
 from revpipe.checkpoint.manifest import verify
 from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, misplaced, regrouped
-from revpipe.checkpoint.optimizer import group_names, has_groups, unpacked
+from revpipe.checkpoint.optimizer import Packed, group_names, has_groups, unpacked
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.checkpoint.reader import Reader, blank, read_into
 from revpipe.checkpoint.rollback import undone_on_error
 from revpipe.checkpoint.shares import CONTAINERS, Share, Shares
 from revpipe.cutting.foreign import silent_about_stale_layers
 from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.shards import is_sharded
 
 
 def load_checkpoint(
@@ -44,6 +46,8 @@ def load_checkpoint(
         for keyword, item in objects.items():
             item.load_state_dict(states[keyword])
         pipe.model_state.load(model, versions, path, added)
+    for item in (optimizer, *stateful.values()):
+        zero.follow_own_part(item)
     pipe.steps = share.steps
     torch.set_rng_state(share.random.clone())
     return extra
@@ -57,12 +61,16 @@ class _Source:
         self._index: dict[str, Any] = Reader(path).read_metadata().state_dict_metadata
         self._own = [name for usage in pipe.weights.own for name in usage.names]
         self.tensors: dict[str, Tensor] = {}
-        self.nearest = self._shares.of(mesh.rank if self._shares.world == mesh.world else 0)
+        self.nearest = self._shares.of(mesh.position if self._shares.world == mesh.world else 0)
         layout = (self._shares.world, self.nearest.replicas, self.nearest.tensors)
         self.same_cut = layout == (mesh.world, mesh.replicas, self._own)
 
-    def _blank(self, key: str) -> Tensor:
-        return self.tensors.setdefault(key, blank(self._index[key]))
+    def _blank(self, key: str, owner: Tensor | None = None) -> Tensor:
+        """An optimizer's state is spread over ranks as its `owner` is."""
+        entry = self._index[key]
+        if owner is not None and is_sharded(owner) and owner.shape == entry.size:
+            return self.tensors.setdefault(key, torch.empty_like(owner, dtype=entry.properties.dtype))
+        return self.tensors.setdefault(key, blank(entry))
 
     def _others(self) -> list[Share]:
         """The shares of this rank's replica, or all if the replicas were others."""
@@ -91,9 +99,9 @@ class _Source:
         own = self.nearest if self.same_cut else None
         if own and keyword in own.objects:
             return deepcopy(own.objects[keyword])  # out of the mapped file
-        shares = [own] if own and keyword in own.optimizers else self._others()
-        if has_groups(item) and (saved := [s.optimizers[keyword] for s in shares if keyword in s.optimizers]):
-            mine = own.optimizers.get(keyword) if own else None
+        mine = own.optimizers.get(keyword) if own else None
+        shares = [own] if own and mine else self._others()
+        if has_groups(item) and (saved := self._optimizers(keyword, item, mine)):
             state = unpacked(self._path, self._pipe, keyword, item, saved, mine, self._blank)
             return deepcopy(state, {id(tensor): tensor for tensor in self.tensors.values()})
         if not (shares := [share for share in shares if keyword in share.objects]):
@@ -119,6 +127,14 @@ class _Source:
                 f"load it on the {self._shares.world} ranks and the cut that saved it, or leave it out"
             )
         return deepcopy(state)
+
+    def _optimizers(self, keyword: str, optimizer: Optimizer, mine: Packed | None) -> list[Packed]:
+        """The nearest first. A sharded optimizer has left a parameter's state in any one replica."""
+        if mine and mine["names"] == [name for group in group_names(self._pipe, optimizer) for name in group]:
+            return [mine]
+        shares = (*self._others(), *self._shares.all())
+        found = [mine, *(share.optimizers.get(keyword) for share in shares)]
+        return list({id(packed): packed for packed in found if packed}.values())
 
     def _is_recut(self) -> bool:
         """Whether this rank's tensors were divided otherwise. Version 1 saved rank 0's objects alone."""

@@ -11,6 +11,7 @@ from revpipe.checkpoint.merging import Differs, Saved, equal, merged
 from revpipe.checkpoint.protocols import Trained
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
+from revpipe.shards import local
 
 Packed = dict[str, Any]  # its class, its parameters' names, its state dict, and the tensors taken out of that
 _POSITIONAL = ("params", "param_names")
@@ -44,7 +45,7 @@ def packed(pipe: Trained, keyword: str, optimizer: Optimizer) -> tuple[Packed, d
             state.pop(index, None)
         elif name and isinstance(own := state.get(index), dict):
             taken[index] = [
-                entry for entry, value in own.items() if isinstance(value, Tensor) and is_dense(value)
+                entry for entry, value in own.items() if isinstance(value, Tensor) and is_dense(local(value))
             ]
             tensors |= {_key(keyword, name, entry): own[entry] for entry in taken[index]}
             state[index] = {entry: value for entry, value in own.items() if entry not in taken[index]}
@@ -64,11 +65,13 @@ def unpacked(
     optimizer: Optimizer,
     saved: Sequence[Packed],
     own: Packed | None,
-    blank: Callable[[str], Tensor],
+    blank: Callable[[str, Tensor | None], Tensor],
 ) -> dict[str, Any]:
     """The state dict to load, with tensors from `blank`. `own` is this rank's, if the cut is the same."""
     groups = group_names(pipe, optimizer)
     names = [name for group in groups for name in group]
+
+    parameters = dict(pipe.weights.named(parameters=True))
 
     def state_of(source: Packed, index: int) -> Any:
         if source["class"] != type(optimizer).__name__:
@@ -76,7 +79,8 @@ def unpacked(
                 f"{path} holds the state of {source['class']}, not of {type(optimizer).__name__}"
             )
         rest, entries = source["state_dict"]["state"].get(index), source["tensors"].get(index)
-        tensors = {entry: blank(_key(keyword, source["names"][index], entry)) for entry in entries or ()}
+        name = source["names"][index]
+        tensors = {entry: blank(_key(keyword, name, entry), parameters.get(name)) for entry in entries or ()}
         return {**rest, **tensors} if tensors else rest
 
     sizes = own and [len(group["params"]) for group in own["state_dict"]["param_groups"]]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from revpipe.checkpoint import zero
 from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
@@ -32,4 +33,4 @@ def given_objects(optimizer: Any, stateful: Mapping[str, Any]) -> dict[str, Any]
                 f"{name} is a {type(item).__name__}, which has no state_dict and load_state_dict; "
                 "pass plain data as extra"
             )
-    return given
+    return {name: zero.own_part(item) for name, item in given.items()}

@@ -24,6 +24,7 @@ from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError, RankError
 from revpipe.files import write_json
 from revpipe.fingerprints import is_dense
+from revpipe.shards import local
 
 
 def save_checkpoint(
@@ -56,7 +57,7 @@ def save_checkpoint(
         with _checkpoint_errors(control):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial), **_ranks(control))
         with control.together():
-            shares.write(share, partial / shares.file_name(control.rank))
+            shares.write(share, partial / shares.file_name(pipe.mesh.position))
         listings = control.gather({file.name for file in partial.glob("*")})
         digests = control.gather(digests_of(control, partial, sorted(listings[0])))
         with control.together():
@@ -81,7 +82,7 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
     state, tensors = pipe.model_state.state_dict(), {}
     share.versions = dict(state._metadata)  # type: ignore[attr-defined]
     for key, value in state.items():
-        if isinstance(value, Tensor) and is_dense(value) and not key.endswith("_extra_state"):
+        if isinstance(value, Tensor) and is_dense(local(value)) and not key.endswith("_extra_state"):
             tensors[f"model/{key}"] = value
         else:
             share.model[key] = value
@@ -105,7 +106,7 @@ def _buffer_digests(pipe: Trained, tensors: Mapping[str, Tensor]) -> dict[str, A
     return {
         key: (tensor.shape, hashlib.sha256(tree.as_bytes(tensor.cpu().contiguous()).numpy().data).digest())
         for key, tensor in tensors.items()
-        if pipe.mesh.replicas > 1 and key.startswith("model/") and key not in parameters
+        if pipe.mesh.replicas > 1 and key.startswith("model/") and key not in parameters and is_dense(tensor)
     }
 
 

@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     latency = real("latency", given.latency)
     bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
 
-    from revpipe.cutting.sequential import layers_of
+    from revpipe.cutting.layers import layers_of
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started
     from revpipe.plan.planning import make_plan

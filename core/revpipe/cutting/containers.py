@@ -5,13 +5,14 @@ containers add as an object of its own.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn, strided
 
 from revpipe.cutting.foreign import silent_about_stale_layers
-from revpipe.layers.layer import Layer
+from revpipe.layers.parts import OneTensor, Part, joined
 
 _METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
 _HOOKS = (
@@ -31,17 +32,17 @@ def any_has_logic(containers: Iterable[nn.Module]) -> bool:
 
 
 class ContainerLogic:
-    def __init__(self, model: nn.Module, layers: Sequence[Layer]) -> None:
-        self._model, self._layers = model, layers
+    def __init__(self, model: nn.Module, parts: Sequence[Part]) -> None:
+        self._model, self._parts = model, parts
 
     def state_dict(self) -> dict[str, Any]:
         """The entries of the model's state dict that are no layer's, under any name."""
         with silent_about_stale_layers():
             whole = self._model.state_dict()
             plain = {
-                f"{layer.name}.{key}": value
-                for layer in self._layers
-                for key, value in layer.module.state_dict().items()
+                joined(path, key): value
+                for path, module in self._parts
+                for key, value in module.state_dict().items()
             }
         storages = set(map(_storage, plain.values())) - {None}
         return {k: value for k, value in whole.items() if k not in plain and _storage(value) not in storages}
@@ -58,14 +59,15 @@ class ContainerLogic:
 
     def applied_to(self, plain: Mapping[str, Any]) -> Any:
         """What the model's `state_dict` would give if its layers had the state `plain`."""
-        modules = {layer.module for layer in self._layers}
-        for module in modules:
-            vars(module)["state_dict"] = partial(_copy_entries, plain)
-        try:
-            return self._model.state_dict()
-        finally:
+        modules = {part.module for part in self._parts}
+        single = {part.home: part.module for part in self._parts if isinstance(part.module, OneTensor)}
+        with ExitStack() as undo:
             for module in modules:
-                del vars(module)["state_dict"]
+                vars(module)["state_dict"] = partial(_copy_entries, plain)
+                undo.callback(vars(module).pop, "state_dict")
+            for home in single.keys() & plain.keys():
+                undo.callback(single[home].put, single[home].put(plain[home]))
+            return self._model.state_dict()
 
 
 def _storage(value: Any) -> int | None:

@@ -77,11 +77,11 @@ class Foreign:
             for kind in (Tensor, nn.Parameter)
         }
         modules = {module for module, _ in self._holders.values()}
-        inside = {inner for index in own for inner in layers[index].module.modules()}
+        inside = {inner for index in own for inner in layers[index].whole().modules()}
         self._alarms = [
-            _Stale(layer.module)
-            for layer in {layer.module: layer for layer in layers if layer.module not in inside}.values()
-            if not modules.isdisjoint(layer.module.modules())
+            _Stale(module)
+            for module in dict.fromkeys(part.module for layer in layers for part in layer.parts)
+            if module not in inside and not modules.isdisjoint(module.modules())
         ]
 
     @contextmanager
@@ -164,7 +164,8 @@ def take_over(layers: Sequence[Layer]) -> list[int]:
     """Remove the hooks that an earlier Pipeline left, and return the layers that it left stale."""
     stale = []
     for layer in layers:
-        for hook in [h for h in layer.module._state_dict_pre_hooks.values() if isinstance(h, _Stale)]:
+        hooks = [hook for _, module in layer.parts for hook in module._state_dict_pre_hooks.values()]
+        for hook in (hook for hook in hooks if isinstance(hook, _Stale)):
             stale += [layer.index] * hook.is_stale()
             hook._handle.remove()
     return stale

@@ -12,12 +12,7 @@ from revpipe.layers.side import is_plain
 from revpipe.streams.formats import Stream
 
 
-def layers_of(model: nn.Module) -> list[Layer]:
-    if not (isinstance(model, ReversibleSequence) or (isinstance(model, nn.Module) and is_plain(model))):
-        raise ConfigError(
-            "Pipeline cuts an nn.Sequential with no forward or hooks of its own, "
-            f"not a {type(model).__name__}; list the model's layers in one"
-        )
+def sequential_layers(model: nn.Module) -> list[Layer]:
     layers: list[Layer] = []
     unjoined: ReversibleSequence | None = None
 
@@ -32,11 +27,7 @@ def layers_of(model: nn.Module) -> list[Layer]:
             layers.append(ordinary(name, module))
             unjoined = None
             continue
-        if not is_plain(module, ReversibleSequence) or not all(is_plain(b, ReversibleBlock) for b in module):
-            raise ConfigError(
-                f"Pipeline runs the branches of the sequence {name!r} itself, so it and its blocks can have "
-                "no forward or hooks of their own; move them into the branches or a layer beside it"
-            )
+        refuse_own_code(name, module)
         if unjoined is not None:
             layers.append(ordinary(f"(join before {name})", nn.Identity()))
         layers += module.couplings(f"{name}." if name else "", len(layers))
@@ -48,6 +39,14 @@ def layers_of(model: nn.Module) -> list[Layer]:
     assert isinstance(layers[-1], Ordinary)
     layers[-1].is_last = True
     return layers
+
+
+def refuse_own_code(name: str, sequence: ReversibleSequence) -> None:
+    if not is_plain(sequence, ReversibleSequence) or not all(is_plain(b, ReversibleBlock) for b in sequence):
+        raise ConfigError(
+            f"Pipeline runs the branches of the sequence {name!r} itself, so it and its blocks can have "
+            "no forward or hooks of their own; move them into the branches or a layer beside it"
+        )
 
 
 def _leaves(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -10,17 +10,19 @@ from revpipe.cutting.containers import ContainerLogic, any_has_logic
 from revpipe.cutting.foreign import Foreign
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
+from revpipe.layers.parts import joined
+from revpipe.shards import is_sharded, sharded_like
 
 Versions = Mapping[str, Any]  # what torch keeps in a state dict's `_metadata`, by the module's path
 
 
 def _containers(module: nn.Module, path: str, layers: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules around the layers. They have no parameters, but may have buffers and extra state."""
+    """The modules around the layers. They may have buffers and extra state that are no layer's."""
     if path not in layers:
         yield path, module
         for name, child in module._modules.items():
             if child is not None:
-                yield from _containers(child, f"{path}.{name}" if path else name, layers)
+                yield from _containers(child, joined(path, name), layers)
 
 
 class ModelState:
@@ -29,23 +31,24 @@ class ModelState:
     def __init__(
         self, model: nn.Module, layers: Sequence[Layer], own: Collection[int], foreign: Foreign
     ) -> None:
-        self._order = {layer.name: layer.index for layer in layers}
-        self._own = {layer.name: layer.module for layer in layers if layer.index in own}
+        parts = {part.home: part for layer in layers for part in layer.parts}
+        self._order = {part.home: layer.index for layer in reversed(layers) for part in layer.parts}
+        self._own = {part.home: part for layer in layers if layer.index in own for part in layer.parts}
         self._containers, self._foreign = dict(_containers(model, "", self._order)), foreign
-        self._model, self._logic = model, ContainerLogic(model, layers)
+        self._model, self._logic = model, ContainerLogic(model, list(parts.values()))
 
     @property
     def container_logic(self) -> ContainerLogic | None:
         return self._logic if any_has_logic(self._containers.values()) else None
 
     def foreign_parameters(self) -> set[Tensor]:
-        own = {parameter for module in self._own.values() for parameter in module.parameters()}
+        own = {parameter for _, module in self._own.values() for parameter in module.parameters()}
         return {parameter for parameter in self._model.parameters() if parameter not in own}
 
     def _home(self, key: str) -> str:
         """The path of the layer or container whose key it is."""
         parts = key.split(".")
-        paths = (".".join(parts[:end]) for end in range(len(parts) - 1, -1, -1))
+        paths = (".".join(parts[:end]) for end in range(len(parts), -1, -1))
         return next(path for path in paths if path in self._order or path in self._containers)
 
     def is_own(self, key: str) -> bool:
@@ -60,11 +63,13 @@ class ModelState:
         state._metadata = OrderedDict()
         for path, container in self._containers.items():
             container._save_to_state_dict(state, f"{path}." if path else "", keep_vars=False)
-        for name, module in self._own.items():
+        for key in state.keys() & self._order.keys():
+            del state[key]
+        for home, (name, module) in self._own.items():
             own = module.state_dict()
-            state.update((f"{name}.{key}", value) for key, value in own.items())
+            state.update((joined(name, key), value) for key, value in own.items())
             for path, version in getattr(own, "_metadata", {}).items():
-                state._metadata[f"{name}.{path}" if path else name] = version
+                state._metadata[joined(home, path)] = version
         return state
 
     def check(self, shapes: Mapping[str, Any], source: object) -> None:
@@ -72,7 +77,9 @@ class ModelState:
 
         A layer with loading logic of its own may take other keys and shapes, so only its loading can tell.
         """
-        lenient = {name for name, module in self._own.items() if any(map(_has_own_logic, module.modules()))}
+        lenient = {
+            home for home, part in self._own.items() if any(map(_has_own_logic, part.module.modules()))
+        }
         here = self.state_dict()
         for key, value in here.items():
             shape = tuple(value.shape) if isinstance(value, Tensor) else None
@@ -96,15 +103,19 @@ class ModelState:
 
         `added` is the state of the `container_logic`.
         """
+        present = self.state_dict()
         if versions is None:
-            versions = self.state_dict()._metadata  # type: ignore[attr-defined]
+            versions = present._metadata  # type: ignore[attr-defined]
         shares: dict[str, Any] = {path: OrderedDict() for path in (*self._own, *self._containers)}
         for key, value in state.items():
             if (home := self._home(key)) in shares:
-                shares[home][key.removeprefix(f"{home}." if home else "")] = value
-        for name, module in self._own.items():
+                if isinstance(value, Tensor) and not is_sharded(value):
+                    value = sharded_like(present.get(key), value)
+                path = self._own[home].path if home in self._own else home
+                shares[home][key.removeprefix(f"{path}." if path else "")] = value
+        for name, (_, module) in self._own.items():
             paths = (path for path, _ in module.named_modules(remove_duplicate=False))
-            named = {path: f"{name}.{path}" if path else name for path in paths}
+            named = {path: joined(name, path) for path in paths}
             shares[name]._metadata = {
                 path: versions[full] for path, full in named.items() if full in versions
             }

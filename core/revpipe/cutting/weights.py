@@ -24,18 +24,14 @@ class Usage:
 
 def usages(layers: Sequence[Layer]) -> list[Usage]:
     """Every parameter and buffer once, in the uncut model's order."""
-    found: dict[int, tuple[list[str], dict[int, None], bool]] = {}
-    for layer in layers:
-        for is_parameter, named in (
-            (True, layer.module.named_parameters),
-            (False, layer.module.named_buffers),
-        ):
-            for name, tensor in named(layer.name, remove_duplicate=False):
+    found: dict[int, tuple[dict[str, None], dict[int, None], bool]] = {}
+    for index, (path, module) in ((layer.index, part) for layer in layers for part in layer.parts):
+        for is_parameter, named in ((True, module.named_parameters), (False, module.named_buffers)):
+            for name, tensor in named(path, remove_duplicate=False):
                 if nn.parameter.is_lazy(tensor):
                     raise ConfigError(f"{name} is lazy; run the model once before cutting it")
-                names, users, _ = found.setdefault(id(tensor), ([], {}, is_parameter))
-                names.append(name)
-                users[layer.index] = None
+                names, users, _ = found.setdefault(id(tensor), ({}, {}, is_parameter))
+                names[name] = users[index] = None
     return [Usage(tuple(names), tuple(users), kind) for names, users, kind in found.values()]
 
 
@@ -53,7 +49,7 @@ class Weights:
         self._tables = [
             table
             for layer in layers.values()
-            for m in layer.module.modules()
+            for m in layer.whole().modules()
             for table in (m._parameters, m._modules)
         ]
         self._filled = self._filled_keys()
@@ -91,7 +87,8 @@ class Weights:
 
 def holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
     """The module and attribute under which the layer holds that tensor."""
-    prefix = f"{layer.name}."
-    name = next(name for name in usage.names if name.startswith(prefix))
-    path, _, attribute = name.removeprefix(prefix).rpartition(".")
-    return nn.Module.get_submodule(layer.module, path), attribute  # a scripted module hides the method
+    part, name = next(
+        (part, name) for part in layer.parts for name in usage.names if f"{name}.".startswith(f"{part.home}.")
+    )
+    path, _, attribute = name.removeprefix(f"{part.path}." if part.path else "").rpartition(".")
+    return nn.Module.get_submodule(part.module, path), attribute  # a scripted module hides the method

@@ -29,15 +29,21 @@ _MOST_RANKS_PAIRWISE = 8
 
 
 class ControlPlane:
-    def __init__(self, rank: int, world: int, timeout: float) -> None:
+    """`members` has each rank's number in the default process group."""
+
+    def __init__(self, rank: int, members: list[int], timeout: float) -> None:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
             raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        self.rank, self.world, self.timeout = rank, world, timedelta(seconds=timeout)
+        self.rank, self.world, self.timeout = rank, len(members), timedelta(seconds=timeout)
+        self.members = members
         self.group: Any = None
-        if world > 1:
+        self.is_partial = self.world > 1 and self.world < dist.get_world_size()  # the others take no part
+        if self.world > 1:
             # Ranks reach this point after unequal start-up work, which a short timeout must not cut off.
             try:
-                self.group = new_group(None, max(self.timeout, timedelta(seconds=60)), "gloo")
+                self.group = new_group(
+                    members, max(self.timeout, timedelta(seconds=60)), "gloo", self.is_partial
+                )
             except RuntimeError as error:
                 raise RankError(
                     f"rank {rank} could not reach the others ({error}); if none has failed, "
@@ -70,11 +76,11 @@ class ControlPlane:
                 dist.all_gather(list(map(as_tensor, parts)), as_tensor(own), self.group)
                 return parts
             # A few ranks write to each other directly, which saves the collective's thread and its rounds.
-            others = [rank for rank in range(self.world) if rank != self.rank]
-            incoming = {rank: Incoming(len(own), rank, self.group, GATHER_TAG) for rank in others}
-            sends: list[Any] = [dist.isend(as_tensor(own), rank, self.group, GATHER_TAG) for rank in others]
+            others = [member for member in self.members if member != self.members[self.rank]]
+            incoming = {member: Incoming(len(own), member, self.group, GATHER_TAG) for member in others}
+            sends: list[Any] = [dist.isend(as_tensor(own), other, self.group, GATHER_TAG) for other in others]
             parts = [
-                incoming[rank].wait(self.timeout) if rank in incoming else own for rank in range(self.world)
+                incoming[member].wait(self.timeout) if member in incoming else own for member in self.members
             ]
             for work in sends:
                 work.wait(self.timeout)
@@ -83,12 +89,12 @@ class ControlPlane:
     def send(self, item: Any, rank: int) -> None:
         """To one rank, which calls `receive`."""
         with self.watchdog.waiting_for(rank):
-            dist.send_object_list([item], rank, self.group, torch.device("cpu"))
+            dist.send_object_list([item], self.members[rank], self.group, torch.device("cpu"))
 
     def receive(self, rank: int) -> Any:
         items = [None]
         with self.watchdog.waiting_for(rank):
-            dist.recv_object_list(items, rank, self.group, torch.device("cpu"))
+            dist.recv_object_list(items, self.members[rank], self.group, torch.device("cpu"))
         return items[0]
 
     def agree(self, what: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ class Copies:
         self._compared = [
             usage
             for usage in weights.own
-            if usage.is_parameter and (mesh.replicas > 1 or usage in self._split)
+            if usage.is_parameter and (mesh.world > mesh.pp_size or usage in self._split)
         ]
         self._before: dict[str, Tensor] = {}
 
@@ -70,13 +70,11 @@ class Copies:
     def _stale(self, names: set[str], everyone: Sequence[Checksums]) -> str | None:
         own = self._checksums([usage for usage in self._weights.own if usage.name in names])
         owners = self._mesh.gather({name: value.item() for name, value in own.items()})
-        for rank, found in enumerate(everyone):
-            start = rank - rank % self._mesh.pp_size
-            for name, value in found.borrowed.items():
-                if any(
-                    other.get(name, value) != value for other in owners[start : start + self._mesh.pp_size]
-                ):
-                    return misuse_message(name, rank)
+        for pipeline in self._mesh.pipelines():
+            for rank in pipeline:
+                for name, value in everyone[rank].borrowed.items():
+                    if any(owners[other].get(name, value) != value for other in pipeline):
+                        return misuse_message(name, rank)
         return None
 
     def _parted(self, names: set[str]) -> str | None:
@@ -102,6 +100,7 @@ class Copies:
             if usage.name in own:
                 mesh.broadcast(own[usage.name], mesh.rank_of(ranks[0]), tied)
                 mesh.broadcast(own[usage.name], mesh.rank_of(mesh.pp_rank, replica=0), replicas)
+                mesh.broadcast(own[usage.name], mesh.rank_of(mesh.pp_rank, tp_rank=0), mesh.tp_group)
         return None
 
 

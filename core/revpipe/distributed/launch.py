@@ -1,7 +1,9 @@
 """Picks this process's device and backend, and makes process groups."""
 
 import os
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -51,11 +53,15 @@ def default_device(model: nn.Module) -> torch.device:
     return torch.device("cpu")
 
 
-def new_group(ranks: list[int] | None, timeout: timedelta, backend: str) -> Any:
+def new_group(ranks: list[int], timeout: timedelta, backend: str, members_only: bool = False) -> Any:
     """Gloo's threads inherit Linux's batch policy, so that they never interrupt the thread that computes.
 
-    With a rank on every core, they otherwise stall it for milliseconds at each message.
+    With a rank on every core, they otherwise stall it for milliseconds at each message. Unless it is made by
+    its `members_only`, all ranks of the job must ask for the group.
     """
+    if members_only:
+        with _named_apart(ranks):
+            return new_group(ranks, timeout, backend) if dist.get_rank() in ranks else None
     polite = False
     if backend == "gloo" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):
@@ -66,3 +72,25 @@ def new_group(ranks: list[int] | None, timeout: timedelta, backend: str) -> Any:
     finally:
         if polite:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+_made: Counter[tuple[int, ...]] = Counter()
+
+
+@contextmanager
+def _named_apart(ranks: list[int]) -> Iterator[None]:
+    """torch names a group by a count of earlier ones, which ranks outside a mesh would get wrong.
+
+    Its `use_local_synchronization` counts too: the groups that a process has, and those differ among the
+    members. So the name comes from the members, and from how often they alone have made such a group.
+    """
+    world, default = dist.distributed_c10d._world, dist.group.WORLD
+    assert default is not None
+    before = world.group_count, default.bound_device_id
+    _made[tuple(ranks)] += dist.get_rank() in ranks
+    # With a bound device, NCCL would split the default group, and wait for all of it.
+    world.group_count, default.bound_device_id = abs(hash((*ranks, -1, _made[tuple(ranks)]))), None
+    try:
+        yield
+    finally:
+        world.group_count, default.bound_device_id = before

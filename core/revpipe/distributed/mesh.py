@@ -1,20 +1,23 @@
-"""The ranks as replicas × pipeline, and the process groups on which their tensors travel.
+"""The ranks as replicas × tensor-parallel shards × pipeline, and the groups on which their tensors travel.
 
-Rank r has the pipeline rank `r % pp_size` in replica `r // pp_size`.
+A *rank* here counts the processes that take part, in the default group's order. Without a DeviceMesh those are
+all, and rank r has the pipeline rank `r % pp_size` in replica `r // pp_size`. Under tensor parallelism each
+shard has a pipeline of its own. Those of one replica meet only in their modules' own collectives.
 """
 
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from revpipe.choices import count
+from revpipe import shards
 from revpipe.distributed.control import ControlPlane
 from revpipe.distributed.launch import new_group
-from revpipe.errors import ConfigError
+from revpipe.distributed.layout import grid_of
 from revpipe.tree import as_bytes
 
 T = TypeVar("T")
@@ -23,43 +26,74 @@ T = TypeVar("T")
 class Mesh:
     """A group of one rank is None, and a collective on it does nothing."""
 
-    def __init__(self, replicas: int, device: torch.device, timeout: float) -> None:
-        started = dist.is_available() and dist.is_initialized()
-        self.world, self.rank = (dist.get_world_size(), dist.get_rank()) if started else (1, 0)
-        self.replicas = count("data_parallel", replicas)
-        if self.world % self.replicas:
-            raise ConfigError(f"data_parallel={replicas} does not divide the {self.world} ranks")
-        self.pp_size = self.world // self.replicas
-        self.replica, self.pp_rank = divmod(self.rank, self.pp_size)
-        self.device = device
+    def __init__(self, replicas: int, device: torch.device, timeout: float, device_mesh: Any = None) -> None:
+        started, grid = dist.is_available() and dist.is_initialized(), grid_of(replicas, device_mesh)
+        self.members: list[int] = sorted(grid.flatten().tolist())  # each rank's number in the default group
+        self._grid: list[list[list[int]]] = grid.flatten().argsort().argsort().view(grid.shape).tolist()
+        self.world, self.rank = len(self.members), self.members.index(dist.get_rank() if started else 0)
+        self.replicas, self.tp_size, self.pp_size = grid.shape
+        self.replica, self.tp_rank, self.pp_rank = (grid == self.members[self.rank]).nonzero()[0].tolist()
+        self.device, self._started = device, started
         self.nccl = started and device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()
-        self.control = ControlPlane(self.rank, self.world, timeout)
+        self.control = ControlPlane(self.rank, self.members, timeout)
         self.watchdog = self.control.watchdog
         self._groups: dict[tuple[int, ...], Any] = {}
+        self.tp_group = device_mesh.get_group("tp") if self.tp_size > 1 else None
+        if self.tp_group and not self.nccl:
+            self.watchdog.users_groups.append(self.tp_group)
+
+    @property
+    def position(self) -> int:
+        """This rank's number if ranks were counted by replica, then by shard, and then along the pipeline."""
+        return (self.replica * self.tp_size + self.tp_rank) * self.pp_size + self.pp_rank
 
     def gather(self, item: T) -> list[T]:
         """Every rank's `item`, on every rank. Users have this as `pipe.mesh.gather`."""
         return self.control.gather(item)
 
-    def rank_of(self, pp_rank: int, replica: int | None = None) -> int:
-        return (self.replica if replica is None else replica) * self.pp_size + pp_rank
+    def rank_of(self, pp_rank: int, replica: int | None = None, tp_rank: int | None = None) -> int:
+        pipelines = self._grid[self.replica if replica is None else replica]
+        return pipelines[self.tp_rank if tp_rank is None else tp_rank][pp_rank]
 
-    def in_replica(self, gathered: Sequence[T]) -> Sequence[T]:
-        """Of an item for each rank, those of this rank's replica."""
-        return gathered[self.rank_of(0) : self.rank_of(self.pp_size)]
+    def pipelines(self) -> list[list[int]]:
+        """The ranks of each, first to last."""
+        return [pipeline for replica in self._grid for pipeline in replica]
+
+    def whole_replicas(self) -> list[list[int]]:
+        """The ranks of each, with all its shards. They work on one batch."""
+        return [[rank for pipeline in replica for rank in pipeline] for replica in self._grid]
+
+    def in_replica(self, gathered: Sequence[T], replica: int | None = None) -> Sequence[T]:
+        """Of an item for each rank, those of this rank's pipeline, or of its like in that replica."""
+        return [
+            gathered[rank] for rank in self._grid[self.replica if replica is None else replica][self.tp_rank]
+        ]
+
+    def in_all_replicas(self, gathered: Sequence[T]) -> Sequence[T]:
+        """Those of this rank's pipeline in each replica in turn, and so of each sample once."""
+        return [item for replica in range(self.replicas) for item in self.in_replica(gathered, replica)]
 
     def pipeline_group(self, pp_ranks: Sequence[int] | None = None) -> Any:
-        """Those ranks of this replica, or all of them. Every rank must ask, in the same order."""
+        """Those ranks of this pipeline, or all of them. Every rank must ask, in the same order."""
         members = range(self.pp_size) if pp_ranks is None else pp_ranks
-        groups = [self._group([self.rank_of(p, r) for p in members]) for r in range(self.replicas)]
-        return groups[self.replica]
+        return self._own_among([[pipeline[p] for p in members] for pipeline in self.pipelines()])
 
     def replica_group(self) -> Any:
         """The ranks that hold copies of this one's layers. Every rank must ask, in the same order."""
-        groups = [
-            self._group([self.rank_of(p, r) for r in range(self.replicas)]) for p in range(self.pp_size)
-        ]
-        return groups[self.pp_rank]
+        places = product(range(self.tp_size), range(self.pp_size))
+        return self._own_among([[replica[t][p] for replica in self._grid] for t, p in places])
+
+    def group_of_one(self) -> Any:
+        """A real group of this rank alone, or None if no process group was started. No other need ask."""
+        if self._started and (self.rank,) not in self._groups:
+            backend = "nccl" if self.nccl else "gloo"
+            self._groups[self.rank,] = new_group(
+                [self.members[self.rank]], self.control.timeout, backend, True
+            )
+        return self._groups.get((self.rank,))
+
+    def _own_among(self, groups: list[list[int]]) -> Any:
+        return next(filter(None, [self._group(sorted(ranks)) for ranks in groups]), None)
 
     def _group(self, ranks: list[int]) -> Any:
         if len(ranks) == 1:
@@ -70,7 +104,8 @@ class Mesh:
             # NCCL's own watchdog aborts the process, so it must not fire before a culprit is named.
             timeout = self.control.timeout + timedelta(seconds=8 if self.nccl else 0)
             with self.watchdog.waiting_for():
-                group = new_group(ranks, timeout, "nccl" if self.nccl else "gloo")
+                members = [self.members[rank] for rank in ranks]
+                group = new_group(members, timeout, "nccl" if self.nccl else "gloo", self.control.is_partial)
                 if self.rank in ranks and self.nccl:  # NCCL needs a collective before point-to-point calls
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             if self.rank in ranks and not self.nccl:
@@ -81,9 +116,10 @@ class Mesh:
     def broadcast(self, tensor: Tensor, source: int, group: Any) -> None:
         constant = tensor.layout != torch.strided and not tensor.requires_grad  # such as a graph's edges
         if group is not None and tensor.numel() and not constant:
+            tensor = shards.local(tensor)
             dense = tensor.detach().contiguous()
             with self.watchdog.waiting_for():
-                dist.broadcast(as_bytes(dense), source, group)
+                dist.broadcast(as_bytes(dense), self.members[source], group)
             if dense.data_ptr() != tensor.data_ptr():
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
                 tensor.detach()[once].copy_(dense[once])

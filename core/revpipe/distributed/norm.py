@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from revpipe import shards
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 
@@ -20,4 +21,5 @@ def grad_norm(mesh: Mesh, weights: Weights) -> Tensor:
 
 def _norm(grad: Tensor) -> Tensor:
     values = grad.coalesce().values() if grad.is_sparse else grad
-    return torch.linalg.vector_norm(values, dtype=torch.promote_types(grad.dtype, torch.float32)).double()
+    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(grad.dtype, torch.float32))
+    return shards.whole(norm).double()

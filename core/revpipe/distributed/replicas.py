@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from revpipe import shards
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.gradients import added, broadcast, layout_of
 from revpipe.distributed.mesh import Mesh
@@ -24,7 +25,9 @@ class Replicas:
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh, self._weights, self._group = mesh, weights, mesh.replica_group()
         for usage in weights.own:  # all start from the first, whatever seeds the ranks had
-            self._copy_first(weights[usage])
+            self._copy_first(tensor := weights[usage])
+            if not shards.is_sharded(tensor):
+                mesh.broadcast(tensor, mesh.rank_of(mesh.pp_rank, tp_rank=0), mesh.tp_group)
 
     def _copy_first(self, tensor: Tensor) -> None:
         self._mesh.broadcast(tensor, self._mesh.rank_of(self._mesh.pp_rank, replica=0), self._group)
@@ -55,8 +58,9 @@ class Replicas:
             if sparse.get(name):
                 parameter.grad = self._sparse_mean(parameter)
             elif name in sparse:
-                parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
-                dense.setdefault(parameter.dtype, []).append(parameter.grad)
+                if grad is None or grad.is_sparse:
+                    parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
+                dense.setdefault(parameter.dtype, []).append(shards.local(parameter.grad))
         for waiting in dense.values():
             self._average(waiting)
         for name, buffer in self._weights.named(parameters=False):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from revpipe import shards
 from revpipe.distributed.frames import (
     FLAGS_TAG,
     FRAME_BYTES,
@@ -47,13 +48,13 @@ class Pending:
 class Transport:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._control, self._waiting_for = mesh, mesh.control, mesh.watchdog.waiting_for
-        self._group = mesh.pipeline_group()
+        self._group, self._members = mesh.pipeline_group(), mesh.members
         self._wire = mesh.device if mesh.nccl else torch.device("cpu")  # gloo sends from host memory only
         self.bytes_sent = 0
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
         with span("transfer"):
-            payload = [tensor.contiguous().to(self._wire) for tensor in tensors]
+            payload = [shards.settled(tensor).contiguous().to(self._wire) for tensor in tensors]
         self.bytes_sent += sum(tensor.nbytes for tensor in payload)
         return self._start(dist.isend, payload, peer)
 
@@ -66,7 +67,9 @@ class Transport:
         with self._waiting_for(rank, "transfer"):
             parts = ((header[:FRAME_BYTES], HEADER_TAG), (header[FRAME_BYTES:], OVERFLOW_TAG))
             works = [
-                dist.isend(as_tensor(part), rank, self._control.group, tag) for part, tag in parts if part
+                dist.isend(as_tensor(part), self._members[rank], self._control.group, tag)
+                for part, tag in parts
+                if part
             ]
         pending = self.send(x.tensors, peer)
         pending.gloo_works += works
@@ -85,7 +88,9 @@ class Transport:
         if grads and self._mesh.nccl:
             flags = as_tensor(bytearray(grad is not None for grad in grads))
             with self._waiting_for(rank, "transfer"):
-                pending.gloo_works.append(dist.isend(flags, rank, self._control.group, FLAGS_TAG))
+                pending.gloo_works.append(
+                    dist.isend(flags, self._members[rank], self._control.group, FLAGS_TAG)
+                )
         return pending
 
     def _marked(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -99,7 +104,9 @@ class Transport:
             pending.flags = bytearray(len(spec))
             with self._waiting_for(rank, "transfer"):
                 flags = as_tensor(pending.flags)
-                pending.gloo_works.append(dist.irecv(flags, rank, self._control.group, FLAGS_TAG))
+                pending.gloo_works.append(
+                    dist.irecv(flags, self._members[rank], self._control.group, FLAGS_TAG)
+                )
         return pending
 
     def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
@@ -111,7 +118,7 @@ class Transport:
         """For the next activation from that peer that is not yet expected."""
         rank = self._mesh.rank_of(peer)
         with self._waiting_for(rank, "transfer"):
-            return Incoming(FRAME_BYTES, rank, self._control.group, HEADER_TAG)
+            return Incoming(FRAME_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
     def receive_activation(self, expected: Incoming, peer: int) -> tuple[Activation, Pending]:
         """Waits for the header. The Activation's tensors are what `arrived` returns."""
@@ -119,7 +126,9 @@ class Transport:
         with self._waiting_for(rank):
             header = expected.wait(control.timeout)
             if missing := overflow(header):
-                header = header + Incoming(missing, rank, control.group, OVERFLOW_TAG).wait(control.timeout)
+                header = header + Incoming(missing, self._members[rank], control.group, OVERFLOW_TAG).wait(
+                    control.timeout
+                )
         spec, *rest = unframed(header)
         return Activation([], *rest), self.receive(spec, peer)
 
@@ -140,8 +149,10 @@ class Transport:
         raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         with self._waiting_for(rank, "transfer"):
             if not (self._mesh.nccl and raw):
-                return Pending(rank, tensors, [], [operation(tensor, rank, self._group) for tensor in raw])
-            batch = [dist.P2POp(operation, tensor, rank, self._group) for tensor in raw]
+                return Pending(
+                    rank, tensors, [], [operation(tensor, self._members[rank], self._group) for tensor in raw]
+                )
+            batch = [dist.P2POp(operation, tensor, self._members[rank], self._group) for tensor in raw]
             return Pending(rank, tensors, dist.batch_isend_irecv(batch), [])
 
 

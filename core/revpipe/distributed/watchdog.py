@@ -27,6 +27,7 @@ class Watchdog:
         self._timeout, self._failure = timeout, ""
         self._roll_call: RollCall | None = None
         self.gloo_groups: list[Any] = []  # to hang up on after a failure, and to destroy in the end
+        self.users_groups: list[Any] = []  # on which layers wait for each other; only to hang up on
         if group is not None:
             self._roll_call = RollCall(group.get_group_store(), group.rank(), group.size())
             self.gloo_groups.append(group)
@@ -67,6 +68,9 @@ class Watchdog:
         try:
             yield
         except BaseException as error:
+            if self.users_groups and type(error) is RuntimeError and _NETWORK.search(str(error)):
+                with self.waiting_for():  # a layer's own collective broke, so another rank is to blame
+                    raise
             self._announce(error)
             raise
 
@@ -90,7 +94,7 @@ class Watchdog:
 
     def _hang_up(self) -> None:
         """Make the peers' pending calls fail now. Gloo closes a group's connections when a wait expires."""
-        for group in self.gloo_groups:
+        for group in (*self.gloo_groups, *self.users_groups):
             for peer in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
                 with suppress(RuntimeError):
                     work = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)

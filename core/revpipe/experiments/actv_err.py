@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from revpipe.checkpoint.manifest import damage
-from revpipe.cutting.sequential import layers_of
+from revpipe.cutting.layers import layers_of
 from revpipe.errors import ConfigError, DriftWarning
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoints

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
-from revpipe.cutting.sequential import layers_of
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run

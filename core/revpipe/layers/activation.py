@@ -71,12 +71,10 @@ class GradientLayout:
     @staticmethod
     def answering(x: Activation, with_streams: bool) -> "GradientLayout":
         spec = spec_of(x.tensors)
-        gradients = [
-            (shape, x.working_dtype or dtype)
-            for (shape, dtype), needed in zip(spec, x.needs_grad, strict=True)
-            if needed
-        ]
-        return GradientLayout(x.needs_grad, gradients, spec if with_streams and gradients else [])
+        streams = spec[:2] if x.working_dtype else []  # a model's own forward may send more after them
+        floats = [(shape, x.working_dtype or dtype) for shape, dtype in streams] + spec[len(streams) :]
+        gradients = [own for own, needed in zip(floats, x.needs_grad, strict=True) if needed]
+        return GradientLayout(x.needs_grad, gradients, streams if with_streams and x.needs_grad[0] else [])
 
     def pack(self, grads: list[Tensor | None]) -> list[Tensor | None]:
         return [grad for grad, needed in zip(grads, self.needs_grad, strict=True) if needed]

@@ -12,12 +12,13 @@ from revpipe.layers.saved_tensors import Slot
 class Audit:
     def __init__(self) -> None:
         self.leaves: dict[Tensor, str] = {}  # all that get a gradient, each with a layer that uses it
+        self.accounted: set[Tensor] = set()  # leaves that the runtime made itself
         self._runs: list[tuple[int, int, str]] = []  # the numbers of their nodes, and their layer
 
     def note(self, layer: str, graph: Graph, first_node: int) -> None:
         """A run has just ended."""
         self._runs.append((first_node, next_node_number(), layer))
-        for leaf in leaves(graph.roots(), first_node):
+        for leaf in leaves([*graph.roots(), *(edge.node for edge, _ in graph.losses)], first_node):
             self.leaves.setdefault(leaf, layer)
 
     def escaped(self) -> str | None:

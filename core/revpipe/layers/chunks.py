@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import distance, is_dense, projection
+from revpipe.layers import extras
 from revpipe.layers.context import StepContext
 from revpipe.layers.random_state import RandomState
 from revpipe.layers.state import State
@@ -99,7 +100,7 @@ class _Trial:
         self, parts: Sequence[slice], spoilt: slice | None = None, training: bool = True
     ) -> list[Tensor]:
         """Run on the parts in turn, and project each chunk of the outputs."""
-        with self._state.replayed():
+        with self._state.replayed(), extras.part(0):
             generators = [*self._ctx.generators, *self._state.generators]
             random = RandomState(generators)
             # The flags are set directly, since `eval()` may do more, such as merging a LoRA into its weight.

@@ -1,7 +1,7 @@
 """Everything that a layer's run depends on besides its input."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +12,8 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.layers.audit import Audit
 from revpipe.layers.evidence import Evidence, evidence_for
+from revpipe.layers.extras import Collector, Site
+from revpipe.layers.graph import Graph
 from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
 
@@ -22,6 +24,9 @@ class Criterion(Protocol):
     @property
     def repeatable(self) -> bool:
         """Whether it is known to have no side effects, so that it may be rerun with the last layer."""
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """For the end of a model's own forward, which may compute the loss that `loss_fn` only returns."""
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
         """The loss of `head(value)`. It calls the last layer itself, so that it can do so in chunks."""
@@ -78,11 +83,13 @@ class StepContext:
     criterion: Criterion | None = None
     local_side: frozenset[str] = frozenset()  # the side inputs that no other rank's layers take
     audit: Audit | None = None  # in a pipeline's first step
+    share: float = 1.0  # the microbatch's part of the samples of all replicas
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
     step: object = field(default_factory=object)  # stands for it
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
+    collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
 
     @property
     def standalone(self) -> bool:
@@ -101,6 +108,10 @@ class StepContext:
             assert self.key is not None
             self._seeds[layer, chunk] = seed_of((*self.key, layer, chunk))
         return self._seeds[layer, chunk]
+
+    def site(self, graph: Graph, fraction: float = 1.0, rerun: bool = False) -> Site:
+        """Where a run on that fraction of the microbatch reports its extra losses and metrics."""
+        return Site(self.collector, self.share * fraction, graph if self.training else None, not rerun)
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """A pipeline moves them to the device for one run at a time."""

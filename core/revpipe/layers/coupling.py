@@ -45,12 +45,15 @@ class Coupling(Layer):
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
         value = graph.input(x.tensors.pop(), x.needs_grad[0])
         shape = value.shape
-        update = self.call(self.module, value, side)
+        update = self.branch(value, side)
         if not isinstance(update, Tensor) or update.shape != shape:
             gave = tuple(update.shape) if isinstance(update, Tensor) else f"a {type(update).__name__}"
             raise ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")
         graph.finish([update])
-        return Activation([update.detach()], [update.requires_grad])
+        return Activation([update.detach()], [update.requires_grad or bool(graph.losses)])
+
+    def branch(self, value: Tensor, side: dict[str, Any]) -> Any:
+        return self.call(self.module, value, side)
 
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
         side = super().side_inputs(ctx, chunk)
@@ -117,7 +120,8 @@ class HalfStep(Saved):
         if x.decoded is None:
             x.decoded = layer.stream.decode(layer.split(x.tensors[1])[chunk], self._dtype)
         value, x.decoded = self._input(x.decoded), None
-        run = Run(layer, self._ctx, chunk, graph, inverts=self._policy.rebuilds_input)
+        fraction = 1.0 if layer.chunks == 1 else value.tensors[0].numel() / max(self._shape.numel(), 1)
+        run = Run(layer, self._ctx, chunk, graph, self._policy.rebuilds_input, fraction)
         self.runs.append(self._policy(run))
         output = self.runs[chunk].forward(value)
         self._updates += output.tensors
@@ -170,10 +174,12 @@ class HalfStep(Saved):
             return Gradient([None, None])
         layer = self.layer
         grad_b, grad_a = gradient.tensors
-        if grad_a is None or grad_b is None:  # both, since the streams are joined; the checks need the reruns
-            for chunk in range(1, len(self.runs)):
-                self.restore(chunk, gradient.streams)
-            return Gradient([None, None], gradient.streams[::-1])
+        if grad_a is None or grad_b is None:  # both, since the streams are joined
+            if not self._restored[-1].losses:
+                for chunk in range(1, len(self.runs)):  # the checks need the reruns
+                    self.restore(chunk, gradient.streams)
+                return Gradient([None, None], gradient.streams[::-1])
+            grad_a, grad_b = torch.zeros(2, *self._shape, dtype=self._dtype, device=self._ctx.device)
         cast, gradient.cast = gradient.cast, None
         through = []
         for chunk, grad in enumerate(layer.split(grad_a)):

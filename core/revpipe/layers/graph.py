@@ -74,7 +74,7 @@ class _Input(torch.autograd.Function):
 def bypass_message(name: str) -> str:
     return (
         f"a gradient reaches layer {name} by another way than its output, and would not get to the layers "
-        "before it; return an extra loss from the layer, in a tuple with its output"
+        "before it; give an extra loss to revpipe.add_loss"
     )
 
 
@@ -96,6 +96,7 @@ class Graph:
         self._caught = _Caught(name)
         self._inputs: dict[Node, int] = {}
         self._outputs: list[tuple[GradientEdge, torch.dtype] | None] = []
+        self.losses: list[tuple[GradientEdge, Tensor]] = []  # extra ones, each with its gradient
 
     def input(self, value: Tensor, needs_grad: bool) -> Tensor:
         """Make `value`, which is in no other graph, an input of this one."""
@@ -111,13 +112,17 @@ class Graph:
             return
         self._outputs = [(_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
 
+    def add_root(self, loss: Tensor, factor: float) -> None:
+        """Backward will also start from `factor * loss`."""
+        self.losses.append((_edge(loss), torch.full_like(loss, factor)))
+
     def roots(self) -> list[Node | None]:
         """The nodes that made the outputs."""
         return [output[0].node for output in self._outputs if output]
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
         """The inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
-        edges, values = [], []
+        edges, values = [edge for edge, _ in self.losses], [grad for _, grad in self.losses]
         for output, grad in zip(self._outputs, grads, strict=True):
             if output and grad is not None:
                 edges.append(output[0])

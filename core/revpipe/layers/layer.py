@@ -18,6 +18,8 @@ from revpipe.layers.contents import Contents
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.habits import Habits
+from revpipe.layers.host import Host
+from revpipe.layers.parts import Part
 
 if TYPE_CHECKING:
     from revpipe.layers.policies import Policy
@@ -53,6 +55,8 @@ class Layer(ABC):
     module: nn.Module
     call: side.Call = field(default=side.call, kw_only=True)
     habits: Habits = field(default_factory=Habits, kw_only=True)
+    host: Host | None = field(default=None, kw_only=True)  # the model, if its own forward runs this layer
+    others: tuple[Part, ...] = field(default=(), kw_only=True)  # what that forward uses along with it
     _contents: Contents | None = field(default=None, init=False, repr=False)
     _listed_in: object = field(default=None, init=False, repr=False)
 
@@ -68,13 +72,21 @@ class Layer(ABC):
         """What bears on the layer's cost and result besides its module."""
         return (type(self).__name__,)
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return Part(self.name, self.module), *self.others
+
+    def whole(self) -> nn.Module:
+        """All its parts in one module."""
+        return nn.ModuleList([part.module for part in self.parts])
+
     def contents(self, ctx: StepContext) -> Contents:
         """The module's, as they are now. If its runs assign nothing, they hold for a whole step."""
         contents = self._contents
         if contents is not None and self._listed_in is ctx.step and not self.habits.assigns:
             return contents
         if contents is None or not contents.unchanged() or contents.refrozen():
-            contents = self._contents = Contents(self.module)
+            contents = self._contents = Contents(self.whole() if self.others else self.module)
         self._listed_in = ctx.step
         return contents
 
@@ -82,15 +94,24 @@ class Layer(ABC):
     def side_names(self) -> frozenset[str]:
         return side.side_names(self.module)
 
+    @property
+    def keywords(self) -> frozenset[str]:
+        """Those of a step's side inputs that it takes. A model's forward begins in its first layer."""
+        if self.host is None:
+            return self.side_names
+        return frozenset() if self.index else self.host.keywords
+
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
         return ctx.side_inputs(self.side_names) if ctx.side else {}
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.module.named_parameters(self.name)
+        for path, module in self.parts:
+            yield from module.named_parameters(path)
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self.named_parameters()
-        yield from self.module.named_buffers(self.name)
+        for path, module in self.parts:
+            yield from module.named_buffers(path)
 
     def compiled(self) -> Self:
         if type(self.module).forward.__module__.startswith("torch.nn."):

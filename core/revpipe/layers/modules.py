@@ -160,7 +160,10 @@ class ReversibleSequence(nn.Module):
             layer.habits = habits
         run = StandalonePass(policy, ctx, lambda drift: setattr(self, "drift", drift))
         with ctx.autocast.applied():
-            return run.forward(layers, x, self.dim)
+            run.begin(layers[0], x)
+            for layer in layers:
+                run.advance(layer, ctx)
+            return run.end(self.dim)
 
     def extra_repr(self) -> str:
         return f"stream={self.stream!r}, activations={self.activations!r}, dim={self.dim}"

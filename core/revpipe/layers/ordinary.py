@@ -31,6 +31,9 @@ class Ordinary(Layer):
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
         return x.clone() if copy or self.index == 0 else x
 
+    def overwritable(self, x: Activation) -> list[Tensor]:
+        return x.tensors
+
     def argument(self, x: Activation, graph: Graph) -> Any:
         return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), x.skeleton)
 
@@ -94,7 +97,7 @@ class _Saved(Saved):
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
         # The rerun too gets a copy, if the layer before has saved the original, or anyone else holds it.
         x, self._kept = self._kept, None
-        x = x and self._layer.writable(x, copy=not all(map(_owns_its_memory, x.tensors)))
+        x = x and self._layer.writable(x, copy=not all(map(_owns_its_memory, self._layer.overwritable(x))))
         self._graph = self.policy.restore(x, to_the_end=False)[0]
         return []
 

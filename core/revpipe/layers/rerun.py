@@ -22,6 +22,7 @@ import torch
 from revpipe import tree
 from revpipe.errors import StreamError
 from revpipe.fingerprints import is_dense, projection
+from revpipe.layers import extras
 from revpipe.layers.activation import Activation
 from revpipe.layers.contents import Held
 from revpipe.layers.context import StepContext
@@ -42,14 +43,17 @@ _RESULT, _WEIGHTS = -1, -2  # in a record's key, where the streams' records have
 class Run:
     """A layer's work on one microbatch, or on one chunk of it. The first run is recorded in `graph`.
 
-    `inverts` says that the rerun's output will be taken off a stream, which checks it.
+    `inverts` says that the rerun's output will be taken off a stream, which checks it. `fraction` is the
+    chunk's part of the microbatch.
     """
 
     __slots__ = (
         "_chunk",
         "_expected",
+        "_fraction",
         "_graph",
         "_inverts",
+        "_ran",
         "_random",
         "_state",
         "_versions",
@@ -64,25 +68,38 @@ class Run:
         chunk: int = 0,
         graph: Graph | None = None,
         inverts: bool = False,
+        fraction: float = 1.0,
     ) -> None:
         self.layer, self.ctx, self._chunk, self._graph, self._inverts = layer, ctx, chunk, graph, inverts
+        self._fraction, self._ran = fraction, False
 
     def once(self, x: Activation, repeated: bool = False) -> tuple[Graph, Activation]:
         """A run with no precautions. The caller has applied the context's autocast."""
         ctx, layer = self.ctx, self.layer
         graph, self._graph = self._graph or Graph(layer.name), None
-        if ctx.key is not None:
-            for generator in ctx.generators:
-                generator.manual_seed(ctx.seed(layer.index, self._chunk))
+        if ctx.key is None:  # it may be within a pipeline's layer, and then reports with that
+            with extras.part(self._fraction):
+                return graph, self._compute(x, graph, repeated)
+        for generator in ctx.generators:
+            generator.manual_seed(ctx.seed(layer.index, self._chunk))
+        outer, extras.current.site = extras.current.site, ctx.site(graph, self._fraction, rerun=self._ran)
+        self._ran = True
+        try:
+            return graph, self._compute(x, graph, repeated)
+        finally:
+            extras.current.site = outer
+
+    def _compute(self, x: Activation, graph: Graph, repeated: bool) -> Activation:
+        ctx, layer = self.ctx, self.layer
         side = layer.side_inputs(ctx, self._chunk)
         if not (side or ctx.audit):
-            return graph, layer.compute(x, graph, ctx, side)
+            return layer.compute(x, graph, ctx, side)
         given, first_node = Unchanged(side), next_node_number()
         output = layer.compute(x, graph, ctx, side)
         given.check(layer.name, lambda name: not repeated and self._is_shared_in_place(name))
         if ctx.audit:
             ctx.audit.note(layer.name, graph, first_node)
-        return graph, output
+        return output
 
     def _is_shared_in_place(self, name: str) -> bool:
         """Whether all layers that take this side input get the very same memory."""

@@ -37,10 +37,10 @@ def _childrens_names(module: nn.Module) -> frozenset[str]:
     return frozenset().union(*map(side_names, children))
 
 
-def _keywords(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
-    """The names of its arguments after the first, and whether it takes `**kwargs`."""
+def keywords_of(forward: Callable[..., Any], first: bool = False) -> tuple[frozenset[str], bool]:
+    """The names of its arguments, the `first` only if asked for, and whether it takes `**kwargs`."""
     try:
-        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        parameters = list(inspect.signature(forward).parameters.values())[not first :]
     except ValueError:  # scripted modules have no signature
         return frozenset(), False
     named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
@@ -49,7 +49,7 @@ def _keywords(forward: Callable[..., Any]) -> tuple[frozenset[str], bool]:
 
 @lru_cache  # reading a signature costs more than a small module's forward
 def _method_keywords(method: Callable[..., Any]) -> tuple[frozenset[str], bool]:
-    return _keywords(MethodType(method, object))
+    return keywords_of(MethodType(method, object))
 
 
 def side_names(module: nn.Module) -> frozenset[str]:
@@ -58,7 +58,7 @@ def side_names(module: nn.Module) -> frozenset[str]:
     if _is_sequential(module):
         return _childrens_names(module)
     method = getattr(module.forward, "__func__", None)
-    own, takes_more = _method_keywords(method) if method else _keywords(module.forward)
+    own, takes_more = _method_keywords(method) if method else keywords_of(module.forward)
     if not takes_more:
         return own
     return _childrens_names(module) | (own - getattr(module, "stream_arguments", frozenset()))

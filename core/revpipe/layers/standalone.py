@@ -77,6 +77,7 @@ class _Joined(Graph):
     """A run's graph as part of the caller's: its input comes from a handle, and its output is handed on."""
 
     def __init__(self, handle: Tensor) -> None:
+        self.losses = []
         self.tensors = [handle]  # taken out when used, lest the graph keep itself alive
 
     def input(self, value: Tensor, needs_grad: bool) -> Tensor:
@@ -97,28 +98,34 @@ class StandalonePass:
         self._streams: list[Tensor] = []  # as far as they are inverted
         self._unread: list[checks.Record] = []
 
-    def forward(self, layers: Sequence[Coupling], value: Tensor, dim: int) -> Tensor:
-        first = layers[0]
+    def begin(self, first: Coupling, value: Tensor) -> None:
         assert isinstance(first, FirstCoupling)
-        x = first.streams_of(value.detach(), value.requires_grad, self._ctx)
-        dtype = x.working_dtype
-        assert dtype is not None
-        (_, handle_a), (read_b, handle_b) = (_Sum.apply(dtype, value) for _ in range(2))
+        self._stream, self._x = first.stream, first.streams_of(value.detach(), value.requires_grad, self._ctx)
+        assert self._x.working_dtype is not None
+        self._dtype = self._x.working_dtype
+        (_, handle_a), (read_b, handle_b) = (_Sum.apply(self._dtype, value) for _ in range(2))
+        self._handles = handle_a, read_b, handle_b
 
-        for layer in layers:
-            x.needs_grad = [handle_a.requires_grad, read_b.requires_grad]
-            step = HalfStep(layer, self._policy, self._ctx, x)
-            updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
-            x = step.add(x)
-            handle_a, (read_b, handle_b) = handle_b, _Sum.apply(dtype, handle_a, layer.join(updates))
-            del updates
+    def advance(self, layer: Coupling, ctx: StepContext) -> None:
+        """Take a half step. `ctx` may have other side inputs than this pass's."""
+        x, (handle_a, read_b, handle_b) = self._x, self._handles
+        x.needs_grad = [handle_a.requires_grad, read_b.requires_grad]
+        step = HalfStep(layer, self._policy, ctx, x)
+        updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
+        self._x = step.add(x)
+        self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 
+    def end(self, dim: int) -> Tensor:
+        """The two streams, joined along `dim`."""
+        x, (handle_a, _, handle_b) = self._x, self._handles
+        del self._x, self._handles  # the graph holds this object
         findings = checks.read(self._ctx.records.values(), rebuilt=False)[0]
         if findings.fault:
             raise StreamError(findings.fault.message)
         checks.warn_of_coarse_grid(findings.extents)
         pairs = zip((handle_a, handle_b), x.tensors, strict=True)
-        output = torch.cat([_Valued.apply(h, [first.stream.decode(state, dtype)]) for h, state in pairs], dim)
+        decoded = [_Valued.apply(h, [self._stream.decode(state, self._dtype)]) for h, state in pairs]
+        output = torch.cat(decoded, dim)
         if self._first_trained is None:
             return output
         return _Before.apply(output, self._begin, *(x.tensors if self._policy.rebuilds_input else ()))

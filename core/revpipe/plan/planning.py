@@ -28,7 +28,7 @@ from revpipe.schedule.simulator import Link
 Sample = tuple[Any, Any, Mapping[str, Any]]
 
 
-def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Sample:
+def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int, hosted: bool) -> Sample:
     """The same on all ranks, pieced together from those that were given its parts."""
     with mesh.control.together():
         batch = split(*sample, microbatches)
@@ -38,9 +38,9 @@ def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Sample
             batch = split(*sample, microbatches, next(filter(None, mesh.in_replica(cuts)), None))
     parts = {"inputs": batch.inputs, "targets": batch.targets, **{f"={k}": v for k, v in batch.side.items()}}
     sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
-    offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))[: mesh.pp_size]
-    givers = {name: rank for rank, (names, _) in enumerate(offers) for name in names}
-    if lacking := {"inputs", "targets"} - givers.keys():
+    offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))
+    givers = {name: rank for rank in mesh.pipelines()[0] for name in offers[rank][0]}
+    if lacking := ({"inputs"} if hosted else {"inputs", "targets"}) - givers.keys():
         raise ConfigError(f"the planner needs a batch to measure, but no rank was given {min(lacking)}")
     index = int(np.argmax(offers[givers["inputs"]][1]))
 
@@ -54,14 +54,14 @@ def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int) -> Sample
         {name: on_host(parts[name]) for name, giver in givers.items() if giver == mesh.rank}
     )
     whole = {name: piece for share in shares for name, piece in share.items()}
-    return whole.pop("inputs"), whole.pop("targets"), {name[1:]: piece for name, piece in whole.items()}
+    return whole.pop("inputs"), whole.pop("targets", None), {name[1:]: piece for name, piece in whole.items()}
 
 
 def measure(
     mesh: Mesh, layers: Sequence[Layer], microbatches: int, loss_fn: LossFn, sample: Sample, compile: bool
 ) -> LayerCosts:
     """All ranks measure at once, and so compete for the machine as they will in a step."""
-    inputs, target, side = _largest_microbatch(mesh, sample, microbatches)
+    inputs, target, side = _largest_microbatch(mesh, sample, microbatches, layers[0].host is not None)
     (criterion,) = Losses(Objective(loss_fn), [target], [1.0], None, 1.0, mesh.device).each
     ctx = StepContext(
         mesh.device,

@@ -5,7 +5,8 @@ that look alike and get inputs of one shape are measured once.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from revpipe.choices import ACTIVATIONS
+from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
 from revpipe.cutting.weights import usages
 from revpipe.distributed.mesh import Mesh
@@ -29,6 +31,7 @@ from revpipe.layers.layer import Layer
 from revpipe.measure.memory import Meter
 from revpipe.measure.timing import now, seconds
 from revpipe.plan.costs import LayerCosts
+from revpipe.runtime.replay.stage import make_stage
 from revpipe.runtime.stage import Stage
 from revpipe.schedule.simulator import Link
 
@@ -39,11 +42,21 @@ _PHASES = ("input", "forward", "held", "gradient", "backward", "pinned", "weight
 def measure_layers(layers: Sequence[Layer], x: Activation, ctx: StepContext, compile: bool) -> LayerCosts:
     known: dict[str, tuple[np.ndarray, Activation]] = {}
     rows, outputs, gradients = [], [], []
-    for layer in layers:
+    host = layers[0].host
+    twins = layers_of(_without_values(host.model), host.blocks) if host else layers
+    for layer, twin in zip(layers, twins, strict=True):
         trainable = [parameter.requires_grad for parameter in layer.module.parameters()]
         likeness = repr((layer.module, layer.settings(), trainable, spec_of(x.tensors), x.needs_grad))
-        if likeness not in known:
-            known[likeness] = _measure(_copied(layer, ctx.device, compile), x, ctx)
+        if host or likeness not in known:
+            with (
+                _lent(layer, twin, ctx.device) if host else nullcontext(_copied(layer, ctx.device))
+            ) as copied:
+                copied = copied.compiled() if compile else copied
+                if likeness not in known:
+                    known[likeness] = _measure(copied, x, ctx)
+                row = known[likeness][0]
+                if host:  # its output also tells how far forward has come
+                    known[likeness] = row, _stage(copied, "store").forward(x.clone(), ctx)[0]
         row, x = known[likeness]
         rows.append(row)
         outputs.append(sum(tensor.nbytes for tensor in x.tensors))
@@ -59,9 +72,10 @@ def measure_layers(layers: Sequence[Layer], x: Activation, ctx: StepContext, com
     return LayerCosts(np.stack(rows), invertible, np.array(outputs), np.array(gradients), shared)
 
 
-def _duplicate(module: nn.Module) -> nn.Module:
+def _duplicate(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy, though it may hold computed tensors, as under `weight_norm`, or a lock or a file."""
     memo: dict[int, Any] = {id(held.tensor): held.tensor.detach() for held in Contents(module).computed}
+    memo |= replaced or {}
     try:
         return copy.deepcopy(module, dict(memo))
     except (TypeError, RuntimeError):
@@ -75,10 +89,34 @@ def _duplicate(module: nn.Module) -> nn.Module:
         return copy.deepcopy(module, memo)
 
 
-def _copied(layer: Layer, device: torch.device, compile: bool) -> Layer:
+def _copied(layer: Layer, device: torch.device) -> Layer:
     layer = replace(layer, module=_duplicate(layer.module), habits=Habits())
     materialize([layer], device, seed=0)
-    return layer.compiled() if compile else layer
+    return layer
+
+
+def _without_values(model: nn.Module) -> nn.Module:
+    """A copy whose forward the probe may run. Its parameters take no memory."""
+    return _duplicate(
+        model, {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+    )
+
+
+@contextmanager
+def _lent(layer: Layer, twin: Layer, device: torch.device) -> Iterator[Layer]:
+    """`twin`, a layer of such a copy, with its own copy of the layer's parameters for a while."""
+    modules = list(zip(layer.whole().modules(), twin.whole().modules(), strict=True))
+    blank, memo = [dict(own._parameters) for _, own in modules], {}  # type: ignore[var-annotated]
+    for theirs, own in modules:
+        own._parameters.update(copy.deepcopy(dict(theirs._parameters), memo))
+    materialize([twin], device, seed=0)
+    yield replace(twin)  # it remembers its tensors
+    for (_, own), parameters in zip(modules, blank, strict=True):
+        own._parameters.update(parameters)
+
+
+def _stage(layer: Layer, mode: str) -> Stage:
+    return make_stage([layer], [mode], after_inverted=False)
 
 
 def _cycle(
@@ -97,7 +135,9 @@ def _cycle(
     mark()
     layout = GradientLayout.answering(output, stage.needs_output)
     tensors = [torch.full(shape, 1e-3, dtype=dtype, device=ctx.device) for shape, dtype in layout.gradients]
-    gradient = Gradient(layout.unpack(tensors), [state.clone() for state in output.tensors if layout.streams])
+    gradient = Gradient(
+        layout.unpack(tensors), [state.clone() for state in output.tensors[: len(layout.streams)]]
+    )
     deferred: Deferred = []
     del tensors
     mark()
@@ -112,7 +152,7 @@ def _cycle(
 
 def _measure(layer: Layer, given: Activation, ctx: StepContext) -> tuple[np.ndarray, Activation]:
     """The layer's FIELDS for each mode, and its output."""
-    stages = {mode: Stage([layer], [mode], after_inverted=False) for mode in ACTIVATIONS}
+    stages = {mode: _stage(layer, mode) for mode in ACTIVATIONS}
     output = stages["store"].forward(given.clone(), ctx)[0]
     cases = [(mode, split) for mode in ACTIVATIONS for split in (False, True)]
 

@@ -46,7 +46,11 @@ def left_as_found(layers: Sequence[Layer], loss_fn: Any) -> Iterator[None]:
     modules = nn.ModuleList([item for item in reached if isinstance(item, nn.Module)])
     contents = Contents(modules, reached, str(getattr(function, "__module__", "")).partition(".")[0])
     leaves = [item for item in reached if isinstance(item, Tensor) and item.is_leaf]
-    parameters = [*leaves, *modules.parameters(), *(p for layer in layers for p in layer.module.parameters())]
+    parameters = [
+        *leaves,
+        *modules.parameters(),
+        *(p for layer in layers for p in layer.whole().parameters()),
+    ]
     grads = {parameter: parameter.grad for parameter in parameters}
     try:
         for parameter in grads:

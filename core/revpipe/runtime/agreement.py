@@ -31,6 +31,7 @@ class Arguments(NamedTuple):
     given: frozenset[str]  # the names of its arguments that are not None
     tracked: bool  # some argument needs a gradient
     uncut: bool  # it has to learn from another rank how to split them
+    seed: int
 
 
 def agree(
@@ -51,7 +52,7 @@ def agree(
             raise other
         if not isinstance(other, Arguments):
             raise RankError(f"rank {mesh.rank} called {call}, but another rank did not")
-    _compare(everyone, mesh.pp_size)
+    _compare(everyone, mesh.whole_replicas())
     if any(other.uncut for other in everyone):
         cut = next(
             Cut(peer.sizes, peer.ready_made) for peer in mesh.in_replica(everyone) if peer.sizes is not None
@@ -63,8 +64,11 @@ def agree(
 def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
     rank, schedule = worker.mesh.rank, worker.schedule
     scores = schedule.stages - 1 in worker.stages and call != "predict"
+    given = frozenset(batch.arguments())
     if 0 in worker.stages and batch.inputs is None:
         raise ConfigError(f"rank {rank} has the first stage, so its inputs cannot be None")
+    if scores and batch.targets is None and batch.sizes is not None and worker.has_host:
+        batch.targets = [None] * len(batch.sizes)  # the model's own forward may compute the loss
     if scores and batch.targets is None:
         raise ConfigError(f"rank {rank} has the last stage, so its targets cannot be None")
     if call == "step" and not worker.can_train_on(len(batch.sizes or ())):
@@ -90,21 +94,22 @@ def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
         weights,
         watched,
         any(bool((tensor < 0).any()) for tensor in labels),
-        frozenset(batch.arguments()),
+        given,
         bool(used),
         batch.uncut,
+        torch.initial_seed(),
     )
 
 
-def _compare(everyone: Sequence[Arguments], pp_size: int) -> None:
+def _compare(everyone: Sequence[Arguments], replicas: list[list[int]]) -> None:
     leader = everyone[0]
     for rank, own in enumerate(everyone):
         if own.call != leader.call:
             raise ConfigError(f"rank 0 called {leader.call}, but rank {rank} called {own.call}")
         if own.autocast != leader.autocast:
             raise ConfigError(f"autocast is {leader.autocast} on rank 0, but {own.autocast} on rank {rank}")
-    for start in range(0, len(everyone), pp_size):
-        members = list(enumerate(everyone[start : start + pp_size], start))
+    for ranks in replicas:
+        members = [(rank, everyone[rank]) for rank in ranks]
         if not (sized := [(rank, own) for rank, own in members if own.sizes is not None]):
             raise ConfigError("inputs must hold tensors with a batch dimension, or be a list of microbatches")
         (first, known), *others = sized

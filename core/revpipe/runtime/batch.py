@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from revpipe import tree
 from revpipe.choices import MAX_MICROBATCHES, count
 from revpipe.errors import ConfigError
+from revpipe.layers.nests import Nest
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """What one rank was given, by microbatch. What it was given as None is absent."""
 
@@ -40,6 +42,13 @@ def _side_named(side: Mapping[str, Any]) -> dict[str, Any]:
     return {f"side input {name}": value for name, value in side.items()}
 
 
+def _as_dict(value: Any) -> Any:
+    """A tokenizer gives a mapping that is no dict."""
+    if isinstance(value, list):
+        return list(map(_as_dict, value))
+    return dict(value) if isinstance(value, Mapping) and not isinstance(value, dict) else value
+
+
 def _length(name: str, value: Any) -> int | None:
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim else None
@@ -59,7 +68,7 @@ def split(
     inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int, known: Cut | None = None
 ) -> Batch:
     """Lists of tensors are taken as microbatches. The rest is cut into nearly equal parts, none empty."""
-    named = {"inputs": inputs, "targets": targets, **_side_named(side)}
+    named = {"inputs": _as_dict(inputs), "targets": _as_dict(targets), **_side_named(side)}
     given = {name: value for name, value in named.items() if value is not None}
     lists = {
         n: v
@@ -115,8 +124,22 @@ def split(
 def joined(outputs: list[Any], sizes: Sequence[int]) -> Any:
     """The microbatches' outputs as one batch."""
     columns = zip(*(tree.flatten(output)[0] for output in outputs), strict=True)
-    tensors = [torch.cat(parts) if parts[0].dim() else torch.stack(parts) for parts in columns]
+    tensors = list(map(_concatenated, columns))
     return tree.unflatten(tensors, _joined_lists([tree.flatten(output)[1] for output in outputs], sizes))
+
+
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if parts[0].dim() else torch.stack(list(parts))
+
+
+def _joined_objects(objects: list[Any]) -> Any:
+    """The first, with all microbatches' tensors if it holds any, as a dataclass may."""
+    nests = [Nest() for _ in objects]
+    skeletons = list(map(Nest.flatten, nests, objects))
+    if not nests[0].tensors:
+        return objects[0]
+    columns = zip(*(nest.tensors for nest in nests), strict=True)
+    return Nest(map(_concatenated, columns)).build(skeletons[0])
 
 
 def _joined_lists(skeletons: list[Any], sizes: Sequence[int]) -> Any:
@@ -125,7 +148,7 @@ def _joined_lists(skeletons: list[Any], sizes: Sequence[int]) -> Any:
     if isinstance(first, dict):
         return tree.like(first, {key: _joined_lists([own[key] for own in skeletons], sizes) for key in first})
     if not isinstance(first, list | tuple):
-        return first
+        return _joined_objects(skeletons)
     if all(map(tree.is_per_sample, skeletons, sizes)):
         return type(first)(item for own in skeletons for item in own)
     if len(set(map(len, skeletons))) > 1:

@@ -94,4 +94,7 @@ def were_averaged(worker: Worker, parameters: Sequence[Tensor]) -> bool:
     mesh = worker.mesh
     own = [checksum(p.grad).item() for p in parameters if p.grad is not None and is_dense(p.grad)]
     everyone = mesh.gather(own)
-    return all(found == everyone[rank % mesh.pp_size] for rank, found in enumerate(everyone))
+    first = mesh.pipelines()[0]
+    return all(
+        everyone[a] == everyone[b] for own in mesh.pipelines() for a, b in zip(own, first, strict=True)
+    )

@@ -9,7 +9,9 @@ known only when the step ends, and one factor on the step's gradient then makes 
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from torch.jit import ScriptFunction, ScriptModule
 
 from revpipe import tree
 from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.layers import extras
 from revpipe.loss import ChunkedCrossEntropy
 from revpipe.runtime.batch import Batch
 from revpipe.runtime.observer import Observer
@@ -27,6 +30,10 @@ LossFn = Callable[[Any, Any], Tensor]
 MISWEIGHTED = (
     "loss_fn counted another number of targets than the batch's size let revpipe expect, and this one step, "
     "which was added to earlier gradients, has that much too large or small a weight; pass loss_weight"
+)
+UNKNOWN_WEIGHT = (
+    "add_loss needs each microbatch's weight before the step, but loss_fn divides by a count that differs "
+    "between them; pass loss_weight, such as lambda target: (target != -100).sum()"
 )
 
 
@@ -70,7 +77,12 @@ class Objective:
         return None if any(t.is_floating_point() for t in targets) else lambda t: class_count(t, options)
 
 
-def _leaf(tensor: Tensor) -> Tensor:
+def _on_a_part(head: Callable[[Any], Any], whole: Tensor, chunk: Tensor) -> Any:
+    with extras.part(chunk.numel() / max(whole.numel(), 1)):
+        return head(chunk)
+
+
+def own_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
@@ -83,12 +95,19 @@ class MicrobatchLoss:
         self._losses, self.share, self.size, self._device = losses, share, size, device
         # Leaves of our own catch a target's gradient, since all microbatches' targets share one graph.
         given = tree.needing_grad(target)
-        self._target = tree.map_tensors(target, _leaf) if given else target
+        self._target = tree.map_tensors(target, own_leaf) if given else target
         self.caught = list(zip(given, tree.needing_grad(self._target), strict=True))
         self.repeatable = losses.objective.repeatable
         self.is_sum = self.is_part_sum = False
         self.mean: Mean | None = None  # of which the loss is a multiple
         self.counts: list[Tensor | int] = []  # the divisors of all means that went into it
+        self._observer: Observer | None = None
+
+    def watching(self) -> AbstractContextManager[Any]:
+        if self.size is None or not self.share:
+            return nullcontext()
+        self._observer = self._observer or Observer(self.size)
+        return self._observer
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
         if not self.share:  # its mean would be 0/0, and so might its gradient
@@ -98,14 +117,15 @@ class MicrobatchLoss:
         if not self.repeatable:  # it may write to its target, which is a view of the caller's batch
             target = tree.map_tensors(target, Tensor.clone)
         if with_head := getattr(loss_fn, "with_head", None):
-            loss = with_head(head, value, target)
+            loss = with_head(partial(_on_a_part, head, value), value, target)
         elif self.size is None:
             loss = loss_fn(head(value), target)
         else:
             output = head(value)
-            with torch.compiler.set_stance("force_eager"), Observer(self.size) as observer:
+            with torch.compiler.set_stance("force_eager"), self.watching() as observer:
                 loss = loss_fn(output, target)
             self._note(observer, loss)
+            self._observer = None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             gave = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ConfigError(f"loss_fn must return the microbatch's mean as one number, but gave {gave}")

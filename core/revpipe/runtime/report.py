@@ -3,7 +3,7 @@
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,8 +13,10 @@ from revpipe.distributed.gradients import Layout
 from revpipe.distributed.replicas import Offer
 from revpipe.distributed.tied import Part
 from revpipe.fingerprints import is_dense, sample
+from revpipe.layers.extras import Sum
 from revpipe.runtime.batch import Batch
 from revpipe.runtime.objective import Tally
+from revpipe.runtime.replay.needs import Lessons
 from revpipe.streams import checks
 
 _MOST_SAMPLED = 4  # of an argument's tensors
@@ -31,6 +33,8 @@ class Report(NamedTuple):
     outside: dict[tuple[int, ...], str]  # by shape: a layer that gave a gradient to no parameter of the model
     escaped: str | None  # a layer that left a part of its graph behind
     accumulates: bool  # earlier steps' gradients are mixed with this one's
+    extras: list[tuple[str, Sum]]
+    needs: Lessons
 
 
 def samples_of(batch: Batch, names: frozenset[str]) -> dict[str, list[Tensor]]:
@@ -47,12 +51,12 @@ def digest(samples: Sequence[Sequence[float]]) -> int:
     return zlib.crc32(array("d", [value for values in samples for value in values]))
 
 
-def doubts(reports: Sequence[Report], pp_size: int) -> Iterator[str]:
+def doubts(reports: Sequence[Report], replicas: list[list[int]]) -> Iterator[str]:
     """What may be wrong, but may also be meant."""
-    for start in range(0, len(reports), pp_size):
+    for ranks in replicas:
         first: dict[str, tuple[int, int]] = {}
-        for rank, report in enumerate(reports[start : start + pp_size], start):
-            for name, own in report.arguments.items():
+        for rank in ranks:
+            for name, own in reports[rank].arguments.items():
                 if first.setdefault(name, (rank, own))[1] != own:
                     yield (
                         f"ranks {first[name][0]} and {rank} were given different batches: their {name} "
@@ -66,8 +70,7 @@ def doubts(reports: Sequence[Report], pp_size: int) -> Iterator[str]:
         if report.escaped:
             yield (
                 f"layer {report.escaped} keeps a tensor with its graph, which the loss on another rank "
-                "cannot reach; return an extra loss from the layer, in a tuple with its output, and detach "
-                "anything else"
+                "cannot reach; give an extra loss to revpipe.add_loss, and detach anything else"
             )
     for shape, layers in users.items():
         if len(layers) > 1:
@@ -79,8 +82,8 @@ def doubts(reports: Sequence[Report], pp_size: int) -> Iterator[str]:
 
 
 def read(
-    records: Sequence[checks.Record], rebuilt: bool, groups: Sequence[Mapping[str, Sequence[Tensor]]]
-) -> tuple[checks.Findings, list[dict[str, list[list[float]]]]]:
+    records: Sequence[checks.Record], rebuilt: bool, groups: Sequence[Mapping[Any, Sequence[Tensor]]]
+) -> tuple[checks.Findings, list[dict[Any, list[list[float]]]]]:
     """The records and the groups' tensors, with one device synchronisation."""
     tensors = [tensor for group in groups for own in group.values() for tensor in own]
     findings, values = checks.read(records, rebuilt=rebuilt, others=tensors)

@@ -39,7 +39,7 @@ def _is_recomputed(layer: Layer, policy: type[Policy]) -> bool:
 
 
 @dataclass(frozen=True)
-class _Member:
+class Member:
     layer: Layer | Chain
     policy: type[Policy]
     inverted: bool
@@ -50,15 +50,15 @@ class _Member:
 
 
 @dataclass(slots=True)
-class _Entry:
-    member: _Member
+class Entry:
+    member: Member
     saved: Saved
     streams: list[Tensor]  # its input, if it has to return that: kept, or once it is rebuilt
     input: Activation | None  # of the first in a run of recomputed layers
     ready: bool = False  # for backward
 
 
-Tape = list[_Entry]  # what one microbatch's forward pass left
+Tape = list[Entry]  # what one microbatch's forward pass left
 
 
 class Stage:
@@ -89,8 +89,8 @@ class Stage:
             while start and all(_is_recomputed(layers[i], chosen[i]) for i in (start - 1, start)):
                 start -= 1
             chosen[start:] = [Store] * (len(layers) - start)
-        self._members = [
-            _Member(
+        self.members = [
+            Member(
                 layer,
                 policy,
                 is_inverted(layer.invertible, policy),
@@ -103,8 +103,8 @@ class Stage:
             for layer, policy, returns_input in zip(layers, chosen, inverted, strict=False)
         ]
         if whole_backward:
-            self._members = _chained(self._members)
-        last = self._members[-1]
+            self.members = _chained(self.members)
+        last = self.members[-1]
         self._rerun_with_loss = (
             last if getattr(last.layer, "is_last", False) and last.policy is not Store else None
         )
@@ -116,26 +116,27 @@ class Stage:
         for index in self._indices:  # all at once is faster than between runs, which flush the caches
             ctx.seed(index, 0)
         with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
-            for member in self._members:
-                if not ctx.training:
-                    x = member.layer.forward(x, Store, ctx)[0]
-                    continue
-                streams = (
-                    x.tensors[:] if member.returns_input and not member.inverted and any(x.needs_grad) else []
-                )
-                if member is self._rerun_with_loss and ctx.criterion and not ctx.criterion.repeatable:
-                    held = x.tensors[:] if x.working_dtype else []
-                    x, saved = member.layer.forward(x, Store, ctx)
-                    saved = _Finished(
-                        _backward_now(saved, ctx.criterion.gradient(x.value()), member, ctx), held
-                    )
-                    tape.append(_Entry(replace(member, recomputed=False), saved, streams, None))
-                    continue
-                kept = x if member.recomputed and not (tape and tape[-1].member.recomputed) else None
-                x, saved = member.layer.forward(x, member.policy, ctx)
-                tape.append(_Entry(member, saved, streams, kept))
+            for member in self.members:
+                x = self.run(member, x, ctx, tape)
         x.decoded = None
         return x, tape
+
+    def run(self, member: Member, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
+        """One layer's forward pass. In training it adds an entry to the tape."""
+        if not ctx.training:
+            return member.layer.forward(x, Store, ctx)[0]
+        streams = x.tensors[:] if member.returns_input and not member.inverted and any(x.needs_grad) else []
+        if member is self._rerun_with_loss and ctx.criterion and not ctx.criterion.repeatable:
+            held = x.tensors[:] if x.working_dtype else []
+            x, saved = member.layer.forward(x, Store, ctx)
+            gradient = Gradient([ctx.criterion.gradient(x.value())])
+            saved = Finished(backward_now(saved, gradient, member, ctx), held)
+            tape.append(Entry(replace(member, recomputed=False), saved, streams, None))
+            return x
+        kept = x if member.recomputed and not (tape and tape[-1].member.recomputed) else None
+        x, saved = member.layer.forward(x, member.policy, ctx)
+        tape.append(Entry(member, saved, streams, kept))
+        return x
 
     def rerun_last(self, tape: Tape, streams: list[Tensor]) -> None:
         """Begin a backward pass while its gradient is still on the way. `streams` are the stage's output."""
@@ -173,7 +174,7 @@ class Stage:
         return gradient
 
 
-class _Finished(Saved):
+class Finished(Saved):
     """A backward pass that is over. It holds its input `streams`, as the planner expects of this policy."""
 
     def __init__(self, gradient: Gradient, streams: list[Tensor]) -> None:
@@ -186,19 +187,19 @@ class _Finished(Saved):
         return self._gradient
 
 
-def _backward_now(saved: Saved, gradient: Tensor, member: _Member, ctx: StepContext) -> Gradient:
+def backward_now(saved: Saved, gradient: Gradient, member: Member, ctx: StepContext) -> Gradient:
     with ctx.autocast._replace(enabled=False).applied(), member.scope():
         saved.rerun([])
-        return saved.backward(Gradient([gradient]), None)
+        return saved.backward(gradient, None)
 
 
-def _chained(members: list[_Member]) -> list[_Member]:
+def _chained(members: list[Member]) -> list[Member]:
     """Join runs of stored layers.
 
     Layers with tied weights or side inputs stay apart, since one graph would sum those gradients in another
     order. So do layers with a sequence inside, which holds its streams as long as the graph lives.
     """
-    result: list[_Member] = []
+    result: list[Member] = []
     chain: list[Ordinary] = []
     for member in members:
         layer = member.layer
@@ -207,7 +208,7 @@ def _chained(members: list[_Member]) -> list[_Member]:
             and type(layer) in (Ordinary, Join)
             and member.policy is Store
             and member.scope is nullcontext
-            and not layer.side_names
+            and not (layer.side_names or layer.host)
             and not sequences_within(layer.module)
         ):
             chain = [*chain, layer]

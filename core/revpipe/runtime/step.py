@@ -18,6 +18,7 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.distributed.gradients import added
 from revpipe.errors import ConfigError, StreamError
+from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.audit import Audit
 from revpipe.layers.context import Autocast, StepContext
@@ -43,6 +44,7 @@ class Outcome(NamedTuple):
     predictions: Any
     extents: list[checks.Extent]
     doubts: list[str]
+    metrics: dict[str, float]
 
 
 class Step:
@@ -53,10 +55,10 @@ class Step:
         self.loss_scale = loss_scale
         self.gain = self.mesh.replicas * (loss_scale or 1.0)  # on all gradients; replicas are later averaged
         self.autocast = Autocast.for_layers(self.mesh.device)
-        self.key = (torch.initial_seed(), number, self.mesh.replica)
+        self.number = number
         self.parameters = [parameter for _, parameter in worker.weights.named(parameters=True)]
         self.audit = Audit() if self.training and worker.outside is None else None
-        self.token = object()
+        self.token, self.collector = object(), extras.Collector(self.gain)
         self.records: dict[tuple[int, int], checks.Record] = {}
         self.side: dict[int, dict[str, Any]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
@@ -69,9 +71,13 @@ class Step:
         mesh, worker = self.mesh, self.worker
         with torch.enable_grad():  # slices of a batch that needs a gradient must lead back to it
             self.batch, self.everyone = agree(worker, self.call, inputs, targets, side)
+        # Tensor-parallel shards have copies of their activations, and so need the same dropout.
+        self.key = (self.everyone[mesh.rank_of(mesh.pp_rank, tp_rank=0)].seed, self.number, mesh.replica)
         self.peers = mesh.in_replica(self.everyone)
-        self.sizes = next(peer.sizes for peer in self.peers if peer.sizes is not None)
-        own, weight = self.everyone[mesh.rank], math.fsum(w for other in self.everyone for w in other.weights)
+        self.sizes = self.sizes_in(mesh.replica)
+        self.samples = sum(sum(self.sizes_in(replica)) for replica in range(mesh.replicas))
+        own = self.everyone[mesh.rank]
+        weight = math.fsum(w for other in mesh.in_all_replicas(self.everyone) for w in other.weights)
         self.losses = objective.Losses(
             worker.objective,
             self.batch.targets or [],
@@ -93,9 +99,16 @@ class Step:
                 with worker.foreign.watched(), worker.tied.catching_strays():
                     self.follow_program()
                 reports = mesh.control.gather(self.report())
+                for peer in mesh.in_replica(reports):
+                    worker.needs.learn(peer.needs)
                 problem = worker.copies.problem([other.checksums for other in reports])
                 fault = checks.first_cause(other.findings.fault for other in reports)
-                total = objective.total([other.tally for other in reports if other.tally], mesh.replica)
+                counted = mesh.in_all_replicas(reports)
+                total = objective.total([other.tally for other in counted if other.tally], mesh.replica)
+                added_losses, metrics, clash = extras.totals([s for other in counted for s in other.extras])
+                if self.training and total.uneven and added_losses:
+                    problem = problem or objective.UNKNOWN_WEIGHT
+                problem = problem or clash
                 if self.training and not (problem or fault):
                     self.complete_gradients(reports, total)
             if problem:
@@ -112,14 +125,19 @@ class Step:
             parameter.grad = torch.full_like(parameter, torch.nan) if parameter.requires_grad else None
 
         wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
-        loss = total.loss if weight and not skipped else math.nan
+        loss = total.loss + sum(added_losses.values()) if weight and not skipped else math.nan
         return Outcome(
             torch.tensor(loss, dtype=torch.float64 if wide else torch.float32),
             max(other.findings.drift for other in reports),
             self.predictions(),
             [extent for other in reports for extent in other.findings.extents],
-            [*self.doubts, *filter(None, [total.doubt]), *report.doubts(reports, mesh.pp_size)],
+            [*self.doubts, *filter(None, [total.doubt]), *report.doubts(reports, mesh.whole_replicas())],
+            added_losses | metrics,
         )
+
+    def sizes_in(self, replica: int) -> tuple[int, ...]:
+        peers = self.mesh.in_replica(self.everyone, replica)
+        return next(peer.sizes for peer in peers if peer.sizes is not None)
 
     def predictions(self) -> Any:
         if self.call != "predict" or not self.outputs:
@@ -189,17 +207,17 @@ class Step:
             criterion=self.losses.each[microbatch] if self.losses.each else None,
             local_side=self.worker.local_side,
             audit=self.audit,
+            share=self.sizes[microbatch] / (self.samples or 1),
             step=self.token,
             records=self.records,
+            collector=self.collector,
         )
 
     def side_leaves(self, microbatch: int) -> dict[str, Any]:
         """Leaves of our own catch the gradients, which reach the caller's tensors once, summed over ranks."""
         if microbatch not in self.side:
             given = {name: pieces[microbatch % len(pieces)] for name, pieces in self.batch.side.items()}
-            self.side[microbatch] = tree.map_tensors(
-                given, lambda t: t.detach().requires_grad_(t.requires_grad)
-            )
+            self.side[microbatch] = tree.map_tensors(given, objective.own_leaf)
         return self.side[microbatch]
 
     def rerun_ahead(self, action: Pass, message: Message) -> None:
@@ -233,16 +251,18 @@ class Step:
     def report(self) -> Report:
         worker, losses = self.worker, self.losses
         worker.weights.refuse_additions()
-        shared = Counter(name for peer in self.peers for name in peer.given)
+        ranks = self.mesh.whole_replicas()[self.mesh.replica]
+        shared = Counter(name for rank in ranks for name in self.everyone[rank].given)
         copies = worker.copies.to_read(worker.foreign.read)
-        wanted = [
+        wanted: list[Mapping[Any, list[Tensor]]] = [
+            self.collector.values,
             {"losses": [self.outputs[m] for m in range(len(losses.each))], "counts": losses.counts()},
-            report.samples_of(self.batch, frozenset(name for name, ranks in shared.items() if ranks > 1)),
+            report.samples_of(self.batch, frozenset(name for name, count in shared.items() if count > 1)),
             *({name: [value] for name, value in group.items()} for group in copies),
         ]
         if self.mesh.nccl:
             self.mesh.watchdog.await_gpu()
-        findings, (scores, samples, *checksums) = report.read(
+        findings, (reported, scores, samples, *checksums) = report.read(
             list(self.records.values()), self.training, wanted
         )
         values, counts = ([value for (value,) in scores[key]] for key in ("losses", "counts"))
@@ -259,6 +279,8 @@ class Step:
             {tuple(leaf.shape): layer for leaf, layer in outside.items()},
             self.audit.escaped() if self.audit and not is_last else None,
             self.accumulates,
+            self.collector.sums(reported),
+            worker.needs.take_news(),
         )
 
     def outside_leaves(self) -> dict[Tensor, str]:
@@ -266,6 +288,7 @@ class Step:
         if not self.audit:
             return {}
         ours = {*self.parameters, *tree.flatten(self.side)[0], *(leaf for _, leaf in self.losses.caught())}
+        ours |= self.audit.accounted
         found = {leaf: layer for leaf, layer in self.audit.leaves.items() if leaf not in ours}
         self.worker.outside = list(found) if self.sizes else None
         return found
@@ -289,7 +312,8 @@ class Step:
                 (name, bool(layout)) for other in reports for (name, _), layout in other.tied_parts.items()
             ]
             worker.replicas.synchronise(
-                offered, [other.offer for other in reports[mesh.pp_rank :: mesh.pp_size]]
+                offered,
+                [other.offer for other in mesh.in_all_replicas(reports)[mesh.pp_rank :: mesh.pp_size]],
             )
         if mesh.replicas > 2:  # the sum's order follows the place in the bucket, so tied copies may differ
             worker.tied.equalise_gradients()

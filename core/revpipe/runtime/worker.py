@@ -15,7 +15,9 @@ from revpipe.distributed.transport import Transport
 from revpipe.layers.layer import Layer
 from revpipe.layers.policies import policy_named
 from revpipe.runtime.objective import Objective
-from revpipe.runtime.stage import Stage, is_inverted
+from revpipe.runtime.replay.needs import Needs
+from revpipe.runtime.replay.stage import make_stage
+from revpipe.runtime.stage import is_inverted
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.generators import forward_only, generate
 from revpipe.schedule.lowering import lower
@@ -38,16 +40,17 @@ class Worker:
         self.mesh, self.layers, self.weights, self.objective = mesh, layers, weights, objective
         self.replicas, self.tied = Replicas(mesh, weights), TiedWeights(mesh, weights)
         self.copies, self.foreign = Copies(mesh, weights), Foreign(weights.usages, model, layers, mesh.rank)
-        self.transport = Transport(mesh)
-        self.side_names = frozenset().union(*(layer.side_names for layer in layers.values()))
-        self.all_side_names = frozenset().union(*(layer.side_names for layer in model))
+        self.transport, self.has_host = Transport(mesh), model[0].host is not None
+        self.side_names = frozenset().union(*(layer.keywords for layer in layers.values()))
+        self.all_side_names = frozenset().union(*(layer.keywords for layer in model))
         self.local_side = self.side_names.difference(
-            *(layer.side_names for layer in model if layer.index not in layers)
+            *(layer.keywords for layer in model if layer.index not in layers)
         )
         # What the steps so far have shown:
         self.outside: list[Tensor] | None = None  # the tensors besides the model's that get a gradient
         self.uneven_loss = False  # a step's gradient had to be rescaled at its end
         self.outside_checked = False  # whether outside modules' gradients are averaged over the replicas
+        self.needs = Needs()
         self.warned: set[str] = set()
         self._invertible = [layer.invertible for layer in model]
 
@@ -56,7 +59,7 @@ class Worker:
         self.schedule = schedule
         self._programs: dict[tuple[bool, int], tuple[Schedule, Program]] = {}
         self.stages = {
-            stage: Stage(
+            stage: make_stage(
                 [self.layers[index] for index in range(start, end)],
                 policies[start:end],
                 after_inverted=start > 0
@@ -64,6 +67,7 @@ class Worker:
                 immediate=stage == schedule.stages - 1 and schedule.immediate,
                 whole_backward=not schedule.splits_backward,
                 scope_of=self.tied.scope,
+                needs=self.needs,
             )
             for stage, (start, end) in enumerate(pairwise(bounds))
             if schedule.placement[stage] == self.mesh.pp_rank

@@ -1,0 +1,32 @@
+"""torch's ZeroRedundancyOptimizer. Each rank saves the plain optimizer that it keeps for its part of the state.
+
+Its own `state_dict` would first gather all the state on one rank. By parameter name, the parts load on any cut
+and any number of replicas, into a sharded optimizer or a plain one.
+"""
+
+import sys
+from typing import Any
+
+
+def _is_sharded(item: Any) -> bool:
+    loaded = sys.modules.get("torch.distributed.optim")
+    return loaded is not None and isinstance(item, loaded.ZeroRedundancyOptimizer)
+
+
+def _copy_options(source: Any, target: Any) -> None:
+    for theirs, own in zip(source.param_groups, target.param_groups, strict=True):
+        own.update({key: value for key, value in theirs.items() if key not in ("params", "param_names")})
+
+
+def own_part(item: Any) -> Any:
+    """With the options as they are now: a scheduler sets them on the outer optimizer."""
+    if not _is_sharded(item):
+        return item
+    _copy_options(item, item.optim)
+    return item.optim
+
+
+def follow_own_part(item: Any) -> None:
+    """After that has been loaded."""
+    if _is_sharded(item):
+        _copy_options(item.optim, item)

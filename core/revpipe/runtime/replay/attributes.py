@@ -1,0 +1,69 @@
+"""Attributes that a block sets as it runs, such as a statistic. A later stage's copy of the block lacks them.
+
+A model's forward may read them, and would get an old value there. So a stage watches what its calls set, in the
+first step and in evaluation, and the log names those attributes. Later stages put an alarm in their place.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+from torch import nn
+
+from revpipe.errors import ConfigError
+from revpipe.layers.parts import joined
+
+Attribute = tuple[str, str]  # a module's path, and a name
+_TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+
+def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, tuple[Any, int]]:
+    return {
+        (path, name): (value, len(value) if isinstance(value, list | dict) else 0)
+        for path, module in modules
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN
+    }
+
+
+@contextmanager
+def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute]) -> Iterator[None]:
+    """Adds those to `found` that are assigned, or that grow."""
+    before = _look(modules)
+    try:
+        yield
+    finally:  # the stage may end within the call
+        for key, (value, length) in _look(modules).items():
+            if key not in before or before[key][0] is not value or before[key][1] != length:
+                found.add(key)
+
+
+class _Alarm:
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _raise(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ConfigError(
+            f"the model uses {self._name}, which was set as an earlier stage ran its layers; let the block "
+            "return that value, or give an extra loss to revpipe.add_loss"
+        )
+
+    __getattr__ = _raise
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+    for _side in ("", "r"):
+        setattr(_Alarm, f"__{_side}{_name}__", _Alarm._raise)
+for _name in "bool int float index len iter getitem setitem call neg abs eq ne lt le gt ge".split():  # noqa: SIM905
+    setattr(_Alarm, f"__{_name}__", _Alarm._raise)
+
+
+def set_alarm(module: nn.Module, attribute: Attribute, undo: ExitStack) -> None:
+    held, name = vars(module), attribute[1]
+    if name in held:
+        undo.callback(held.update, {name: held[name]})
+    else:
+        undo.callback(held.pop, name, None)
+    held[name] = _Alarm(joined(*attribute))
