@@ -1,4 +1,4 @@
-"""Small Hugging Face models with random weights, and the reference: their own forward under plain autograd."""
+"""Small Hugging Face models, and the reference: their own forward under plain autograd."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Hand-written models with a forward of their own. Each does something that a cut has to keep, or to refuse."""
+"""Models with a forward of their own. Each does something that a cut has to keep, or to refuse."""
 
 import random
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
-"""A pipeline as part of a larger job: on a DeviceMesh, with a sharded optimizer, and with tensor parallelism."""
+"""A pipeline within a larger job: a DeviceMesh, a sharded optimizer, and tensor parallelism."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
@@ -113,8 +114,13 @@ def test_a_sharded_optimizer_matches_a_plain_one_and_resumes_on_any_layout(ranks
         torch.testing.assert_close(dict(state), plainly_trained(classifier(), 4), rtol=1e-3, atol=2e-4)
 
 
+@cache  # torch takes equal meshes for one, and would go on using the first one's groups
+def mesh_of(names, shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+
+
 def parallel(model, names=("pp", "tp"), shape=(2, 2)):
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    mesh = mesh_of(names, shape)
     for module in model.modules():
         if isinstance(module, torch.nn.Sequential) and isinstance(module[0], torch.nn.LayerNorm):
             parallelize_module(module, mesh["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
@@ -174,3 +180,4 @@ def one_shard_fails():
 
 def test_a_failure_in_one_shard_is_named_on_all_ranks(ranks):
     ranks(4).run(one_shard_fails)
+    ranks(4).close()

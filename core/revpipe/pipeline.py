@@ -215,7 +215,7 @@ class Pipeline:
 
     @property
     def replica_group(self) -> Any:
-        """The process group of the ranks that hold copies of this one's layers, as for a sharded optimizer."""
+        """The process group of the ranks that hold copies of this one's layers."""
         return self.mesh.replica_group() or self.mesh.group_of_one()
 
     @property
@@ -300,7 +300,7 @@ class Pipeline:
         return gathered_state(self.mesh, self.model_state)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write a Hugging Face or peft model such that `from_pretrained` loads it. Every rank must call this."""
+        """Write a Hugging Face or peft model for `from_pretrained`. Every rank must call this."""
         save_pretrained(Path(folder), self._model, self)
 
     def zero_grad(self) -> None:

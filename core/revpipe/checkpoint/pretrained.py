@@ -32,7 +32,7 @@ _REVERSIBLE = (
 
 
 def save_pretrained(folder: Path, model: nn.Module, pipe: Trained) -> None:
-    """All is written to a folder within `folder` first, so a save that fails leaves an earlier one as it is."""
+    """All goes into a subfolder first, so a save that fails leaves an earlier one as it is."""
     control, folder = pipe.mesh.control, folder.expanduser()
     partial, adapted = (
         folder / ".partial",

@@ -1,7 +1,7 @@
-"""torch's ZeroRedundancyOptimizer. Each rank saves the plain optimizer that it keeps for its part of the state.
+"""torch's ZeroRedundancyOptimizer. Each rank saves the plain optimizer that holds its part of the state.
 
-Its own `state_dict` would first gather all the state on one rank. By parameter name, the parts load on any cut
-and any number of replicas, into a sharded optimizer or a plain one.
+Its own `state_dict` would first gather all the state on one rank. By parameter name, the parts load on any
+cut and any number of replicas, into a sharded optimizer or a plain one.
 """
 
 import sys

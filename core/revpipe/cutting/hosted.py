@@ -1,4 +1,4 @@
-"""Lists the layers of a model with a forward of its own: its blocks, and what it does around each list of them."""
+"""Lists the layers of a model with a forward of its own: its blocks, and what it does around them."""
 
 from collections.abc import Iterator, Sequence
 

@@ -100,7 +100,7 @@ def is_expected_extra(model: nn.Module, key: str) -> bool:
 def renamed(
     model: nn.Module, stored: Mapping[str, Read], blank: Mapping[str, Read]
 ) -> Iterator[tuple[str, list[str], Read | None, Tensor]]:
-    """The model's tensors that files hold under other names or in other pieces, as `from_pretrained` finds them.
+    """The model's tensors in files that name or divide them otherwise, as `from_pretrained` finds them.
 
     `blank` gives each stored tensor on the meta device. Yields a tensor's name, the keys that it is made of,
     how to make it unless it is one of them, and its likeness on the meta device.

@@ -97,7 +97,7 @@ def _found(model: nn.Module, every: dict[str, nn.Module]) -> list[str]:
     alone = sum(_is_alike(every[path]) for path in sizes) == 1 and len(blocks_in(largest, every[largest])) > 1
     if not (alone or sizes[largest] >= _MOST * sum(sizes.values())):
         raise ConfigError(
-            f"the model has several lists of blocks; pass blocks={list(sizes)}, or some of them, in the order "
-            "in which forward runs them"
+            f"the model has several lists of blocks; pass blocks={list(sizes)}, or some of them, in the "
+            "order in which forward runs them"
         )
     return [largest]

@@ -1,10 +1,10 @@
 """Reads from a forward's source whether it uses a module or tensor before, among or after the blocks.
 
-Ranks need their parameters before any batch is seen, so forward cannot be watched for this. The order in which
-modules were made says little: OPT makes its last norm before its blocks, and BART its first norm after them.
+Ranks need their parameters before any batch is seen, so forward cannot be watched for this. The order in
+which modules were made says little: OPT makes its last norm before its blocks, and BART its first after them.
 
-The reading may err only in cost. What it does not find is held at both ends, like a tied weight, and a use that
-it has missed is refused when it happens (`foreign.py`).
+A mistake here cannot make a result wrong. What is not found is held at both ends, like a tied weight, and a
+use that was missed is refused when it happens (`foreign.py`).
 """
 
 import ast

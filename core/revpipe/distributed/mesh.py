@@ -1,8 +1,8 @@
 """The ranks as replicas × tensor-parallel shards × pipeline, and the groups on which their tensors travel.
 
-A *rank* here counts the processes that take part, in the default group's order. Without a DeviceMesh those are
-all, and rank r has the pipeline rank `r % pp_size` in replica `r // pp_size`. Under tensor parallelism each
-shard has a pipeline of its own. Those of one replica meet only in their modules' own collectives.
+A *rank* here counts the processes that take part, in the default group's order. Without a DeviceMesh those
+are all, and rank r has the pipeline rank `r % pp_size` in replica `r // pp_size`. Under tensor parallelism
+each shard has a pipeline of its own. Those of one replica meet only in their modules' own collectives.
 """
 
 from collections.abc import Sequence

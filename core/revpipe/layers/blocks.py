@@ -125,8 +125,8 @@ class Residual(Coupling):
         if (changes := further.outcome[1]) and further.made is None:
             raise ConfigError(
                 f"{self.name} is reversible, so it cannot add to the "
-                f"{type(nest.containers[changes[0][0]]).__name__} that it is given; pass use_cache=False, ask "
-                "for no hidden states, attentions or router logits, and give an extra loss to add_loss"
+                f"{type(nest.containers[changes[0][0]]).__name__} that it is given; pass use_cache=False, "
+                "ask for no hidden states, attentions or router logits, and give an extra loss to add_loss"
             )
         if version(value) != versions[0] or not made:
             raise ConfigError(

@@ -43,7 +43,7 @@ class _OneEntry(MutableMapping[str, Any]):
 
 
 class OneTensor(nn.Module):
-    """A module whose only parameter or buffer is `parent`'s under `key`. To replace it replaces the parent's."""
+    """Its only parameter or buffer is `parent`'s under `key`. To replace it replaces the parent's."""
 
     def __init__(self, parent: nn.Module, key: str) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Attributes that a block sets as it runs, such as a statistic. A later stage's copy of the block lacks them.
 
-A model's forward may read them, and would get an old value there. So a stage watches what its calls set, in the
-first step and in evaluation, and the log names those attributes. Later stages put an alarm in their place.
+A model's forward may read them, and would get an old value there. So a stage watches what its calls set, in
+the first step and in evaluation, and the log names those attributes. Later stages put alarms in their place.
 """
 
 from collections.abc import Iterable, Iterator

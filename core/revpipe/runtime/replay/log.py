@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 Made = tuple[tuple[int, ...], torch.dtype, bool, bool]  # shape, type, `is_cpu` and `requires_grad`
-# An operation: a checksum of its name and arguments, its Outcome, and the tensors that it made, after the number
-# of the first. A block's call has two, and the one that announces it has no Outcome.
+# An operation: a checksum of its name and arguments, its Outcome, and the tensors that it made, after the
+# number of the first. A block's call has two, and the one that announces it has no Outcome.
 Event = tuple[int, Any, int, tuple[Made, ...]]
 
 

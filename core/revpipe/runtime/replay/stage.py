@@ -41,7 +41,7 @@ def _possible(layer: Layer, policy: str) -> str:
 
 
 class HostedStage(Stage):
-    """Its messages have the two streams, if a cut falls among reversible layers, and then forward's tensors."""
+    """Its messages have the two streams, at a cut among reversible layers, and then forward's tensors."""
 
     def __init__(
         self,

@@ -84,7 +84,7 @@ class Tracer:
         return handle.requires_grad_() if requires_grad else handle
 
     def _logged(self, operation: Operation) -> Event:
-        """Its event. Between two blocks the order may differ, as that of a set does from process to process."""
+        """Its event. Between two blocks the order may differ, as a set's does from process to process."""
         for index in reversed(range(len(self._ahead))):
             check, outcome, _, _ = event = self._ahead[index]
             if check == operation.check and (outcome is not None or index == len(self._ahead) - 1):

@@ -1,4 +1,4 @@
-"""Connects a stage's layers in backward. Each takes and gives gradients by the numbers of forward's tensors."""
+"""Connects a stage's layers in backward. They take and give gradients by the tensors' numbers."""
 
 from dataclasses import dataclass, field
 
