@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -265,7 +266,20 @@ class AroundASequence(nn.Module):
         return self.head(self.body(x, gate=x.sigmoid())) + x[:, :CLASSES]
 
 
+class InAnyOrder(Plain):
+    """As a loop over a set of strings runs in another order in each process."""
+
+    def body(self, x):
+        makers = {"gate": torch.cos, "shift": torch.sin}
+        order = sorted(makers, reverse=dist.is_initialized() and dist.get_rank() == 1)
+        tables = {name: makers[name](torch.arange(WIDTH) * x) for name in order}
+        for block in self.blocks:
+            x = block(x, tables["gate"], tables["shift"])
+        return x
+
+
 KEPT = [
+    InAnyOrder,
     Plain,
     EarlierValue,
     ParentsResiduals,

@@ -23,7 +23,7 @@ class Usage:
 
 
 def usages(layers: Sequence[Layer]) -> list[Usage]:
-    """Every parameter and buffer once, in the uncut model's order."""
+    """Every parameter and buffer once, in the layers' order."""
     found: dict[int, tuple[dict[str, None], dict[int, None], bool]] = {}
     for index, (path, module) in ((layer.index, part) for layer in layers for part in layer.parts):
         for is_parameter, named in ((True, module.named_parameters), (False, module.named_buffers)):
@@ -32,7 +32,14 @@ def usages(layers: Sequence[Layer]) -> list[Usage]:
                     raise ConfigError(f"{name} is lazy; run the model once before cutting it")
                 names, users, _ = found.setdefault(id(tensor), ({}, {}, is_parameter))
                 names[name] = users[index] = None
-    return [Usage(tuple(names), tuple(users), kind) for names, users, kind in found.values()]
+    # A model's own forward may use its modules in another order than it names them in.
+    model = layers[0].host.model if layers[0].host else nn.Module()
+    listed = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    order = {name: position for position, (name, _) in enumerate(listed)}
+    return [
+        Usage(tuple(sorted(names, key=lambda name: order.get(name, 0))), tuple(users), kind)
+        for names, users, kind in found.values()
+    ]
 
 
 class Weights:

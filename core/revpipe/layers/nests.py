@@ -115,7 +115,8 @@ class Nest:
 
     def _flattened_contents(self, container: Any) -> tuple[Any, ...]:
         keys, names, values = _contents(container)
-        return keys, names, *map(self.flatten, values)
+        plain = all(type(key) is str for key in keys)  # others may be ids, which differ between processes
+        return keys if plain else _Opaque(keys), names, *map(self.flatten, values)
 
     def build(self, skeleton: Any) -> Any:
         if type(skeleton) is not tuple:
@@ -142,7 +143,7 @@ class Nest:
             object.__setattr__(container, name, value)
         if isinstance(container, dict):
             container.clear()
-            for key, item in zip(keys, items, strict=True):
+            for key, item in zip(keys if type(keys) is tuple else keys.item, items, strict=True):
                 container[key] = item
         elif isinstance(container, list):
             container[:] = items

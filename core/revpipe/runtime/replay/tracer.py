@@ -5,6 +5,7 @@ that segment's graph, and is used as it is. Any other only names a number: an op
 value in its place.
 """
 
+import re
 import weakref
 import zlib
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _HOOKS = frozenset({"register_hook", "retain_grad"})
 _IN_PLACE = frozenset(
     {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow"))}
 )
+_RANDOM = re.compile("rand|dropout|bernoulli|normal|multinomial|poisson|gumbel|rrelu|empty")
 _LEFT_BEHIND = (
     "the model's forward uses a tensor from an earlier stage that it did not use in earlier steps, so that "
     "stage no longer sends it; after changing what forward does, build a new Pipeline"
@@ -33,15 +35,24 @@ _LEFT_BEHIND = (
 
 
 class Operation:
-    """One operation or call, as forward has asked for it."""
+    """One of torch's functions or a module's call, as forward has asked for it.
 
-    __slots__ = ("check", "name", "nest", "numbers", "skeleton")
+    Its `check` finds it in the log. There a tensor stands for how it was computed, if that decides its values,
+    and else for its number. So two equal computations may change places.
+    """
 
-    def __init__(self, name: str, arguments: Any, number_of: Callable[[Tensor], int | None]) -> None:
+    __slots__ = ("check", "is_pure", "name", "nest", "numbers", "skeleton", "writes")
+
+    def __init__(self, name: str, arguments: Any, tracer: "Tracer", is_function: bool) -> None:
         self.name, self.nest = name, Nest()
         self.skeleton = self.nest.flatten(arguments)
-        self.numbers = list(map(number_of, self.nest.tensors))
-        self.check = zlib.crc32(repr((name, self.skeleton, self.numbers)).encode())
+        self.numbers = list(map(tracer.number_of, self.nest.tensors))
+        self.writes = is_function and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
+        self.is_pure = is_function and not (self.writes or _RANDOM.search(name))
+        if self.writes and self.numbers:
+            tracer.origins.pop(self.numbers[0], None)
+        origins = [tracer.origins.get(number, number) for number in self.numbers]
+        self.check = zlib.crc32(repr((name, self.skeleton, origins)).encode())
 
 
 class Tracer:
@@ -54,14 +65,17 @@ class Tracer:
         self._count = 0  # the number of the next tensor
         self._handles: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}  # by the id of a handle
+        self.origins: dict[
+            int | None, tuple[int, int]
+        ] = {}  # the check of a pure operation, and which result
         self._first_node, self._lenient = next_node_number(), [bool(log.events)]
 
     @property
     def replaying(self) -> bool:
         return bool(self._ahead)
 
-    def operation(self, name: str, arguments: Any) -> Operation:
-        return Operation(name, arguments, self.number_of)
+    def operation(self, name: str, arguments: Any, is_function: bool = False) -> Operation:
+        return Operation(name, arguments, self, is_function)
 
     def number_of(self, tensor: Tensor) -> int | None:
         number = self._numbers.get(id(tensor))
@@ -107,20 +121,25 @@ class Tracer:
             handle = self.segment.enter(number, value) if self.segment and value else self.placeholder(own)
             operation.nest.tensors.append(handle)
             self.register(handle, number)
+        return self._result(operation, outcome, range(first, first + len(made)))
+
+    def _result(self, operation: Operation, outcome: Outcome, made: range) -> Any:
+        for index, number in enumerate(made if operation.is_pure else ()):
+            self.origins[number] = operation.check, index
         return operation.nest.receive(outcome)
 
     def record(self, operation: Operation, outcome: Outcome, handles: list[Tensor]) -> Any:
         """Log it, and return its result. `handles` are the tensors that it made, already registered."""
         made = tuple((tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in handles)
-        self.log.events.append((operation.check, outcome, self._count - len(made), made))
+        numbers = range(self._count - len(made), self._count)
+        self.log.events.append((operation.check, outcome, numbers.start, made))
         operation.nest.tensors += handles
-        return operation.nest.receive(outcome)
+        return self._result(operation, outcome, numbers)
 
     def operate(self, operation: Operation, function: Callable[..., Any], within: Any = None) -> Any:
         """Run one of torch's functions, or a module beside the blocks, `within` that context."""
         assert self.segment is not None
-        name, handles = operation.name, operation.nest.tensors
-        writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        name, handles, writes = operation.name, operation.nest.tensors, operation.writes
         given = [
             self.usable(handle, number, copy=writes and not index)
             for index, (handle, number) in enumerate(zip(handles, operation.numbers, strict=True))

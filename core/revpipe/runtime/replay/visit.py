@@ -134,7 +134,7 @@ class Visit:
 
     def operation(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "an operation")
-        return self._outer(self._tracer.operation(name, (args, kwargs, ())), function)
+        return self._outer(self._tracer.operation(name, (args, kwargs, ()), is_function=True), function)
 
     def _outer(self, operation: Operation, function: Callable[..., Any]) -> Any:
         if self._tracer.replaying:
