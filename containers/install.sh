@@ -18,6 +18,9 @@ fi
 # Not isolated, because older pips do not pass options such as --cert on to the build.
 $install "$@" --upgrade setuptools
 $install "$@" --no-build-isolation --constraint constraints.txt '.[tensorboard]'
+if grep -q '^[[:space:]]*[^#[:space:]]' requirements.txt; then
+    $install "$@" --constraint constraints.txt --requirement requirements.txt
+fi
 
 cd /
 rm -rf /opt/source

@@ -14,6 +14,7 @@ rule container:
     input:
         recipe="containers/{accelerator}.def",
         contents=["containers/install.sh", "constraints.txt", "pyproject.toml", SOURCE_DIGEST],
+        packages="containers/requirements.txt",
     output:
         image="containers/{accelerator}.sif",
     log:

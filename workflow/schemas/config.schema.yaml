@@ -65,7 +65,7 @@ properties:
 $defs:
   words: {type: array, items: {type: string}, default: []}
   settings:
-    description: Flags of `revpipe`, which checks them, and ranks, method, ordinary, series and weights_of
+    description: Flags of `revpipe`, which checks them, and ranks, method, series and weights_of
     type: object
     default: {}
   groups:
@@ -86,3 +86,4 @@ $defs:
           $ref: "#/$defs/words"
         alternate: {type: boolean, default: false}
         minutes: {type: integer, format: minutes, minimum: 1, default: 30}
+        megabytes: {type: integer, minimum: 1, default: null}

@@ -35,9 +35,9 @@ def main(arguments: list[str]) -> None:
     latency = real("latency", given.latency)
     bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
 
-    from revpipe.cutting.layers import layers_of
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started
+    from revpipe.experiments.task import Task
     from revpipe.plan.planning import make_plan
     from revpipe.plan.request import Request
     from revpipe.schedule.simulator import Link
@@ -51,15 +51,16 @@ def main(arguments: list[str]) -> None:
         setup.partition(settings),
         settings.memory_budget,
     )
-    with ranks_started(settings) as mesh, setup.autocast(settings, mesh.device):
-        data, ranks = setup.dataset(settings, mesh.control), world // settings.data_parallel
-        layers = layers_of(setup.model(settings, data))
+    with ranks_started(settings) as mesh:
+        task, ranks = Task(settings, mesh.control), world // settings.data_parallel
+        layers = task.layers(task.model())
         request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
-        sample = (*setup.sample(settings, data), {})  # type: ignore[var-annotated]
+        sample = (*setup.sample(task), {})  # type: ignore[var-annotated]
         link = Link(latency, bandwidth) if started == 1 else None
-        plan = make_plan(
-            mesh, layers, request, setup.loss_fn(settings), sample, settings.compile, ranks=ranks, link=link
-        )
+        with setup.autocast(settings, mesh.device):
+            plan = make_plan(
+                mesh, layers, request, task.spec.loss_fn, sample, settings.compile, ranks=ranks, link=link
+            )
         if mesh.rank == 0:
             print(json.dumps(plan.to_dict()) if given.json else plan)
             if settings.out:

@@ -11,6 +11,7 @@ from revpipe.choices import count
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser, given_settings
 from revpipe.errors import ConfigError
+from revpipe.experiments import sources
 from revpipe.experiments.settings import Settings
 from revpipe.files import read_json
 
@@ -42,6 +43,8 @@ def main(arguments: list[str]) -> None:
         raise ConfigError("each variant needs an out of its own")
     if parsed.alternate and any(settings.exp_mode != "profiling" for settings in runs):
         raise ConfigError("--alternate is for exp-mode profiling")
+    for model in filter(sources.is_spec, dict.fromkeys(settings.model for settings in runs)):
+        sources.locate(model)
 
     # Loading torch makes many objects that stay. Searching them for garbage takes a third of its time.
     gc.disable()

@@ -12,18 +12,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, pairwise
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from revpipe.data.augment import mix
 from revpipe.data.dataset import Dataset, Split
+from revpipe.data.pairs import Pairs
 from revpipe.errors import ConfigError
 
-Microbatch = tuple[Tensor | None, Tensor]
-Share = tuple[list[Tensor] | None, list[Tensor]]
+Data = Dataset | Pairs
+Microbatch = tuple[Any, Any]  # tensors, or a user's nests of them; inputs may be None
+Share = tuple[list[Any] | None, list[Any]]
 
 
 @lru_cache(maxsize=2)
@@ -38,7 +40,7 @@ def _parts(whole: range, count: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Batches:
-    dataset: Dataset
+    dataset: Data
     batch_size: int  # over all replicas
     microbatches: int  # of one replica
     seed: int = 0
@@ -97,6 +99,12 @@ class Batches:
         if split == "train":
             size = data.size(split)
             indices = np.array([_shuffled(size, self.seed, p // size)[p % size] for p in positions])
+        if isinstance(data, Pairs):
+            seed = self.seed if split == "train" else 0  # all runs are scored on the same samples
+            try:
+                return data.microbatch(split, indices, [(seed, p) for p in positions])
+            except ConfigError as error:
+                return error
         keys = [(self.seed, p + 2**40) for p in positions] if self.augment and split == "train" else None
         try:
             inputs = data.inputs(split, indices, keys) if self.with_inputs else None

@@ -27,6 +27,14 @@ def visible(folder: str | Path) -> list[os.DirEntry[str]]:
         )
 
 
+def files_at(path: Path) -> list[Path]:
+    """The file itself, or those below the folder."""
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist")
+    files = map(Path, files_below(path, Skipped())) if path.is_dir() else [path]
+    return [file for file in files if "__pycache__" not in file.parts]
+
+
 def files_below(folder: str | Path, skipped: Skipped, above: tuple[str, ...] = ()) -> Iterator[str]:
     """In the order of their paths, through subfolders and links."""
     if (real := os.path.realpath(folder)) in above:

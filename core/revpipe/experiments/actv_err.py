@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from revpipe.checkpoint.manifest import damage
-from revpipe.cutting.layers import layers_of
 from revpipe.errors import ConfigError, DriftWarning
 from revpipe.experiments import setup, weights
 from revpipe.experiments.folder import checkpoints
@@ -25,13 +24,17 @@ class ActivationError:
         settings = replace(run.settings, schedule="1f1b", chunks_per_rank=1, memory_budget=None, plan=None)
         if settings.compile:
             raise ConfigError("actv_err watches each branch's input, which --compile hides")
-        self._networks = [setup.model(settings, run.data) for _ in range(2)]
-        self._parameters = sum(parameter.numel() for parameter in self._networks[0].parameters())
-        stored = setup.pipeline(
-            replace(settings, activations="store"), run.data, run.device, self._networks[0]
-        )
+        networks = [run.task.model() for _ in range(2)]
+        self._model = run.task.describe(networks[0])
+        self._branches = [
+            {layer.name: layer.module for layer in run.task.layers(own) if layer.invertible}
+            for own in networks
+        ]
+        if not self._branches[0]:
+            raise ConfigError(f"actv_err needs a reversible model, and {settings.model} has no such blocks")
+        stored = setup.pipeline(run.task, replace(settings, activations="store"), run.device, networks[0])
         plan = replace(stored.plan, activations=("reverse",) * len(stored.layer_names))
-        self._pipes = [stored, setup.pipeline(settings, run.data, run.device, self._networks[1], plan)]
+        self._pipes = [stored, setup.pipeline(run.task, settings, run.device, networks[1], plan)]
         for pipe in self._pipes:
             pipe.loss_scale = _FP16_SCALE if settings.precision == "fp16" else None
 
@@ -46,7 +49,7 @@ class ActivationError:
                     del saved[step]
             states = {0: None, **saved} if saved else {0: Path(source)}
             weights.check_exists(Path(source))
-        if run.open(self._parameters, self._pipes[1].plan) == "finished":
+        if run.open(self._model, self._pipes[1].plan) == "finished":
             return
         for step, path in states.items():
             for pipe in self._pipes if path else ():
@@ -60,11 +63,8 @@ class ActivationError:
         run.finish(row, headline)
 
     def _compare(self) -> dict[str, Any]:
-        run, (stored, rebuilt) = self.run, self._pipes
-        branches = [
-            {layer.name: layer.module for layer in layers_of(n) if layer.invertible} for n in self._networks
-        ]
-        inputs, targets = next(setup.batches(run.settings, run.data, stored).training(range(1)))
+        run, (stored, rebuilt), branches = self.run, self._pipes, self._branches
+        inputs, targets = next(setup.batches(run.task, stored).training(range(1)))
         activations: dict[str, Difference] = defaultdict(Difference)
         losses = []
         for pipe in self._pipes:

@@ -20,9 +20,14 @@ from revpipe.experiments.discarding import discard
 from revpipe.experiments.settings import LASTING
 from revpipe.files import read_versioned, unused, write_atomically, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
 EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
+_SPEC_CHANGES = {
+    "spec_code": "the spec's file, or one that it imports, has changed",
+    "spec_parameters": "the spec's model has other parameters",
+    "spec_files": "the spec's weights or spec-files have changed",
+}
 _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 
 
@@ -123,7 +128,7 @@ class RunFolder:
             earlier = read_versioned(self.path / "run.json", FORMAT_VERSION)
             now = record["identity"]
             changes = [
-                f"{k} was {v!r} and is {now[k]!r}"
+                _SPEC_CHANGES.get(k) or f"{k} was {v!r} and is {now[k]!r}"
                 for k, v in earlier["identity"].items()
                 if now.get(k, v) != v
             ]

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
@@ -77,7 +76,7 @@ def _check(
     ):
         if wrong:
             raise ConfigError(f"the engine {settings.engine} needs {need}")
-    return layers_of(network)
+    return run.task.layers(network)
 
 
 def _prepare(run: Run, layers: list[Layer]) -> None:
@@ -118,11 +117,11 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     try:
         kind = getattr(pipelining, _TORCH_SCHEDULES[settings.schedule])
         schedule = kind(
-            stages[0] if single else stages, settings.num_microbatches, loss_fn=setup.loss_fn(settings)
+            stages[0] if single else stages, settings.num_microbatches, loss_fn=run.task.spec.loss_fn
         )
     except (ValueError, RuntimeError) as error:
         raise ConfigError(f"torch refuses this schedule: {' '.join(str(error).split())}") from None
-    optimizer = setup.optimizer(settings, (named for layer in own for named in layer.named_parameters()))
+    optimizer = setup.optimizer(run.task, (named for layer in own for named in layer.named_parameters()))
 
     def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor | None:
         losses: list[Tensor] = []
@@ -155,12 +154,12 @@ def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
     module = deepspeed.PipelineModule(
         [layer.module for layer in layers],
         num_stages=run.mesh.world,
-        loss_fn=setup.loss_fn(settings),
+        loss_fn=run.task.spec.loss_fn,
         partition_method="type:ResidualBlock",
         activation_checkpoint_interval=int(settings.activations == "checkpoint"),
         checkpointable_layers=["ResidualBlock"],
     )
-    optimizer = setup.optimizer(settings, module.named_parameters())
+    optimizer = setup.optimizer(run.task, module.named_parameters())
     config = {
         "train_micro_batch_size_per_gpu": settings.microbatch_size,
         "gradient_accumulation_steps": settings.num_microbatches,
@@ -180,12 +179,12 @@ def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
 
 
 def revlib_sequence(run: Run, network: nn.Module) -> Contestant:
-    settings, loss_fn = run.settings, setup.loss_fn(run.settings)
+    settings, loss_fn = run.settings, run.task.spec.loss_fn
     layers = _check(run, network, True, ("reverse",), pipelined=False)
     _prepare(run, layers)
     embedding, *branches, head = (layer.module for layer in layers)
     body = _imported("revlib").ReversibleSequential(*branches, split_dim=-1)
-    optimizer = setup.optimizer(settings, network.named_parameters())
+    optimizer = setup.optimizer(run.task, network.named_parameters())
 
     def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor | None:
         total = torch.zeros((), device=run.device)

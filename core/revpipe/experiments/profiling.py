@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.experiments import provenance, setup
 from revpipe.experiments.folder import write_summary
@@ -31,6 +32,13 @@ from revpipe.plan.plan import Plan
 _DEFAULT_STEPS = 5
 
 
+def _placed(microbatches: list[Any], device: torch.device) -> list[Any]:
+    """Where they are alike, as views of one batch, which is how the peers take them."""
+    if all(isinstance(own, Tensor) and own.shape[1:] == microbatches[0].shape[1:] for own in microbatches):
+        return list(torch.cat(microbatches).to(device).split(list(map(len, microbatches))))
+    return tree.to_device(microbatches, device)
+
+
 class Profiling:
     def __init__(self, run: Run) -> None:
         self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
@@ -38,19 +46,17 @@ class Profiling:
         self._summary: dict[str, Any] = {}
         self._seconds: list[float] = []
         self._rows = 0
-        self._parameters = sum(
-            parameter.numel() for parameter in setup.model(self.settings, run.data).parameters()
-        )
+        self._model = run.task.describe(run.task.model())
 
     def _build(self, plan: Plan | None = None) -> None:
         """A fresh contestant that already has gradients and optimizer state, which are not activations."""
         run, settings = self.run, self.settings
-        network = setup.model(settings, run.data)
+        network = run.task.model()
         if settings.engine != "revpipe":
             self._contestant = PEERS[settings.engine](run, network)
         else:
-            pipe = setup.pipeline(settings, run.data, run.device, network, plan)
-            optimizer = setup.optimizer(settings, pipe.named_parameters())
+            pipe = setup.pipeline(run.task, settings, run.device, network, plan)
+            optimizer = setup.optimizer(run.task, pipe.named_parameters())
 
             def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
                 with setup.autocast(settings, run.device):
@@ -77,15 +83,12 @@ class Profiling:
             self._build()
         except Exception as error:
             if is_out_of_memory(error) and self.settings.engine == "revpipe":  # raised on all ranks alike
-                run.open(self._parameters)
+                run.open(self._model)
             raise
-        if run.open(self._parameters, self._plan) == "finished":
+        if run.open(self._model, self._plan) == "finished":
             return False
-        share = next(setup.batches(self.settings, run.data, self._contestant.pipe).training(range(1)))
-        inputs, targets = (
-            part and list(torch.cat(part).to(run.device).split(list(map(len, part)))) for part in share
-        )
-        self._batch = inputs, targets
+        share = next(setup.batches(run.task, self._contestant.pipe).training(range(1)))
+        self._batch = [part and _placed(part, run.device) for part in share]
         if "memory" in self.settings.measure:
             self._measure_memory()
         for _ in range(self.settings.warmup_steps if self.settings.measure != "memory" else 0):

@@ -8,28 +8,28 @@ from typing import Any
 
 import torch.distributed as dist
 
-from revpipe.data.dataset import Dataset
 from revpipe.distributed.mesh import Mesh
-from revpipe.experiments import provenance, setup
+from revpipe.experiments import provenance
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
+from revpipe.experiments.task import Description, Task
 from revpipe.plan.plan import Plan
 
 
 class Run:
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
-        self.settings, self.mesh, self.control, self.device = settings, mesh, mesh.control, mesh.device
+        self.mesh, self.control, self.device = mesh, mesh.control, mesh.device
         local = ("device", "threads", "workers", "data_dir", "timeout")
         mesh.control.agree(
             {key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local}
         )
-        self.data: Dataset = setup.dataset(settings, mesh.control)
-        mesh.control.agree({"data": self.data.digest[:12]})
+        self.task = Task(settings, mesh.control)
+        self.settings, self.data = self.task.settings, self.task.data
         self.ranks = mesh.control.gather(provenance.hardware(self.device))
         self.folder: RunFolder | None = None  # on rank 0
         self.opened = False
 
-    def open(self, parameters: int, plan: Plan | None = None) -> str:
+    def open(self, model: Description, plan: Plan | None = None) -> str:
         """Claim the folder, once the run is known to be possible. Returns what `RunFolder.claim` does."""
         settings, state = self.settings, None
         with self.control.together():
@@ -39,8 +39,8 @@ class Run:
                 record = {
                     "started": datetime.now(UTC).isoformat(timespec="seconds"),
                     "settings": asdict(settings),
-                    "identity": {**settings.identity(), "data": self.data.digest, **ranks},
-                    "architecture": {**asdict(settings.architecture), "parameters": parameters},
+                    "identity": {**settings.identity(), **model.identity, "data": self.data.digest, **ranks},
+                    "architecture": model.architecture,
                     "data": {
                         "sha256": self.data.digest,
                         "shape": self.data.shape,

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, STREAMS, choose, count, suggestion
+from revpipe.data.names import DATASETS, FOLDERS, NEED_A_PATH, TEXTS, TOKEN_TYPES, dataset_named
 from revpipe.errors import ConfigError
+from revpipe.experiments.sources import is_spec, model_named
 from revpipe.models import architecture
-from revpipe.models.catalog import MODELS, Architecture
+from revpipe.models.catalog import MODELS, Architecture, ordinary_twin
 from revpipe.schedule.generators import SCHEDULES, placement
 from revpipe.schedule.table import is_file
 
@@ -90,6 +92,10 @@ def _items(value: Any) -> list[str]:
     return [
         str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))
     ]
+
+
+def _paths(what: str, value: Any) -> tuple[str, ...]:
+    return tuple(_text(what, item) for item in _items(value))
 
 
 def _schedule(what: str, value: Any) -> str:
@@ -174,7 +180,17 @@ class Settings:
     )
     plan: str | None = _flag(None, _text, "parallelism", "follow this plan.json", layout=True)
 
-    model: str = _flag("revvit-tiny", _one_of(*MODELS), "model", ", ".join(MODELS))
+    model: str = _flag(
+        "revvit-tiny", model_named, "model", f"package.module:factory for your own, or {', '.join(MODELS)}"
+    )
+    ordinary: bool = _flag(False, switch, "model", "take the model's ordinary twin, if it has one")
+    spec_files: tuple[str, ...] | None = _flag(
+        None,
+        _paths,
+        "model",
+        "files or folders that your spec reads; a change makes another run",
+        layout=True,
+    )
     depth: int | None = _flag(None, partial(whole, most=10_000), "model", "blocks, if not the named model's")
     width: int | None = _flag(None, partial(whole, most=2**20), "model", "channels, if not the named model's")
     heads: int | None = _flag(None, whole, "model", "attention heads, if not the named model's")
@@ -195,23 +211,29 @@ class Settings:
 
     dataset: str | None = _flag(
         None,
-        _one_of("digits", "fashion-mnist", "imagenet", "image-folder", "text"),
+        dataset_named,
         "data",
-        "digits, fashion-mnist, imagenet, image-folder or text (default: digits, for a GPT text)",
+        f"{', '.join(DATASETS)} (default: the spec's, digits, or for a GPT text)",
     )
-    data_dir: str | None = _flag(None, _text, "data", "the data set's folder, or a text file", layout=True)
+    data_dir: str | None = _flag(None, _text, "data", "the data set's folder or file", layout=True)
     image_size: int = _flag(
         224, partial(whole, most=8192), "data", "side to which a folder's images are brought"
     )
-    context: int = _flag(64, whole, "data", "tokens (bytes) in a sample of text")
+    context: int = _flag(64, whole, "data", "tokens in a sample of text")
+    token_type: str | None = _flag(
+        None, _one_of(*TOKEN_TYPES), "data", f"of a .bin file: {', '.join(TOKEN_TYPES)} (default: uint16)"
+    )
+    vocabulary: int | None = _flag(
+        None, partial(whole, most=2**24), "data", "size for the data set tokens (default: the largest plus 1)"
+    )
     workers: int | None = _flag(
         None,
         partial(whole, least=0, most=256),
         "data",
-        "processes that decode a folder's images (default: 4)",
+        "processes that load samples (default: 4 for a folder of images, else 0)",
         layout=True,
     )
-    augment: bool = _flag(True, switch, "data", "crop, flip and RandAugment a folder's images")
+    augment: bool = _flag(True, switch, "data", "crop and flip CIFAR, and also RandAugment a folder's images")
     mixup: float = _flag(0.0, real, "data", "mixup's alpha")
     cutmix: float = _flag(0.0, real, "data", "CutMix's alpha")
     label_smoothing: float = _flag(0.0, _share, "data", "of the training loss on images")
@@ -276,6 +298,7 @@ class Settings:
 
     @property
     def architecture(self) -> Architecture:
+        """Of a built-in model."""
         names = (
             "depth",
             "width",
@@ -298,38 +321,31 @@ class Settings:
         """The settings that decide the result."""
         layout = {item.name for item in fields(self) if item.metadata["layout"]}
         if self.exp_mode == "profiling":  # it measures the layout
-            layout = {"out", "resume", "overwrite", "timeout", "data_dir"}
+            layout = {"out", "resume", "overwrite", "timeout", "data_dir", "spec_files"}
         return {name: value for name, value in asdict(self).items() if name not in layout}
 
     def resolved(self, world: int) -> "Settings":
         """With what follows from other settings filled in, once they are found to fit together."""
-        arch = self.architecture
-        dataset = self.dataset or ("text" if arch.family == "gpt" else "digits")
+        arch = None if is_spec(self.model) else self.architecture
+        if arch and self.ordinary:
+            return replace(self, model=ordinary_twin(self.model), ordinary=False).resolved(world)
         looped = self.schedule in ("interleaved", "looped-bfs")
-        from_folder = dataset in ("imagenet", "image-folder")
         done = replace(
             self,
             **self._sizes(),  # type: ignore[arg-type]
             data_parallel=self._replicas(world),
-            dataset=dataset,
             chunks_per_rank=self.chunks_per_rank or 1 + looped,
-            workers=4 * from_folder if self.workers is None else self.workers,
         )
+        if dataset := self.dataset or (arch and arch.dataset):  # else the user's spec will say
+            if arch and (dataset in TEXTS) != (arch.family == "gpt"):
+                raise ConfigError(f"the model {self.model} cannot learn from the data set {dataset}")
+            done = done.with_dataset(dataset)
         assert done.data_parallel and done.batch_size and done.chunks_per_rank
         if self.schedule in SCHEDULES and self.engine == "revpipe":
             placement(self.schedule, world // done.data_parallel, done.chunks_per_rank)
-        text, peer = dataset == "text", self.engine != "revpipe"
+        peer = self.engine != "revpipe"
         weights = Path(self.weights).resolve() if self.weights else None
         for wrong, message in (
-            (
-                text != (arch.family == "gpt"),
-                f"the model {self.model} cannot learn from the data set {dataset}",
-            ),
-            (from_folder and not self.data_dir, f"the data set {dataset} needs --data-dir"),
-            (
-                text and (self.mixup or self.cutmix or self.label_smoothing),
-                "mixup, cutmix and label-smoothing are for images",
-            ),
             (self.steps and self.epochs, "give steps or epochs, not both"),
             (
                 done.batch_size < done.data_parallel,
@@ -345,10 +361,12 @@ class Settings:
             ),
             (self.resume and not self.out, "--resume needs --out, the folder of the run"),
             (
-                self.exp_mode == "actv_err" and not arch.reversible,
+                self.exp_mode == "actv_err" and arch and not arch.reversible,
                 f"actv_err needs a reversible model, not {self.model}",
             ),
             (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
+            (peer and not arch, f"the engine {self.engine} takes only built-in models, not {self.model}"),
+            (arch and self.spec_files, f"spec-files is for a spec of your own, not {self.model}"),
             (
                 self.schedule == "dualpipe-v" and self.engine != "torch",
                 "dualpipe-v is a schedule of the engine torch only",
@@ -357,6 +375,29 @@ class Settings:
             if wrong:
                 raise ConfigError(message)
         return done
+
+    def with_dataset(self, name: str | None) -> "Settings":
+        """With the built-in data set that the run reads, or None if the spec brings its own."""
+        tokenised = Path(self.data_dir or "").suffix.lower() in (".bin", ".npy")
+        for wrong, message in (
+            (name in NEED_A_PATH and not self.data_dir, f"the data set {name} needs --data-dir"),
+            (
+                name in TEXTS and (self.mixup or self.cutmix or self.label_smoothing),
+                "mixup, cutmix and label-smoothing are for images",
+            ),
+            (
+                name not in ("tokens", None) and (self.token_type or self.vocabulary),
+                f"token-type and vocabulary are for the data set tokens, not {name}",
+            ),
+            (
+                name == "text" and not self.dataset and tokenised,
+                f"say what {self.data_dir} holds with --dataset=tokens or --dataset=text",
+            ),
+        ):
+            if wrong:
+                raise ConfigError(message)
+        workers = 4 * (name in FOLDERS) if self.workers is None else self.workers
+        return replace(self, dataset=name, workers=workers)
 
     def _sizes(self) -> dict[str, int]:
         batch, each, number = self.batch_size, self.microbatch_size, self.num_microbatches

@@ -1,28 +1,16 @@
-"""From settings to data, a model, a pipeline and an optimizer."""
+"""From a task and its settings to batches, a pipeline and an optimizer."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from revpipe import models
 from revpipe.data.batches import Batches
-from revpipe.data.dataset import Dataset
-from revpipe.data.digits import digits
-from revpipe.data.fashion import fashion_mnist
-from revpipe.data.folder import ImageFolder
-from revpipe.data.text import text
-from revpipe.distributed.control import ControlPlane
-from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
-from revpipe.loss import ChunkedCrossEntropy
+from revpipe.experiments.task import Task
 from revpipe.pipeline import Pipeline
 from revpipe.plan.partition import PARTITIONS
 from revpipe.plan.plan import Plan
@@ -30,62 +18,23 @@ from revpipe.plan.plan import Plan
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def dataset(settings: Settings, control: ControlPlane) -> Dataset:
-    """Every rank calls this, and the first says what was left out."""
-    path = Path(settings.data_dir) if settings.data_dir else None
-    control.agree({"use of --data-dir": path is not None})
-    with control.together():
-        is_text = settings.dataset == "text"
-        data = (
-            text(path, settings.context, control.gather, control.rank) if is_text else _images(settings, path)
-        )
-    for message in data.skipped if control.rank == 0 else ():
-        print(f"revpipe: {message}", file=sys.stderr)
-    return data
-
-
-def _images(settings: Settings, path: Path | None) -> Dataset:
-    if settings.dataset == "digits":
-        if path:
-            raise ConfigError("the digits need no data-dir; name the data set in it with --dataset")
-        return digits()
-    if path and not path.exists():
-        raise ConfigError(f"data-dir {path} does not exist")
-    if settings.dataset == "fashion-mnist":
-        return fashion_mnist(path)
-    assert path
-    return ImageFolder(path, settings.image_size)
-
-
-def model(settings: Settings, data: Dataset) -> nn.Sequential:
-    """On the meta device: each rank gives memory to its own layers only."""
-    torch.manual_seed(settings.seed)
-    with torch.device("meta"):
-        return models.build(settings.architecture, data.shape, data.classes)
-
-
-def loss_fn(settings: Settings) -> Callable[[Tensor, Tensor], Tensor]:
-    if settings.dataset == "text":
-        return ChunkedCrossEntropy()
-    return partial(F.cross_entropy, label_smoothing=settings.label_smoothing)
-
-
 def autocast(settings: Settings, device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, _DTYPES.get(settings.precision), settings.precision != "fp32")
 
 
-def batches(settings: Settings, data: Dataset, pipe: Pipeline | None = None) -> Batches:
+def batches(task: Task, pipe: Pipeline | None = None) -> Batches:
     """This rank's; without a pipeline, the first replica's whole, made in this process."""
+    settings = task.settings
     assert settings.batch_size and settings.data_parallel
     warnings.filterwarnings("ignore", "This DataLoader will create")
     return Batches(
-        data,
+        task.data,
         settings.batch_size,
         settings.replica_microbatches,
         settings.seed,
         replica=pipe.replica if pipe else 0,
         replicas=settings.data_parallel,
-        with_inputs=pipe.is_first if pipe else True,
+        with_inputs=not pipe or pipe.is_first or task.spec.has_own_data,
         workers=settings.workers or 0 if pipe else 0,
         augment=settings.augment,
         mixup=settings.mixup,
@@ -94,8 +43,9 @@ def batches(settings: Settings, data: Dataset, pipe: Pipeline | None = None) -> 
     )
 
 
-def sample(settings: Settings, data: Dataset) -> tuple[list[Tensor], list[Tensor]]:
+def sample(task: Task) -> tuple[list[Any], list[Any]]:
     """The first microbatch, for the planner."""
+    settings, data = task.settings, task.data
     assert settings.microbatch_size
     inputs, targets = next(Batches(data, settings.microbatch_size, 1, settings.seed).training(range(1)))
     assert inputs
@@ -112,7 +62,7 @@ def partition(settings: Settings) -> str | list[int] | list[str] | None:
 
 
 def pipeline(
-    settings: Settings, data: Dataset, device: torch.device, network: nn.Module, plan: Plan | None = None
+    task: Task, settings: Settings, device: torch.device, network: nn.Module, plan: Plan | None = None
 ) -> Pipeline:
     assert settings.data_parallel and settings.chunks_per_rank
     measures = (
@@ -123,8 +73,8 @@ def pipeline(
     with autocast(settings, device):
         return Pipeline(
             network,
-            loss_fn=loss_fn(settings),
-            loss_weight=len,  # nothing is padded, and counting targets would stall a GPU
+            loss_fn=task.spec.loss_fn,
+            loss_weight=task.spec.loss_weight,
             num_microbatches=settings.replica_microbatches,
             schedule=settings.schedule,
             chunks_per_rank=settings.chunks_per_rank,
@@ -133,18 +83,27 @@ def pipeline(
             memory_budget=settings.memory_budget,
             timeout=settings.timeout,
             partition=partition(settings),
-            sample=sample(settings, data) if measures else None,
+            sample=sample(task) if measures else None,
             plan=plan or settings.plan,
             device=device,
             compile=settings.compile,
         )
 
 
-def optimizer(settings: Settings, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.AdamW:
+def metrics(pipe: Pipeline) -> dict[str, float]:
+    """What the model logged in the last call, under names that no column of ours has."""
+    return {f"metric/{name}": value for name, value in getattr(pipe, "metrics", {}).items()}
+
+
+def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.AdamW:
+    settings, endings = task.settings, task.spec.no_decay
+    exempt = endings if isinstance(endings, str) else tuple(endings)
     groups: dict[bool, list[nn.Parameter]] = {}
     for name, parameter in named:
-        groups.setdefault(parameter.dim() > 1 and not name.endswith("position"), []).append(parameter)
+        if parameter.requires_grad:
+            groups.setdefault(parameter.dim() > 1 and not name.endswith(exempt), []).append(parameter)
     options = [
-        {"params": own, "weight_decay": settings.weight_decay * decays} for decays, own in groups.items()
+        {"params": own, "weight_decay": settings.weight_decay * decays}
+        for decays, own in (groups or {False: []}).items()  # all of a rank's layers may be frozen
     ]
     return torch.optim.AdamW(options, settings.lr, fused=True)

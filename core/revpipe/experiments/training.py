@@ -4,13 +4,12 @@ import math
 import signal
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from tqdm import tqdm
 
 from revpipe.checkpoint import folders
@@ -19,6 +18,7 @@ from revpipe.checkpoint.manifest import damage
 from revpipe.checkpoint.save import save_checkpoint
 from revpipe.errors import Stopped, StreamError
 from revpipe.experiments import setup, weights
+from revpipe.experiments.evaluation import held_out_scores
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
 from revpipe.experiments.scalars import Scalars
@@ -62,20 +62,20 @@ class Training:
     def __init__(self, run: Run) -> None:
         self._began = time.monotonic()
         self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
-        network = setup.model(self.settings, run.data)
-        self._parameters = sum(parameter.numel() for parameter in network.parameters())
-        self.pipe = setup.pipeline(self.settings, run.data, run.device, network)
+        network = run.task.model()
+        self._model = run.task.describe(network)
+        self.pipe = setup.pipeline(run.task, self.settings, run.device, network)
         if self.settings.weights:
             weights.load(Path(self.settings.weights), self.pipe)
-        self.optimizer = setup.optimizer(self.settings, self.pipe.named_parameters())
+        self.optimizer = setup.optimizer(run.task, self.pipe.named_parameters())
         self.scaler = LossScaler(self.pipe) if self.settings.precision == "fp16" else None
         self._stateful: dict[str, Any] = {"scaler": self.scaler} if self.scaler else {}
-        self.batches = setup.batches(self.settings, run.data, self.pipe)
+        self.batches = setup.batches(run.task, self.pipe)
         self.steps = total_steps(self.settings, run.data.size("train"))
 
     def __call__(self) -> None:
         run = self.run
-        state = run.open(self._parameters, self.pipe.plan)
+        state = run.open(self._model, self.pipe.plan)
         if state == "finished":
             return
         done = self._resume() if state == "resumed" else 0
@@ -132,8 +132,13 @@ class Training:
         rate = learning_rate(settings, step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        with setup.autocast(settings, pipe.device):
-            losses = [pipe.step(*next(shares)).item() for _ in range(settings.accumulate)]
+        losses, logged = [], defaultdict(list)
+        for _ in range(settings.accumulate):
+            share = next(shares)
+            with setup.autocast(settings, pipe.device):
+                losses.append(pipe.step(*share).item())
+            for name, value in setup.metrics(pipe).items():
+                logged[name].append(value)
         if settings.accumulate > 1:
             for grad in (parameter.grad for parameter in pipe.parameters() if parameter.grad is not None):
                 grad.div_(settings.accumulate)
@@ -149,27 +154,11 @@ class Training:
                 )
             self.optimizer.step()
         self.optimizer.zero_grad()
+        row |= {name: sum(values) / len(values) for name, values in logged.items()}
         return row | ({"drift": pipe.drift} if pipe.drift else {})
 
     def evaluate(self) -> dict[str, float]:
-        pipe, text = self.pipe, self.settings.dataset == "text"
-        loss, correct, samples = 0.0, 0, 0
-        for inputs, targets in self.batches.test(self.settings.eval_samples):
-            with setup.autocast(self.settings, pipe.device):
-                result: Any = pipe.evaluate(inputs, targets) if text else pipe.predict(inputs)
-            if pipe.is_last and targets:
-                labels = torch.cat(targets)
-                samples += len(labels)
-                if text:  # the mean over all replicas, so weighting it by each one's share restores the sum
-                    loss += result.item() * len(labels)
-                else:
-                    logits = torch.cat(result).float().cpu()
-                    loss += F.cross_entropy(logits, labels, reduction="sum").item()
-                    correct += int((logits.argmax(1) == labels).sum())
-        loss, right, seen = map(math.fsum, zip(*self.control.gather((loss, correct, samples)), strict=True))
-        if text:
-            return {"test_loss": loss / seen, "test_perplexity": math.exp(min(loss / seen, 700))}
-        return {"test_loss": loss / seen, "test_accuracy": right / seen}
+        return held_out_scores(self.run.task, self.pipe, self.batches.test(self.settings.eval_samples))
 
     def _reason_to_stop(self, step: int, signals: list[str]) -> str | None:
         limit, reason = self.settings.time_limit, None

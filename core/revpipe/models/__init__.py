@@ -1,4 +1,4 @@
-"""Reversible models and their ordinary twins. They know nothing of pipelines."""
+"""Reversible models and their ordinary twins, and the spec of any model. They know nothing of pipelines."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 from revpipe.choices import choose
 from revpipe.errors import ConfigError
 from revpipe.models.catalog import MODELS, Architecture
+from revpipe.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import nn
+
+__all__ = ["MODELS", "Architecture", "ModelSpec", "architecture", "build"]
 
 
 def architecture(name: str, **changes: Any) -> Architecture:

@@ -18,6 +18,11 @@ class Architecture:
     fraction_bits: int = 16
     branch_chunks: int = 1
 
+    @property
+    def dataset(self) -> str:
+        """The one that it learns from unless another is named."""
+        return "text" if self.family == "gpt" else "digits"
+
     def patch_for(self, side: int) -> int:
         return self.patch or (16 if side > 64 else max(side // 4, 1))
 

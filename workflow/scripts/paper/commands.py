@@ -13,6 +13,7 @@ from typing import Any
 from paper.project import Project, container_program
 from paper.sweeps import Launch
 from revpipe.errors import RevpipeError
+from revpipe.experiments.sources import Module
 from revpipe.files import write_json
 from revpipe.schedule.table import is_file
 
@@ -69,6 +70,7 @@ class _Mounts:
     def __init__(self, contained: bool) -> None:
         self._contained = contained
         self._targets: dict[str, str] = {}
+        self._places: dict[str, str] = {}  # by target
 
     def readable(self, path: str) -> str:
         if not self._contained or Path(path).parts[0] == "results":
@@ -77,12 +79,23 @@ class _Mounts:
             path, f"/mnt/input/{len(self._targets)}{'.csv' * path.lower().endswith('.csv')}"
         )
 
+    def in_place(self, path: str) -> None:
+        """Under the same name, since the user's code knows it by that."""
+        if Path(path).parts[:1] != ("results",):
+            self._places[os.path.normpath(os.path.join(_INSIDE, path))] = path
+
+    def importable(self, name: str, module: Module) -> None:
+        """A top-level module or package goes into the working directory, where a spec is looked for."""
+        if "." not in name and (source := module.folders[0] if module.folders else module.file):
+            self._places[f"{_INSIDE}/{source.name}"] = str(source)
+
     def options(self) -> list[str]:
         mounts = [("results", f"{_INSIDE}/results", "")] + [
             (s, target, ",ro") for s, target in self._targets.items()
         ]
+        mounts += [(source, target, ",ro") for target, source in sorted(self._places.items())]
         specs = (
-            f"type=bind,{_csv(f'src={Path(source).resolve()}')},dst={target}{mode}"
+            f"type=bind,{_csv(f'src={Path(source).resolve()}')},{_csv(f'dst={target}')}{mode}"
             for source, target, mode in mounts
         )
         return [word for spec in specs for word in ("--mount", spec)]
@@ -101,6 +114,10 @@ def launch_command(
             "plan": run.flags.get("plan"),
             "schedule": schedule,
         }
+        for name, module in project.spec(run).items():
+            mounts.importable(name, module)
+        for path in run.settings.spec_files or ():
+            mounts.in_place(path)
         variants.append(
             {**run.flags, **{k: mounts.readable(p) for k, p in paths.items() if p}, "out": run.folder}
         )

@@ -14,13 +14,16 @@ from paper import sweeps
 from paper.catalog import TIDY, Source
 from paper.sweeps import Launch, Run
 from revpipe.choices import choose, suggestion
+from revpipe.data.names import FOLDERS as FOLDER_DATASETS
+from revpipe.data.walk import files_at
 from revpipe.errors import ConfigError
+from revpipe.experiments import sources
 from revpipe.schedule.table import is_file
 
 REFERENCE = "reference"  # tidy tables that ship with the project; no rule makes them
 SOURCE_DIGEST = "results/source.sha256"  # stands for all of core/ among a run's inputs
-FOLDER_DATASETS = ("imagenet", "image-folder")
 _BUILD_MINUTES = 120
+_SPEC_MEGABYTES = 4000  # for a rank of a user's model, whose size is not known here
 _UNSAFE = re.compile(r"""["'$`\\{}]""")  # Snakemake reads an input's path as shell code and wildcards
 
 
@@ -31,6 +34,7 @@ class Project:
     shown: list[str]  # the scales in the figures and tables
     launches: dict[str, Launch]
     contained: bool
+    specs: dict[str, dict[str, sources.Module]]  # the modules behind each of the user's models
 
     @staticmethod
     def load(raw: dict[str, Any], contained: bool) -> "Project":
@@ -46,7 +50,9 @@ class Project:
             {**config, "simulation": {**config["simulation"], **own}}
         )["simulation"]
         launches = {} if scale == REFERENCE else sweeps.launches(config, scale)
-        project = Project(config, scale, list(dict.fromkeys(shown)), launches, contained)
+        project = Project(
+            config, scale, list(dict.fromkeys(shown)), launches, contained, _specs(config, launches)
+        )
         trained = [run.name for run in project.runs(Source("", ("training",)))]
         for run in project.runs(TIDY["runs"]):
             if run.weights_of and run.weights_of not in trained:
@@ -92,6 +98,9 @@ class Project:
         path = given or (self.config["data_dir"] if dataset in FOLDER_DATASETS else usual)
         return str(Path(path).expanduser()) if path else None
 
+    def spec(self, run: Run) -> dict[str, sources.Module]:
+        return self.specs.get(run.settings.model, {})
+
     def weights(self, run: Run) -> str | None:
         return (
             f"results/{self.scale}/training/{run.weights_of}" if run.weights_of else run.flags.get("weights")
@@ -109,7 +118,9 @@ class Project:
         files = [self.image] if self.image else [SOURCE_DIGEST]
         for run in launch.runs:
             if run.settings.dataset not in FOLDER_DATASETS and (data := self.data(run)):
-                files.append(data)
+                files += _listed(data) if run.settings.dataset == "tokens" else [data]
+            files += [str(module.file) for module in self.spec(run).values() if module.file]
+            files += [file for path in run.settings.spec_files or () for file in _listed(path)]
             if run.weights_of:
                 files.append(f"{self.weights(run)}/summary.json")
             files += [run.settings.schedule] if is_file(run.settings.schedule) else []
@@ -119,7 +130,11 @@ class Project:
     def fingerprint(self, launch: Launch) -> list[Any]:
         """What decides a launch's results. A change to any other setting reruns nothing."""
         runs = [(run.name, run.flags, self.data(run), run.weights_of) for run in launch.runs]
-        return [launch.ranks, launch.alternate, self.config["accelerator"], runs, self._hidden_inputs(launch)]
+        # A spec that is edited while it runs is older than the results, so its time would not tell.
+        models = sorted({run.settings.model for run in launch.runs} & self.specs.keys())
+        code = [sources.digest(self.specs[model]) for model in models]
+        accelerator = self.config["accelerator"]
+        return [launch.ranks, launch.alternate, accelerator, runs, self._hidden_inputs(launch), *code]
 
     def shape(self, launch: Launch) -> tuple[int, int]:
         """The fewest nodes that hold equally many ranks each, and that many."""
@@ -163,7 +178,7 @@ class Project:
 
     def resources(self, launch: Launch) -> dict[str, Any]:
         nodes, each = self.shape(launch)
-        needs = [self._megabytes(run) for run in launch.runs]
+        needs = [launch.megabytes or self._megabytes(run) for run in launch.runs]
         process = 7000 if self.gpus else 1000  # torch itself, with its GPU libraries
         workers = 500 * max(run.settings.workers or 0 for run in launch.runs)  # on a first stage's node
         wanted = {
@@ -184,12 +199,16 @@ class Project:
 
     def _megabytes(self, run: Run) -> int:
         """A generous guess at the host memory of one rank's tensors."""
+        if sources.is_spec(run.settings.model):
+            return _SPEC_MEGABYTES
         settings, arch = run.settings, run.settings.architecture
         assert settings.batch_size and settings.data_parallel and settings.microbatch_size
         weights = 12 * arch.depth * arch.width**2 * 16 * settings.data_parallel / run.ranks
         if self.gpus:
             return round(weights / 1e6)
-        side = {"digits": 8, "fashion-mnist": 28}.get(settings.dataset or "", settings.image_size)
+        side = {"digits": 8, "fashion-mnist": 28, "cifar-10": 32, "cifar-100": 32}.get(
+            settings.dataset or "", settings.image_size
+        )
         tokens = settings.context if arch.family == "gpt" else (side // arch.patch_for(side)) ** 2
         stored = 80 * arch.width * tokens * settings.batch_size * arch.depth / run.ranks
         return round((weights + stored) / 1e6)
@@ -232,6 +251,21 @@ class Project:
                 self.config["binds"] or part.resolve().is_relative_to(folder.resolve())
             ):
                 raise ConfigError(f"{part} is a link that a container cannot follow; add its target to binds")
+
+
+def _specs(config: dict[str, Any], launches: dict[str, Launch]) -> dict[str, dict[str, sources.Module]]:
+    """They are read and never imported, since this machine may lack what they need."""
+    models = {run.settings.model for launch in launches.values() for run in launch.runs}
+    found = {}
+    for model in sorted(filter(sources.is_spec, models)):
+        if sources.find(model.partition(":")[0]) or not config["image"]:  # a ready image may bring it
+            found[model] = sources.modules(model)
+    return found
+
+
+def _listed(path: str) -> list[str]:
+    """A folder's own time does not change when a file in it is edited."""
+    return [str(file) for file in files_at(Path(path))] if Path(path).is_dir() else [path]
 
 
 def container_program() -> str:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from paper.tidy import Result, Rows
+from revpipe.errors import ConfigError
 from revpipe.experiments.settings import size
+from revpipe.experiments.sources import is_spec
 from revpipe.measure import traces
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.checker import buffer_bound
@@ -83,10 +85,10 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
     )
     groups: dict[tuple[str, int], list[Result]] = defaultdict(list)
     for result in sorted(done, key=lambda r: (r.run.ranks, r.record["architecture"]["depth"])):
-        groups[result.run.method, result.run.ranks].append(result)
+        groups[result.method, result.run.ranks].append(result)
     if not done:
         return
-    weights = _BYTES_PER_PARAMETER * 12 * done[0].record["architecture"]["width"] ** 2  # of a block
+    weights = _BYTES_PER_PARAMETER * _block_parameters(done)
 
     def row(
         result: Result, source: str, ranks: int, slope: float, fixed: float, efficiency: float | None
@@ -98,7 +100,8 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
     bases: dict[str, Result] = {}
     slopes: dict[str, float] = {}
     for (method, ranks), group in groups.items():
-        bases.setdefault(method, group[0])
+        if group[0].record["architecture"]["reversible"] or group[0].run.settings.activations != "reverse":
+            bases.setdefault(method, group[0])  # the simulator's `reverse` is that of invertible blocks
         blocks = [result.record["architecture"]["depth"] / ranks for result in group]
         if len(set(blocks)) > 1:
             slope, fixed = np.polyfit(blocks, [max(r.summary["peak_activation_bytes"]) for r in group], 1)
@@ -106,7 +109,7 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
             slopes.setdefault(group[0].run.settings.activations, slope / in_flight)
             yield row(group[0], "measured", ranks, max(slope, 0), fixed, None)
 
-    stream = _stream_bytes(done[0])
+    stream = _stream_bytes(done)
     block = round(slopes.get("store", 16 * stream))
     first = done[0].run
     for ranks in (2**n for n in range(settings["most_ranks"].bit_length()) if 2**n >= first.ranks):
@@ -129,7 +132,30 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
             yield row(base, "simulated", ranks, two - one, 2 * one - two, efficiency)
 
 
-def _stream_bytes(result: Result) -> int:
+def _block_parameters(done: list[Result]) -> float:
+    first = done[0].record["architecture"]
+    if not is_spec(done[0].run.settings.model):
+        return 12 * first["width"] ** 2
+    for other in (result.record["architecture"] for result in done if result.method == done[0].method):
+        if other["depth"] != first["depth"]:
+            return (other["parameters"] - first["parameters"]) / (other["depth"] - first["depth"])
+    return first["parameters"] / first["depth"]
+
+
+def _sent_bytes(done: list[Result]) -> int:
+    """Of one stream and microbatch. Under 1F1B, the first rank sends nothing but its outputs."""
+    for result in done:
+        settings = result.run.settings
+        if result.run.ranks > (settings.data_parallel or 1) and result.record["plan"]["schedule"] == "1f1b":
+            streams = 1 + result.record["architecture"]["reversible"]
+            return result.summary["bytes_sent_per_step"][0] // (streams * settings.replica_microbatches)
+    raise ConfigError("to simulate a model of your own, the group scaling needs a 1f1b run on several ranks")
+
+
+def _stream_bytes(done: list[Result]) -> int:
+    result = done[0]
+    if is_spec(result.run.settings.model):
+        return _sent_bytes(done)
     arch, shape = result.record["architecture"], result.record["data"]["shape"]
     tokens = (
         shape[0]

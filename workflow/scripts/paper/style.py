@@ -32,6 +32,8 @@ METHODS = {
     "store": ("ordinary, stored", ORANGE, "s"),
     "checkpoint": ("ordinary, checkpointed", GREEN, "^"),
     "reversible-store": ("reversible, stored", SKY, "D"),
+    "reversible-checkpoint": ("reversible, checkpointed", GREEN, "<"),
+    "recompute": ("ordinary, recomputed", RED, ">"),
     "reverse-float": ("float reversal", RED, "v"),
     "reverse": ("exact reversal", BLUE, "o"),
     "auto": ("planner", PURPLE, "*"),

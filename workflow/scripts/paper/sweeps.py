@@ -9,15 +9,17 @@ from typing import Any
 
 from paper.config import key_of
 from revpipe.choices import MAX_RANKS, choose, count, suggestion
+from revpipe.data.names import CIFARS
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings, switch, whole
-from revpipe.models.catalog import MODELS, ordinary_twin
+from revpipe.experiments.sources import is_spec, model_named
+from revpipe.models.catalog import ordinary_twin
 
 EXPERIMENTS = ("training", "profiling", "actv_err")
 MAX_RUNS = 10_000
 _SHORT = {"num_microbatches": "m", "memory_budget": "", "chunks_per_rank": "chunks"}
 _OURS = ("out", "exp_mode", "resume", "overwrite", "device")
-_KEYS = (*(item.name for item in fields(Settings)), "ranks", "method", "ordinary", "series", "weights_of")
+_KEYS = (*(item.name for item in fields(Settings)), "ranks", "method", "series", "weights_of")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Launch:
     runs: tuple[Run, ...]
     alternate: bool
     minutes: int
+    megabytes: int | None
 
     @property
     def ranks(self) -> int:
@@ -84,7 +87,9 @@ def launches(config: dict[str, Any], scale: str) -> dict[str, Launch]:
         for rule, runs in members.items():
             if rule in found:
                 raise ConfigError(f"scales.{scale}.{experiment}.{name}: two launches would be called {rule}")
-            found[rule] = Launch(rule, experiment, tuple(runs), group["alternate"], group["minutes"])
+            found[rule] = Launch(
+                rule, experiment, tuple(runs), group["alternate"], group["minutes"], group["megabytes"]
+            )
     return found
 
 
@@ -114,12 +119,15 @@ def _runs(
             ranks = whole("ranks", flags.pop("ranks", 1), most=MAX_RANKS)
             series, weights_of = slug(flags.pop("series", "")), flags.pop("weights_of", None)
             if switch("ordinary", flags.pop("ordinary", False)):
-                flags["model"] = ordinary_twin(choose("model", flags.get("model", Settings.model), MODELS))
+                model = model_named("model", flags.get("model") or Settings.model)
+                flags |= {"ordinary": True} if is_spec(model) else {"model": ordinary_twin(model)}
             if taken := [key for key in _OURS if key in flags]:
                 raise ConfigError(f"{taken[0]} is set by the workflow")
             # The site names the images' folder, and a dry run must work without one.
             parsed = Settings.parsed({"data_dir": "data", **flags, "exp_mode": experiment})
             flags = {key: getattr(parsed, key) for key in sorted(flags) if flags[key] is not None}
+            if parsed.dataset in (*CIFARS, "tokens") and "data_dir" not in flags:
+                raise ConfigError(f"the data set {parsed.dataset} needs data_dir among the settings")
 
             clean = {**flags, "ranks": ranks, "method": method}
             words = {

@@ -11,10 +11,14 @@ import numpy as np
 from paper.sweeps import Run
 from revpipe.errors import ConfigError
 from revpipe.experiments.folder import FORMAT_VERSION
+from revpipe.experiments.sources import is_spec
 from revpipe.files import read_text, read_versioned
 
 Rows = Iterator[dict[str, Any]]
 _CURVE_POINTS = 100
+# A user's model may have no twin. These methods' names would then call it what it is not.
+_IF_REVERSIBLE = {"store": "reversible-store", "checkpoint": "reversible-checkpoint"}
+_IF_ORDINARY = {"reversible-store": "store", "reverse": "recompute", "reverse-float": "recompute"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,13 @@ class Result:
     def finished(self) -> bool:
         return self.summary["status"] == "finished"
 
+    @property
+    def method(self) -> str:
+        if not is_spec(self.run.settings.model):
+            return self.run.method
+        names = _IF_REVERSIBLE if self.record["architecture"]["reversible"] else _IF_ORDINARY
+        return names.get(self.run.method, self.run.method)
+
     def metrics(self) -> list[dict[str, Any]]:
         file = Path(self.run.folder, "metrics.jsonl")
         try:
@@ -47,12 +58,13 @@ class Result:
     def label(self, *settings: str) -> dict[str, Any]:
         """The columns that say which run a row is from."""
         known = {**self.record["settings"], **self.record["architecture"], "ranks": len(self.record["ranks"])}
+        known["dataset"] = known["dataset"] or "own data"
         first = self.record["ranks"][0]
         hardware = first["device_name"] if first["gpu"] else f"{first['device_name']} CPU"
         names = {
             "run": self.run.name,
             "group": self.run.group,
-            "method": self.run.method,
+            "method": self.method,
             "hardware": hardware,
         }
         return {**names, **{name: known[name] for name in settings}}

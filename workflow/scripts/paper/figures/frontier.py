@@ -35,5 +35,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         ylabel="samples / s (median, quartiles)",
         ylim=(0, None),
     )
-    title = "{depth} blocks of width {width}, {ranks} ranks, {num_microbatches} microbatches"
-    axes.set_title(title.format_map(first))
+    width = f" of width {first['width']:.0f}" if pd.notna(first["width"]) else ""
+    axes.set_title(
+        f"{first['depth']} blocks{width}, {first['ranks']} ranks, {first['num_microbatches']} microbatches"
+    )

@@ -7,12 +7,13 @@ from matplotlib.figure import SubFigure
 from paper import style
 
 SIZE = (7.2, 5.2)
+_SCORES = ("test_accuracy", "test_perplexity")
 
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     tasks = tables["curves"].groupby("group", sort=False)
     for (left, right), (task, rows) in zip(figure.subplots(len(tasks), 2, squeeze=False), tasks, strict=True):
-        score = "test_accuracy" if rows["test_accuracy"].notna().any() else "test_perplexity"
+        score = next((name for name in _SCORES if rows[name].notna().any()), "test_loss")
         # The reversible methods agree closely or to the bit, so later lines are thinner to leave all visible.
         for order, (method, own) in enumerate(style.by_method(rows)):
             look = style.look(method)
@@ -27,8 +28,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
                 own.dropna(subset=score), y=score, ax=right, ms=max(7 - 1.3 * order, 2.5), **look, **shared
             )
         title = style.text(f"{task}: {rows['dataset'].iloc[0]}, {rows['seed'].nunique()} seed(s)")
-        left.set(ylabel="training loss (nats)", title=title)
-        right.set(
-            ylabel="test accuracy" if score == "test_accuracy" else "test perplexity (a byte)", title=title
-        )
+        unit = "a byte" if rows["dataset"].iloc[0] == "text" else "a token"
+        left.set(ylabel="training loss" + " (nats)" * (score in _SCORES), title=title)
+        right.set(ylabel=score.replace("_", " ") + f" ({unit})" * (score == "test_perplexity"), title=title)
     style.legend(figure)

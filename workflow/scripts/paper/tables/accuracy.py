@@ -21,7 +21,7 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
                 "Data": runs["dataset"].iloc[0],
                 "Model": runs["model"].iloc[0],
                 "Method": style.name(method),
-                "Seeds": str(len(runs)),
+                "Seeds": str(runs["seed"].nunique()),
                 "Steps": f"{runs['steps'].iloc[0]:,}",
                 "Test loss": _spread(runs["test_loss"], ".4f"),
                 "Accuracy (%)": _spread(100 * runs["test_accuracy"], ".2f"),

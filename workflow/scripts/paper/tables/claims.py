@@ -9,10 +9,17 @@ import pandas as pd
 from paper import style
 
 NOT_MEASURABLE = "not measurable on this hardware"
+NO_RUNS = "no runs to compare"
 
 
 def _verdict(
-    claim: str, measure: str, value: float, limit: float, form: str, at_least: bool = False
+    claim: str,
+    measure: str,
+    value: float,
+    limit: float,
+    form: str,
+    at_least: bool = False,
+    lacking: str = NOT_MEASURABLE,
 ) -> dict[str, str]:
     """NaN stands for a number that could not be measured."""
     held = value >= limit if at_least else value <= limit
@@ -21,7 +28,7 @@ def _verdict(
         "Measure": measure,
         "Value": "–" if math.isnan(value) else format(value, form),
         "Threshold": f"{'≥' if at_least else '≤'} {limit:{form}}",
-        "Verdict": NOT_MEASURABLE if math.isnan(value) else "held" if held else "not held",
+        "Verdict": lacking if math.isnan(value) else "held" if held else "not held",
     }
 
 
@@ -45,6 +52,8 @@ def _throughput_share(throughput: pd.DataFrame) -> float:
     runs = style.per_run(throughput)
     runs = runs[~runs["oversubscribed"] & (runs["schedule"] == "1f1b")]
     rates = runs.pivot_table("samples_per_second", "num_microbatches", "method")
+    if "store" not in rates:  # the model has no ordinary twin
+        rates = rates.rename(columns={"reversible-store": "store"})
     rates = rates.reindex(columns=["store", "reverse"]).dropna()
     return (rates["reverse"] / rates["store"]).median() if len(rates) else math.nan
 
@@ -73,7 +82,12 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
     )
     drop = max(drops, default=math.nan)
     yield _verdict(
-        "Accuracy is kept", "test accuracy below the ordinary model's", drop, limits["accuracy_drop"], ".2%"
+        "Accuracy is kept",
+        "test accuracy below the ordinary model's",
+        drop,
+        limits["accuracy_drop"],
+        ".2%",
+        lacking=NO_RUNS,
     )
     rises = (
         ours / ordinary - 1 for ordinary, ours in _means(tables["training"], "test_loss", "test_perplexity")
@@ -85,6 +99,7 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
         rise,
         limits["language_loss_rise"],
         ".2%",
+        lacking=NO_RUNS,
     )
 
     share, measure = _throughput_share(tables["throughput"]), "share of the stored model's under 1F1B"

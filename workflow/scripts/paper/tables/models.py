@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from paper.formats import number
 from revpipe import models
 
 
@@ -33,5 +34,5 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
         yield {
             "Model": row["model"],
             "Data": row["dataset"],
-            **{key: f"{value:,}" for key, value in sizes.items()},
+            **{key: number(value, ",.0f") for key, value in sizes.items()},
         }

@@ -1,0 +1,89 @@
+"""The held-out scores of a training run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revpipe.data.batches import Share
+from revpipe.errors import ConfigError
+from revpipe.experiments import setup
+from revpipe.experiments.task import Task
+from revpipe.loss import ChunkedCrossEntropy
+from revpipe.models import ModelSpec
+from revpipe.pipeline import Pipeline
+from revpipe.runtime.batch import split
+from revpipe.runtime.objective import Objective
+
+_IGNORED = -100  # the target that torch's cross-entropy skips
+
+
+def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict[str, float]:
+    """Means over all samples and replicas, on every rank."""
+    classifies = task.spec.score == "accuracy"
+    sums: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    for inputs, targets in shares:
+        with setup.autocast(task.settings, pipe.device):
+            result: Any = pipe.predict(inputs) if classifies else pipe.evaluate(inputs, targets)
+        with pipe.mesh.control.together():
+            if not (pipe.is_last and targets):
+                continue
+            if classifies:
+                count, own = _classified(result, targets)
+            else:  # the mean over all replicas, so weighting it by each one's share restores the sum
+                count = _weight(task.spec, targets)
+                own = {"loss": result.item() * count}
+            own |= {name: value * count for name, value in setup.metrics(pipe).items()}
+            for name, value in own.items() if count else ():
+                sums[name] += value
+                counts[name] += count
+    everyone = pipe.mesh.control.gather({name: (sums[name], counts[name]) for name in sums})
+    scores = {"test_loss": math.nan}
+    for name in dict.fromkeys(name for own in everyone for name in own):
+        total, count = map(math.fsum, zip(*(own[name] for own in everyone if name in own), strict=True))
+        scores[f"test_{name}"] = total / count
+    if task.spec.score == "perplexity":
+        scores["test_perplexity"] = math.exp(min(scores["test_loss"], 700))
+    return scores
+
+
+def _weight(spec: ModelSpec, targets: list[Any]) -> float:
+    """What the loss of these microbatches is a mean over."""
+    weigh = spec.loss_weight
+    if isinstance(spec.loss_fn, ChunkedCrossEntropy):
+        weigh = weigh or spec.loss_fn.weight
+    if not weigh and spec.score == "perplexity" and all(isinstance(target, Tensor) for target in targets):
+        return sum(int((target != _IGNORED).sum()) for target in targets)
+    return math.fsum(Objective(spec.loss_fn, weigh).weights(split(None, targets, {}, len(targets)))[0])
+
+
+def _classified(outputs: list[Any], targets: list[Any]) -> tuple[float, dict[str, float]]:
+    """The number of labels, their summed cross-entropy, and how many were predicted."""
+    rows = [_by_label(output, target) for output, target in zip(outputs, targets, strict=True)]
+    logits, labels = torch.cat(rows).float().cpu(), torch.cat([t.flatten() for t in targets]).long().cpu()
+    return int((labels != _IGNORED).sum()), {
+        "loss": F.cross_entropy(logits, labels, reduction="sum").item(),
+        "accuracy": int((logits.argmax(1) == labels).sum()),
+    }
+
+
+def _by_label(output: Any, target: Any) -> Tensor:
+    """A row of logits for each label. The classes are the last dimension, or else the second."""
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(logits, Tensor) and isinstance(target, Tensor) and not target.is_floating_point():
+        for own in (logits, logits.movedim(1, -1)) if logits.dim() > 1 else ():
+            if own.shape[:-1] == target.shape:
+                return own.flatten(0, -2)
+
+    def shown(value: Any) -> str:
+        return f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+    raise ConfigError(
+        f"score='accuracy' needs logits and class numbers, but the model gave {shown(logits)} for targets of "
+        f"{shown(target)}; use score='loss'"
+    )

@@ -1,0 +1,115 @@
+"""From `--model` to its spec: a built-in one, or what a user's factory returns."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import import_module, invalidate_caches
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from revpipe.choices import suggestion
+from revpipe.data.pairs import seed_generators
+from revpipe.data.user_code import blamed
+from revpipe.errors import ConfigError
+from revpipe.experiments import sources
+from revpipe.experiments.settings import Settings
+from revpipe.models import ModelSpec
+from revpipe.models.builtin import built_in
+
+# Settings that do nothing unless the spec reads them.
+_OF_THE_STREAMS = ("stream", "fraction_bits", "branch_chunks")
+_OF_THE_MODEL = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path", "label_smoothing")
+_OF_THE_DATA = ("dataset", "data_dir", "context", "image_size", "vocabulary", "token_type", "augment")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    spec: ModelSpec
+    code_digest: str | None = None  # of a user's files
+    read: set[str] | None = None  # the settings that a user's code has looked at so far
+
+    def refuse_unread(self, settings: Settings) -> None:
+        """A sweep over a setting that the spec ignores would draw one model as if it were several."""
+        if self.read is None:
+            return
+        names = _OF_THE_MODEL + _OF_THE_STREAMS * (not settings.ordinary)
+        for name in names + (*_OF_THE_DATA, "mixup", "cutmix") * self.spec.has_own_data:
+            if name not in self.read and (value := getattr(settings, name)) != getattr(Settings, name):
+                raise ConfigError(
+                    f"--{name.replace('_', '-')}={value} would have no effect: {settings.model} did not read "
+                    f"settings.{name} while it made the spec and built the model"
+                )
+
+
+def load(settings: Settings) -> Loaded:
+    if not sources.is_spec(settings.model):
+        return Loaded(built_in(settings.architecture, settings.label_smoothing))
+    module_name, _, name = settings.model.partition(":")
+    factory, digest = _imported(module_name)
+    for part in name.split("."):
+        if not hasattr(factory, part):
+            known = [key for key, item in vars(factory).items() if _is_defined_in(item, module_name)]
+            hint = f"; {suggestion(part, known)}" if known else ""
+            raise ConfigError(f"the module {module_name} has no {name!r}{hint}")
+        factory = getattr(factory, part)
+    read: set[str] = set()
+    spec: Any = factory
+    if callable(factory) and not isinstance(factory, torch.nn.Module):
+        seed_all(settings.seed)
+        with blamed(settings.model):
+            spec = factory(*[_noting(settings, read)] * takes_one(factory, optional=True))
+    if not isinstance(spec, ModelSpec):
+        gave = f"{'is' if spec is factory else 'returned'} a {type(spec).__name__}"
+        raise ConfigError(f"{settings.model} {gave}; it must return a revpipe.models.ModelSpec")
+    return Loaded(spec, digest, read)
+
+
+@cache
+def _imported(name: str) -> tuple[ModuleType, str]:
+    """With its files' digest as they were then. An edit in mid-launch does not change the code that runs."""
+    invalidate_caches()
+    file, digest = sources.locate(name), sources.digest(sources.modules(name))
+    if os.getcwd() not in sys.path[:1]:  # as under `python -m`
+        sys.path.insert(0, os.getcwd())
+    seed_all(0)  # for what the module draws at import, which the runs of a launch share
+    with blamed(f"importing {name}"):
+        module = import_module(name)
+    if not ((found := getattr(module, "__file__", None)) and file.samefile(found)):
+        raise ConfigError(f"Python already has another module called {name}; rename {file}")
+    return module, digest
+
+
+def _is_defined_in(item: Any, module: str) -> bool:
+    return isinstance(item, ModelSpec) or (inspect.isfunction(item) and item.__module__ == module)
+
+
+def seed_all(seed: int) -> None:
+    seed_generators(seed)
+    torch.manual_seed(seed)
+
+
+def takes_one(function: Callable[..., Any], optional: bool = False) -> bool:
+    """Whether it needs a positional argument, or with `optional` accepts one."""
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+    except (TypeError, ValueError):
+        return False
+    positional = first and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+    return bool(first and positional and (optional or first.default is first.empty))
+
+
+def _noting(settings: Settings, read: set[str]) -> Settings:
+    """A copy that adds the names of the settings which are read to `read`."""
+    names = asdict(settings).keys()
+
+    class RunSettings(Settings):
+        def __getattribute__(self, name: str) -> Any:
+            read.update(names if name == "__dict__" else [name])
+            return super().__getattribute__(name)
+
+    return RunSettings(**asdict(settings))

@@ -1,0 +1,118 @@
+"""A spec made ready for one run: its data is open, and it builds fresh, seeded copies of its model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from revpipe.cutting.layers import layers_of
+from revpipe.data.batches import Data
+from revpipe.data.dataset import sha256
+from revpipe.data.digest import files_digest, pieces_of
+from revpipe.data.user_code import blamed
+from revpipe.data.walk import files_at
+from revpipe.distributed.control import ControlPlane
+from revpipe.errors import ConfigError
+from revpipe.experiments import datasets, specs
+from revpipe.experiments.settings import Settings
+from revpipe.layers.layer import Layer
+from revpipe.layers.modules import ReversibleBlock
+
+# The parameters of every model that was built. It is global, since a launch's runs share the user's module.
+_BUILT = WeakIdKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `run.json` says of a model."""
+
+    architecture: dict[str, Any]
+    identity: dict[str, str]  # digests of a user's model, which a resumed run must share
+
+
+class Task:
+    """Every rank makes it, and calls `model`, at the same time."""
+
+    def __init__(self, settings: Settings, control: ControlPlane) -> None:
+        self._control, self._given = control, settings
+        with control.together():
+            self._loaded = specs.load(settings)
+            self.spec = self._loaded.spec
+            self.settings = settings.with_dataset(self._dataset_name())
+        control.agree({"the spec's code": self._loaded.code_digest, "dataset": self.settings.dataset})
+        self.data: Data = datasets.opened(self.settings, self.spec, control)
+        control.agree({"data": self.data.digest[:12]})
+
+    def _dataset_name(self) -> str | None:
+        if self.spec.has_own_data:
+            return None
+        if not (name := self._given.dataset or self.spec.data):
+            raise ConfigError(f"{self._given.model} names no data; give its spec some, or pass --dataset")
+        return name
+
+    def model(self) -> nn.Module:
+        spec, name = self.spec, self.settings.model
+        with self._control.together():
+            specs.seed_all(self.settings.seed)
+            with blamed(f"building the model of {name}"):
+                network = spec.model(*[self.data] * specs.takes_one(spec.model))
+            specs.seed_all(self.settings.seed)  # it keys dropout, and the user's code may have set another
+            if not isinstance(network, nn.Module):
+                raise ConfigError(f"the model of {name} is a {type(network).__name__}, not an nn.Module")
+            for path, parameter in network.named_parameters():
+                if parameter in _BUILT:
+                    raise ConfigError(
+                        f"the model of {name} shares {path} with an earlier copy; build all of it inside the "
+                        "spec's model function"
+                    )
+                _BUILT[parameter] = None
+            if not any(parameter.requires_grad for parameter in network.parameters()):
+                raise ConfigError(f"the model of {name} has no parameters to train")
+            self._loaded.refuse_unread(self._given)
+        return network if network.training else network.train()  # from_pretrained leaves it in eval mode
+
+    def layers(self, network: nn.Module) -> list[Layer]:
+        return layers_of(network)
+
+    def describe(self, network: nn.Module) -> Description:
+        """Before a pipeline has cut it."""
+        settings, layers = self.settings, self.layers(network)
+        streams = [layer.stream.name for layer in layers if layer.invertible]  # type: ignore[attr-defined]
+        found = {
+            "depth": settings.depth or _blocks(network),
+            "width": settings.width,
+            "heads": settings.heads,
+            "reversible": bool(streams),
+            "stream": streams[0] if streams else None,
+        }
+        parameters = sum(parameter.numel() for parameter in network.parameters())
+        architecture = {**found, **self.spec.sizes, "parameters": parameters}
+        with blamed("writing the spec's sizes"):
+            json.dumps(architecture)
+        if not self._loaded.code_digest:
+            return Description(architecture, {})
+        shapes = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in network.named_parameters()]
+        identity = {
+            "spec_code": self._loaded.code_digest,
+            "spec_parameters": sha256(repr(shapes).encode()),
+            "spec_files": self._files_digest(),
+        }
+        return Description(architecture, identity)
+
+    def _files_digest(self) -> str:
+        with self._control.together():
+            paths = [*(self.settings.spec_files or ()), *filter(None, [self.spec.weights])]
+            pieces = pieces_of([file for path in paths for file in files_at(Path(path).expanduser())])
+        return files_digest(pieces, self._control.gather, self._control.rank)
+
+
+def _blocks(network: nn.Module) -> int:
+    """The reversible blocks, or else the most modules of one class in any list."""
+    if reversible := sum(isinstance(module, ReversibleBlock) for module in network.modules()):
+        return reversible
+    lists = [module for module in network.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
+    kinds = [[type(item) for item in own if any(True for _ in item.parameters())] for own in lists]
+    return max((own.count(kind) for own in kinds for kind in set(own)), default=1)
