@@ -33,6 +33,13 @@ class Checkout:
         change(content)
         (self.path / file).write_text(yaml.safe_dump(content, sort_keys=False))
 
+    def follow_the_guide(self):
+        """Add the spec and the scale `mine` of docs/own-experiment.md."""
+        guide = (ROOT / "docs/own-experiment.md").read_text()
+        spec, scale = (re.search(f"```{kind}\n(.*?)```", guide, re.S)[1] for kind in ("python", "yaml"))
+        (self.path / "my_model.py").write_text(spec)
+        self.edit("config.yaml", lambda config: config["scales"].update(yaml.safe_load(scale)))
+
     def start(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         command = [self.path / ".venv/bin/python", "-m", "snakemake", *arguments]

@@ -69,6 +69,8 @@ def test_yamls_surprises_do_not_change_a_value(tmp_path):
         ({"settings": {"rank": 3}}, {}, "did you mean 'ranks'?"),
         ({"settings": {"lr": [1, 2]}}, {}, "lr must be a number"),
         ({"settings": {"weights_of": "other"}}, {}, "is no training run"),
+        ({"settings": {"model": "absent:spec"}}, {}, "the spec's module absent is not in"),
+        ({"settings": {"dataset": "cifar10"}}, {}, "cifar-10 needs data_dir"),
         ({"sweep": {"seed": []}}, {}, "sweep.seed has no values"),
         ({"sweep": {key: list(range(1, 200)) for key in ("seed", "depth", "steps")}}, {}, "limit of 10000"),
         ({"settings": {"ranks": 10**6}}, {}, "above the limit of 16384"),
@@ -106,6 +108,29 @@ def test_a_path_that_snakemake_would_read_as_shell_still_marks_runs_stale(tmp_pa
     text.write_text("new")
     assert fingerprints(loaded) != before
     assert loaded.inputs(loaded.launches["training_mine"]) == ["results/source.sha256"]
+
+
+def test_a_specs_files_mark_its_runs_stale_and_reach_the_container(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Lab").mkdir()
+    (tmp_path / "Lab/spec.py").write_text("import numpy, helper\nraise SystemExit")  # it is never run
+    for name in ("helper.py", "unrelated.py", "it's, mine.json"):
+        (tmp_path / name).write_text("")
+    group = {"settings": {"model": "Lab.spec:Make", "method": "store", "spec_files": ["it's, mine.json"]}}
+    loaded = project({**group, "megabytes": 9000}, contained=True)
+    launch, before = loaded.launches["training_mine"], fingerprints(loaded)
+    words, (variant,) = commands.launch_command(loaded, launch, "v.json", "apptainer", None)
+    assert (variant["model"], variant["ordinary"]) == ("Lab.spec:Make", True)
+    assert [word for word in words if word.endswith(",ro")] == [
+        f"type=bind,src={tmp_path}/Lab,dst=/mnt/run/Lab,ro",
+        f"type=bind,src={tmp_path}/helper.py,dst=/mnt/run/helper.py,ro",
+        f"""type=bind,"src={tmp_path}/it's, mine.json","dst=/mnt/run/it's, mine.json",ro""",
+    ]
+    assert loaded.resources(launch)["mem_mb"] == 10_000
+    (tmp_path / "unrelated.py").write_text("x = 1")
+    assert fingerprints(project(group, contained=True)) == before
+    (tmp_path / "helper.py").write_text("x = 1")
+    assert fingerprints(project(group, contained=True)) != before
 
 
 def test_an_ordinary_user_builds_with_fakeroot():

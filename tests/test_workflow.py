@@ -74,6 +74,20 @@ def test_another_scale_redraws_the_figures_and_keeps_this_ones_results(made):
     assert figure.read_bytes() == before
 
 
+def test_the_guides_spec_gives_its_figures_and_an_edit_reruns_it(tmp_path):
+    checkout, mine = Checkout(tmp_path), ("--config", "scale=mine")
+    checkout.follow_the_guide()
+    checkout.snakemake("all", *mine)
+    for name in ("memory", "throughput", "activation_error", "gradient_error"):
+        assert (tmp_path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+    memory = results.load("mine", root=tmp_path / "results")["memory"]
+    peaks = memory.groupby(["method", "depth"])["peak_activation_bytes"].max()
+    assert peaks["reverse", 16] < 1.1 * peaks["reverse", 4]
+    assert peaks["reversible-store", 16] > 3 * peaks["reversible-store", 4]  # it has no ordinary twin
+    append(tmp_path / "my_model.py", "# an edit\n")
+    assert checkout.pending("all", *mine) >= {"profiling_throughput", "actv_err_initial"}
+
+
 def test_one_figure_needs_only_its_own_runs(tmp_path):
     pending = Checkout(tmp_path, small=False).pending("figures/throughput.pdf")
     assert pending == {"source", "profiling_throughput", "tidy_throughput", "figure_throughput"}

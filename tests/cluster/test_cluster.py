@@ -188,6 +188,22 @@ def test_a_gpu_rule_gets_its_gpus_and_one_launcher_a_node(with_image, tmp_path, 
         assert {"--nv", "--nproc_per_node=2", f"--nnodes={nodes}", "--device=cuda"} <= set(words)
 
 
+def test_a_users_spec_runs_in_the_container_with_the_files_that_it_needs(with_image):
+    with_image.follow_the_guide()
+    (with_image.path / "lab").mkdir()
+    (with_image.path / "lab/specs.py").write_text(
+        "from my_model import spec\nopen('it\\'s, mine.txt').close()"
+    )
+    (with_image.path / "it's, mine.txt").write_text("read by the spec")
+    settings = {"model": "lab.specs:spec", "spec_files": ["it's, mine.txt"], "ranks": 2}
+    scale = {"actv_err": {"own": {"settings": settings}}}
+    with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    with_image.snakemake("results/quick/errors.csv", "--sdm", "apptainer")
+    record = json.loads((with_image.path / "results/quick/actv_err/own/run.json").read_text())
+    assert record["image_digest"]
+    assert record["architecture"]["depth"] == 4
+
+
 def test_the_local_profile_can_use_the_container(with_image):
     with_image.snakemake("results/quick/errors.csv", "--sdm", "apptainer")
     record = json.loads((with_image.path / "results/quick/actv_err/initial-exact/run.json").read_text())

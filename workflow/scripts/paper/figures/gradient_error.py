@@ -28,8 +28,10 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         (whole[~followed], "depth", "blocks, at initialisation"),
         (whole[followed], "step", "training step"),
     ]
+    views = [view for view in views if len(view[0])]
+    grid = bottom.subplots(2, len(views), sharey="row", squeeze=False)
     measures = {"gradient_error": "relative error of\nthe whole gradient", "misalignment": "1 − cosine"}
-    for pair, (measure, label) in zip(bottom.subplots(2, 2, sharey="row"), measures.items(), strict=True):
+    for pair, (measure, label) in zip(grid, measures.items(), strict=True):
         for axes, (shown, x, x_label) in zip(pair, views, strict=True):
             for (stream, precision), own in shown.sort_values(x).groupby(["stream", "precision"]):
                 axes.plot(own[x], own[measure], ls=_LINES[precisions.index(precision)], **stream_look(stream))

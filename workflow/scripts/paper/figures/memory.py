@@ -12,8 +12,10 @@ _AXES = {"microbatches": "num_microbatches", "blocks": "depth", "ranks": "ranks"
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     runs = style.per_run(tables["memory"])
-    panels = figure.subplots(1, len(_AXES), sharey=True)
-    for axes, (series, column) in zip(panels, _AXES.items(), strict=True):
+    drawn = [series for series in _AXES if (runs["series"] == series).any()] or list(_AXES)
+    panels = figure.subplots(1, len(drawn), sharey=True, squeeze=False)[0]
+    for axes, series in zip(panels, drawn, strict=True):
+        column = _AXES[series]
         shown = runs[runs["series"] == series]
         if shown.empty:
             style.nothing(axes, f"no runs with\nseries: {series}")
