@@ -119,7 +119,7 @@ class Project:
         for run in launch.runs:
             if run.settings.dataset not in FOLDER_DATASETS and (data := self.data(run)):
                 files += _listed(data) if run.settings.dataset == "tokens" else [data]
-            files += [str(module.file) for module in self.spec(run).values() if module.file]
+            files += [_local(module.file) for module in self.spec(run).values() if module.file]
             files += [file for path in run.settings.spec_files or () for file in _listed(path)]
             if run.weights_of:
                 files.append(f"{self.weights(run)}/summary.json")
@@ -261,6 +261,11 @@ def _specs(config: dict[str, Any], launches: dict[str, Launch]) -> dict[str, dic
         if sources.find(model.partition(":")[0]) or not config["image"]:  # a ready image may bring it
             found[model] = sources.modules(model)
     return found
+
+
+def _local(file: Path) -> str:
+    """From the project's folder if it lies there, so that moving the project reruns nothing."""
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
 
 
 def _listed(path: str) -> list[str]:

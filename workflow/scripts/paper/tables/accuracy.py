@@ -16,12 +16,13 @@ def _spread(values: pd.Series, form: str) -> str:
 
 def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[dict[str, str]]:
     for _, task in tables["training"].groupby("group", sort=False):
-        for method, runs in style.by_method(task):
+        for method, own in style.by_method(task):
+            runs = own.drop_duplicates(["seed", "test_loss"])  # without a twin, two methods are one run
             yield {
                 "Data": runs["dataset"].iloc[0],
                 "Model": runs["model"].iloc[0],
                 "Method": style.name(method),
-                "Seeds": str(runs["seed"].nunique()),
+                "Seeds": str(len(runs)),
                 "Steps": f"{runs['steps'].iloc[0]:,}",
                 "Test loss": _spread(runs["test_loss"], ".4f"),
                 "Accuracy (%)": _spread(100 * runs["test_accuracy"], ".2f"),

@@ -62,9 +62,9 @@ def rows(tables: dict[str, pd.DataFrame], config: dict[str, Any]) -> Iterator[di
     limits = config["claims"]
     for series, column in (("microbatches", "num_microbatches"), ("blocks", "depth"), ("ranks", "ranks")):
         growth = _memory_growth(tables["memory"], series, column)
-        yield _verdict(
-            "Memory is flat", f"growth of the peak with {series}", growth, limits["memory_growth"], ".1%"
-        )
+        lacking = NOT_MEASURABLE if (tables["memory"]["series"] == series).any() else NO_RUNS
+        measure = f"growth of the peak with {series}"
+        yield _verdict("Memory is flat", measure, growth, limits["memory_growth"], ".1%", lacking=lacking)
 
     errors = tables["errors"]
     exact = errors.loc[(errors["stream"] == "exact") & (errors["name"] == "all"), "gradient_error"]
