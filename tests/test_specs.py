@@ -36,7 +36,7 @@ def plain_logits(model, inputs):
 
 
 @pytest.mark.parametrize(
-    ("world", "mode", "factory"), [(1, "pp", "Tagger"), (2, "pp", "scored_by_accuracy"), (2, "dp", "Tagger")]
+    ("world", "mode", "factory"), [(1, "pp", "Tagger"), (3, "pp", "scored_by_accuracy"), (2, "dp", "Tagger")]
 )
 def test_training_on_padded_dicts_follows_a_plain_loop(ranks, tmp_path, world, mode, factory):
     settings = {**SMALL, "seed": 5, "lr": 0.05, "warmup": 0, "stream": "fp64", "par_mode": mode}
@@ -73,7 +73,7 @@ def test_profiling_and_errors_take_dicts_and_see_the_swept_settings(ranks, tmp_p
     stored, reverse = (summary(tmp_path / mode)["peak_activation_bytes"] for mode in ("store", "reverse"))
     assert reverse[0] < stored[0]
     for stream in ("exact", "bf16"):
-        ranks(2).run(run_here, out=tmp_path / stream, exp_mode="actv_err", stream=stream, **options)
+        ranks(3).run(run_here, out=tmp_path / stream, exp_mode="actv_err", stream=stream, **options)
     exact, rounded = summary(tmp_path / "exact"), summary(tmp_path / "bf16")
     assert exact["gradient_error"] == exact["activation_error"] == 0 < rounded["activation_error"]
     assert len(exact["layers"]) == 12
@@ -89,7 +89,7 @@ def stopping(**settings):
 def test_random_samples_agree_between_ranks_workers_and_a_resumed_run(ranks, tmp_path):
     options = {"model": "own_specs:noisy", **SMALL, "steps": 6}
     run_here(out=tmp_path / "whole", workers=1, **options)
-    ranks(2).run(stopping, out=tmp_path / "parts", stop_after=3, **options)
+    ranks(3).run(stopping, out=tmp_path / "parts", stop_after=3, **options)
     run_here(out=tmp_path / "parts", resume=True, **options)
     assert rows(tmp_path / "parts") == rows(tmp_path / "whole")
 

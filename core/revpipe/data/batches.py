@@ -25,7 +25,7 @@ from revpipe.errors import ConfigError
 
 Data = Dataset | Pairs
 Microbatch = tuple[Any, Any]  # tensors, or a user's nests of them; inputs may be None
-Share = tuple[list[Any] | None, list[Any]]
+Share = tuple[list[Any] | None, list[Any] | None]
 
 
 @lru_cache(maxsize=2)
@@ -46,7 +46,7 @@ class Batches:
     seed: int = 0
     replica: int = 0
     replicas: int = 1
-    with_inputs: bool = True  # only the first stage needs images decoded
+    with_inputs: bool = True  # only the first stage needs images decoded. Pairs come whole or not at all
     workers: int = 0
     augment: bool = False
     mixup: float = 0.0
@@ -67,6 +67,9 @@ class Batches:
             yield [part for part in _parts(own, self.microbatches) if part]
 
     def _shares(self, split: Split, positions: range) -> Iterator[Share]:
+        if isinstance(self.dataset, Pairs) and not self.with_inputs:
+            yield from ((None, None) for _ in self._cut(positions))
+            return
         keys = ((split, part) for parts in self._cut(positions) for part in parts)
         made: Iterator[Microbatch | ConfigError] = map(self.__getitem__, keys)
         if self.with_inputs and self.workers:

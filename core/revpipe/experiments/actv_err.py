@@ -64,7 +64,7 @@ class ActivationError:
 
     def _compare(self) -> dict[str, Any]:
         run, (stored, rebuilt), branches = self.run, self._pipes, self._branches
-        inputs, targets = next(setup.batches(run.task, stored).training(range(1)))
+        share = next(setup.batches(run.task, stored).training(range(1)))
         activations: dict[str, Difference] = defaultdict(Difference)
         losses = []
         for pipe in self._pipes:
@@ -76,7 +76,7 @@ class ActivationError:
                 inputs_seen(branches[1]) as found,
                 setup.autocast(run.settings, run.device),
             ):
-                loss = [pipe.step(inputs and inputs[m : m + 1], targets[m : m + 1]) for pipe in self._pipes]
+                loss = [pipe.step(*(part and part[m : m + 1] for part in share)) for pipe in self._pipes]
             losses.append(loss[0].item())
             for name, originals in true.items():
                 for original, again in zip(originals, found[name][-len(originals) :], strict=False):

@@ -34,7 +34,7 @@ def batches(task: Task, pipe: Pipeline | None = None) -> Batches:
         settings.seed,
         replica=pipe.replica if pipe else 0,
         replicas=settings.data_parallel,
-        with_inputs=not pipe or pipe.is_first or task.spec.has_own_data,
+        with_inputs=not pipe or pipe.is_first or (pipe.is_last and task.spec.has_own_data),
         workers=settings.workers or 0 if pipe else 0,
         augment=settings.augment,
         mixup=settings.mixup,
@@ -48,7 +48,7 @@ def sample(task: Task) -> tuple[list[Any], list[Any]]:
     settings, data = task.settings, task.data
     assert settings.microbatch_size
     inputs, targets = next(Batches(data, settings.microbatch_size, 1, settings.seed).training(range(1)))
-    assert inputs
+    assert inputs and targets
     return inputs, targets
 
 

@@ -4,9 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from revpipe import tree
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class Difference:
         return (self.true + self.found - self.error) / (2 * norms) if norms else 0.0
 
 
-def _note(calls: list[Tensor], value: Tensor) -> None:
+def _note(calls: list[Tensor], module: nn.Module, args: Any, kwargs: Any) -> None:
     if torch.is_grad_enabled():  # the trial of a branch's chunks is no part of the step
+        value = tree.flatten((args, kwargs))[0][0]  # a model's own forward may pass it by keyword
         calls.append(value.detach().to("cpu", copy=True))
 
 
@@ -49,9 +54,7 @@ def inputs_seen(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Ten
     """Host copies of what each module is called with, in order."""
     seen: dict[str, list[Tensor]] = {name: [] for name in modules}
     hooks = [
-        module.register_forward_pre_hook(
-            lambda _, args, calls=seen[name]: _note(calls, args[0])  # type: ignore[misc]
-        )
+        module.register_forward_pre_hook(partial(_note, seen[name]), with_kwargs=True)
         for name, module in modules.items()
     ]
     try:
