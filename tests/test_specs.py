@@ -1,8 +1,11 @@
 """A user's spec in the three experiments, against plain PyTorch."""
 
+import doctest
+import inspect
 import json
 import math
 import random
+import re
 import sys
 
 import numpy as np
@@ -14,8 +17,12 @@ import own_specs
 from launching import ROOT, rows, run_here, summary
 from revpipe import ConfigError
 from revpipe.cli.main import main
+from revpipe.data.batches import Batches
+from revpipe.data.pairs import Pairs
 from revpipe.errors import Stopped
 from revpipe.experiments import sources, specs, weights
+from revpipe.experiments.settings import Settings
+from revpipe.models import ModelSpec
 
 SMALL = {"batch_size": 8, "num_microbatches": 2, "steps": 4}
 
@@ -95,13 +102,17 @@ def test_random_samples_agree_between_ranks_workers_and_a_resumed_run(ranks, tmp
 
 
 def test_a_tenth_is_held_out_and_never_trained_on():
-    from revpipe.data.batches import Batches
-    from revpipe.data.pairs import Pairs
-
     batches = Batches(Pairs([(number, number) for number in range(50)]), 45, 3)
     trained, held = (torch.cat(next(own)[1]).tolist() for own in (batches.training(range(1)), batches.test()))
     assert len(held) == 5
     assert sorted(trained + held) == list(range(50))
+
+
+def test_any_change_to_a_tensor_data_set_changes_its_digest():
+    points = torch.zeros(1000, 2)
+    before = Pairs(torch.utils.data.TensorDataset(points, points)).digest
+    points[3, 1] = 1
+    assert Pairs(torch.utils.data.TensorDataset(points, points)).digest != before
 
 
 def test_a_rank_whose_layers_are_all_frozen_trains_resumes_and_keeps_them(ranks, tmp_path):
@@ -254,14 +265,7 @@ def test_the_example_learns_and_the_planner_takes_it(project, tmp_path, monkeypa
     assert json.loads(capsys.readouterr().out)["bounds"][-1] == 4
 
 
-def test_the_spec_documents_its_arguments_and_its_example_runs(tmp_path):
-    import doctest
-    import inspect
-    import re
-
-    from revpipe.experiments.settings import Settings
-    from revpipe.models import ModelSpec
-
+def test_the_spec_documents_its_arguments_and_its_example_runs():
     text, names = inspect.getdoc(ModelSpec), {"ModelSpec": ModelSpec, "torch": torch, "nn": torch.nn}
     arguments = text.partition("Args:")[2].partition("Raises:")[0]
     assert re.findall(r"^    (\w+):", arguments, re.M) == list(inspect.signature(ModelSpec).parameters)

@@ -9,12 +9,13 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from revpipe import tree
 from revpipe.data.dataset import Split
@@ -109,15 +110,17 @@ class Pairs:
         return inputs, targets
 
     def _digest(self) -> str:
-        """Of the sizes and of evenly spaced samples. Reading all of them could take hours."""
+        """Of the sizes and of evenly spaced samples, since fetching all of them could take hours."""
         digest = hashlib.sha256()
         for split, indices in self._indices.items():
             digest.update(f"{split} {len(indices)}".encode())
-            for index in np.unique(np.linspace(0, len(indices) - 1, _DIGESTED).astype(int)).tolist():
-                for tensor in tree.flatten(self.microbatch(split, [index], [(index,)]))[0]:
-                    dense = tensor.detach().cpu().to_dense().contiguous()
-                    digest.update(f"{dense.dtype} {tuple(dense.shape)}".encode())
-                    digest.update(tree.as_bytes(dense).numpy().data)
+            spaced = np.unique(np.linspace(0, len(indices) - 1, _DIGESTED).astype(int)).tolist()
+            samples = (self.microbatch(split, [index], [(index,)]) for index in spaced)
+            whole = self._sets[split].tensors if isinstance(self._sets[split], TensorDataset) else ()
+            for tensor in chain(whole, (tensor for own in samples for tensor in tree.flatten(own)[0])):
+                dense = tensor.detach().cpu().to_dense().contiguous()
+                digest.update(f"{dense.dtype} {tuple(dense.shape)}".encode())
+                digest.update(tree.as_bytes(dense).numpy().data)
         return digest.hexdigest()
 
 

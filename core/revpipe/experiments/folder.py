@@ -26,7 +26,7 @@ EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
 _SPEC_CHANGES = {
     "spec_code": "the spec's file, or one that it imports, has changed",
     "spec_parameters": "the spec's model has other parameters",
-    "spec_files": "the spec's weights or spec-files have changed",
+    "spec_files": "the spec's data file, weights or spec-files have changed",
 }
 _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 

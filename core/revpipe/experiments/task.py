@@ -105,6 +105,8 @@ class Task:
     def _files_digest(self) -> str:
         with self._control.together():
             paths = [*(self.settings.spec_files or ()), *filter(None, [self.spec.weights])]
+            if self.spec.has_own_data and Path(self.settings.data_dir or ".").is_file():
+                paths.append(str(self.settings.data_dir))  # the data's own digest is only of some samples
             pieces = pieces_of([file for path in paths for file in files_at(Path(path).expanduser())])
         return files_digest(pieces, self._control.gather, self._control.rank)
 
