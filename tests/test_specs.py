@@ -42,6 +42,19 @@ def plain_logits(model, inputs):
     return model[2](torch.cat([x1, x2], -1))
 
 
+def plain_losses(model, loss_of):
+    """Four steps from a learning rate of 0.05, with no warm-up."""
+    groups = [{"params": [p], "weight_decay": 0.05 * (p.dim() > 1)} for p in model.parameters()]
+    optimizer, losses = torch.optim.AdamW(groups, 0.05), []
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    for _ in range(4):
+        (loss := loss_of()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step(), optimizer.zero_grad(), scheduler.step()
+        losses.append(loss.item())
+    return losses
+
+
 @pytest.mark.parametrize(
     ("world", "mode", "factory"), [(1, "pp", "Tagger"), (3, "pp", "scored_by_accuracy"), (2, "dp", "Tagger")]
 )
@@ -49,17 +62,9 @@ def test_training_on_padded_dicts_follows_a_plain_loop(ranks, tmp_path, world, m
     settings = {**SMALL, "seed": 5, "lr": 0.05, "warmup": 0, "stream": "fp64", "par_mode": mode}
     ranks(world).run(run_here, out=tmp_path, model=f"own_specs:{factory}", **settings)
 
-    model, losses = plain_tagger(5), []
-    groups = [{"params": [p], "weight_decay": 0.05 * (p.dim() > 1)} for p in model.parameters()]
-    optimizer = torch.optim.AdamW(groups, 0.05)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    model = plain_tagger(5)
     inputs, target = own_specs.padded(own_specs.sentences(8, 0))  # a batch is the whole data set
-    for _ in range(4):
-        loss = own_specs.token_loss(plain_logits(model, inputs), target)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step(), optimizer.zero_grad(), scheduler.step()
-        losses.append(loss.item())
+    losses = plain_losses(model, lambda: own_specs.token_loss(plain_logits(model, inputs), target))
     assert [row["loss"] for row in rows(tmp_path)] == pytest.approx(losses, rel=1e-4)
 
     inputs, target = own_specs.padded(own_specs.sentences(21, 1))
@@ -91,6 +96,49 @@ def test_profiling_and_errors_take_dicts_and_see_the_swept_settings(ranks, tmp_p
 def stopping(**settings):
     with pytest.raises(Stopped):
         run_here(**settings)
+
+
+def test_a_pretrained_llama_follows_a_plain_loop_and_logs_its_metrics(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    import llama_specs
+
+    (model := llama_specs.llama()).save_pretrained(tmp_path / "weights")
+    options = {"model": "llama_specs:pretrained", "data_dir": tmp_path / "weights", "out": tmp_path / "run"}
+    options |= {**SMALL, "lr": 0.05, "warmup": 0, "resume": True}
+    ranks(3).run(stopping, stop_after=2, **options)
+    ranks(2).run(run_here, **options)
+
+    train, test = own_specs.sentences(8, 0), own_specs.sentences(21, 1)
+    inputs, target = llama_specs.tokenised(train)
+    losses = plain_losses(model, lambda: own_specs.token_loss(model(**inputs).logits, target))
+    assert [row["loss"] for row in rows(tmp_path / "run")] == pytest.approx(losses, rel=1e-3)
+    inputs, target = llama_specs.tokenised(test)
+    expected = own_specs.token_loss(model(**inputs).logits, target).item()
+    assert summary(tmp_path / "run")["test_loss"] == pytest.approx(expected, rel=1e-3)
+    assert rows(tmp_path / "run")[0]["metric/length"] == pytest.approx(np.mean(list(map(len, train))))
+    assert summary(tmp_path / "run")["test_metric/length"] == pytest.approx(np.mean(list(map(len, test))))
+
+    model.save_pretrained(tmp_path / "weights")
+    refused("weights or spec-files have changed", **options)
+
+
+def test_a_reversible_llama_is_profiled_beside_its_twin_and_has_no_error(ranks, tmp_path):
+    pytest.importorskip("transformers")
+    options = {"model": "llama_specs:from_scratch", "batch_size": 8, "num_microbatches": 2}
+    profile = {"exp_mode": "profiling", "measure": "memory", "depth": 6, **options}
+    ranks(2).run(run_here, out=tmp_path / "twin", ordinary=True, activations="store", **profile)
+    ranks(2).run(run_here, out=tmp_path / "ours", **profile)
+    twin, ours = (summary(tmp_path / name)["peak_activation_bytes"][0] for name in ("twin", "ours"))
+    assert ours < twin
+    for stream in ("exact", "bf16"):
+        ranks(2).run(run_here, out=tmp_path / stream, exp_mode="actv_err", stream=stream, **options)
+    exact, rounded = summary(tmp_path / "exact"), summary(tmp_path / "bf16")
+    assert exact["gradient_error"] == exact["activation_error"] == 0 < rounded["activation_error"]
+    records = [json.loads((tmp_path / name / "run.json").read_text()) for name in ("twin", "exact")]
+    assert [(r["architecture"]["depth"], r["architecture"]["reversible"]) for r in records] == [
+        (6, False),
+        (3, True),
+    ]
 
 
 def test_random_samples_agree_between_ranks_workers_and_a_resumed_run(ranks, tmp_path):

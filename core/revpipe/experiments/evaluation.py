@@ -25,11 +25,14 @@ _IGNORED = -100  # the target that torch's cross-entropy skips
 def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict[str, float]:
     """Means over all samples and replicas, on every rank."""
     classifies = task.spec.score == "accuracy"
+    with_loss = not classifies or bool(pipe.metrics)  # `predict` would miss those that loss_fn logs
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
     for inputs, targets in shares:
         with setup.autocast(task.settings, pipe.device):
-            result: Any = pipe.predict(inputs) if classifies else pipe.evaluate(inputs, targets)
+            result: Any = pipe.predict(inputs) if classifies else None
+            if with_loss:
+                loss = pipe.evaluate(inputs, targets).item()
         with pipe.mesh.control.together():
             if not (pipe.is_last and targets):
                 continue
@@ -37,11 +40,14 @@ def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict
                 count, own = _classified(result, targets)
             else:  # the mean over all replicas, so weighting it by each one's share restores the sum
                 count = _weight(task.spec, targets)
-                own = {"loss": result.item() * count}
-            own |= {name: value * count for name, value in setup.metrics(pipe).items()}
+                own = {"loss": loss * count}
             for name, value in own.items() if count else ():
                 sums[name] += value
                 counts[name] += count
+            samples = sum(split(None, targets, {}, len(targets)).sizes or ())
+            for name, value in setup.metrics(pipe).items():  # which are means over samples
+                sums[name] += value * samples
+                counts[name] += samples
     everyone = pipe.mesh.control.gather({name: (sums[name], counts[name]) for name in sums})
     scores = {"test_loss": math.nan}
     for name in dict.fromkeys(name for own in everyone for name in own):

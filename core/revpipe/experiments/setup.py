@@ -1,5 +1,6 @@
 """From a task and its settings to batches, a pipeline and an optimizer."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -87,12 +88,14 @@ def pipeline(
             plan=plan or settings.plan,
             device=device,
             compile=settings.compile,
+            blocks=task.spec.blocks,
+            weights=os.fspath(task.spec.weights) if task.spec.weights else None,
         )
 
 
 def metrics(pipe: Pipeline) -> dict[str, float]:
     """What the model logged in the last call, under names that no column of ours has."""
-    return {f"metric/{name}": value for name, value in getattr(pipe, "metrics", {}).items()}
+    return {f"metric/{name}": value for name, value in pipe.metrics.items()}
 
 
 def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.AdamW:

@@ -75,14 +75,14 @@ class Task:
         return network if network.training else network.train()  # from_pretrained leaves it in eval mode
 
     def layers(self, network: nn.Module) -> list[Layer]:
-        return layers_of(network)
+        return layers_of(network, self.spec.blocks)
 
     def describe(self, network: nn.Module) -> Description:
         """Before a pipeline has cut it."""
         settings, layers = self.settings, self.layers(network)
         streams = [layer.stream.name for layer in layers if layer.invertible]  # type: ignore[attr-defined]
         found = {
-            "depth": settings.depth or _blocks(network),
+            "depth": settings.depth or _blocks(network, layers),
             "width": settings.width,
             "heads": settings.heads,
             "reversible": bool(streams),
@@ -111,10 +111,12 @@ class Task:
         return files_digest(pieces, self._control.gather, self._control.rank)
 
 
-def _blocks(network: nn.Module) -> int:
-    """The reversible blocks, or else the most modules of one class in any list."""
+def _blocks(network: nn.Module, layers: list[Layer]) -> int:
+    """The reversible blocks, those that forward calls, or the most modules of one class in a Sequential."""
     if reversible := sum(isinstance(module, ReversibleBlock) for module in network.modules()):
         return reversible
-    lists = [module for module in network.modules() if isinstance(module, nn.Sequential | nn.ModuleList)]
+    if host := layers[0].host:
+        return len(host.calls)
+    lists = [module for module in network.modules() if isinstance(module, nn.Sequential)]
     kinds = [[type(item) for item in own if any(True for _ in item.parameters())] for own in lists]
     return max((own.count(kind) for own in kinds for kind in set(own)), default=1)
