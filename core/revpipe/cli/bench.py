@@ -11,7 +11,7 @@ from revpipe.experiments.settings import whole
 def main(arguments: list[str]) -> None:
     from revpipe.bench.setups import SETUPS
 
-    known = ["overhead", *SETUPS]
+    known = ["overhead", "unmodified", *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
@@ -31,11 +31,15 @@ def main(arguments: list[str]) -> None:
     ranks = whole("ranks", given.ranks, least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
-    from revpipe.bench import overhead
+    from revpipe.bench import overhead, unmodified
     from revpipe.bench.contest import Contest
 
     for name in names:
         if name == "overhead":
             overhead.run(changes["device"], whole("rounds", changes.get("steps", overhead.ROUNDS)), given.out)
+        elif name == "unmodified":
+            unmodified.run(
+                changes["device"], ranks, whole("rounds", changes.get("steps", unmodified.ROUNDS)), given.out
+            )
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
