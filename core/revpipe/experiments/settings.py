@@ -378,7 +378,6 @@ class Settings:
 
     def with_dataset(self, name: str | None) -> "Settings":
         """With the built-in data set that the run reads, or None if the spec brings its own."""
-        tokenised = Path(self.data_dir or "").suffix.lower() in (".bin", ".npy")
         for wrong, message in (
             (name in NEED_A_PATH and not self.data_dir, f"the data set {name} needs --data-dir"),
             (
@@ -388,10 +387,6 @@ class Settings:
             (
                 name not in ("tokens", None) and (self.token_type or self.vocabulary),
                 f"token-type and vocabulary are for the data set tokens, not {name}",
-            ),
-            (
-                name == "text" and not self.dataset and tokenised,
-                f"say what {self.data_dir} holds with --dataset=tokens or --dataset=text",
             ),
         ):
             if wrong:
