@@ -401,7 +401,30 @@ class WritesUnderAView(Plain):
         return x * view
 
 
+class WritesABufferLater(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("totals", torch.zeros(2))
+
+    def body(self, x):
+        total = self.totals[0]
+        x = super().body(x)
+        total += x.detach().mean()
+        return x
+
+
+class WritesUnderAViewAtTheEnd(Plain):
+    def body(self, x):
+        kept = x * 2
+        view = kept[:]
+        x = super().body(x)
+        kept += x
+        return x * view
+
+
 REFUSED = {
+    WritesUnderAViewAtTheEnd: "changed in place",
+    WritesABufferLater: "changed in place",
     SkipsOne: r"calls blocks\.2 where blocks\.1 is due",
     StopsEarly: r"returns where blocks\.1 is due",
     Loops: r"calls blocks\.0 again",

@@ -51,7 +51,8 @@ class Autocast(NamedTuple):
     @staticmethod
     def for_layers(device: torch.device) -> "Autocast":
         """The caller's, less the cache: it would keep a copy of every weight, past optimizer steps too."""
-        return Autocast.current(device.type)._replace(caches=False)
+        kind = device.type
+        return Autocast(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind), False)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

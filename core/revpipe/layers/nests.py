@@ -7,7 +7,8 @@ is quick to pickle, and its `repr` is the same in every process.
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
@@ -21,7 +22,9 @@ from torch import Tensor, nn
 _ATOMS = frozenset({NoneType, EllipsisType, bool, int, float, complex, str, bytes, torch.dtype, torch.Size})
 # A skeleton is an atom, an _Opaque, or a tuple that begins with one of these.
 _TENSOR, _SEEN, _TUPLE, _SLICE, _MUTABLE = range(5)
+_EMPTY = (), ()  # the contents of a container without keys, attributes or items
 
+Variables = Mapping[ContextVar[Any], Any]  # Hugging Face models collect their blocks' outputs in one
 Changes = tuple[tuple[int, Any], ...]  # containers by their number, each with its new contents
 Outcome = tuple[Any, Changes]  # the skeleton of a call's result, and what it did to its arguments
 
@@ -81,27 +84,47 @@ class Nest:
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.tensors = list(tensors)
         self.containers: list[Any] = []
-        self._numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)}
+        self._numbers = {id(tensor): number for number, tensor in enumerate(self.tensors)} if tensors else {}
         self._built: list[tuple[int, Any]] = []
 
     def flatten(self, value: Any) -> Any:
         kind: Any = type(value)
         if kind in _ATOMS:
             return value
-        if isinstance(value, Tensor):
+        if kind is Tensor or isinstance(value, Tensor):
             if (number := self._numbers.setdefault(id(value), len(self.tensors))) == len(self.tensors):
                 self.tensors.append(value)
             return _TENSOR, number
         if isinstance(value, tuple):
-            return _TUPLE, None if kind is tuple else kind, *map(self.flatten, value)
+            return _TUPLE, None if kind is tuple else kind, *self._flatten_each(value)
         if kind is slice:
-            return _SLICE, *map(self.flatten, (value.start, value.stop, value.step))
+            return _SLICE, *self._flatten_each((value.start, value.stop, value.step))
         if not _is_mutable(kind):
             return _Opaque(value)
         if id(value) in self._numbers:
             return _SEEN, self._numbers[id(value)]
         self._add(value)
         return _MUTABLE, kind, self._flattened_contents(value)
+
+    def _flatten_each(self, values: Iterable[Any]) -> list[Any]:
+        return [value if type(value) in _ATOMS else self.flatten(value) for value in values]
+
+    def _build_each(self, skeletons: Iterable[Any]) -> list[Any]:
+        return [skeleton if type(skeleton) in _ATOMS else self.build(skeleton) for skeleton in skeletons]
+
+    def flatten_call(self, args: Any, kwargs: Mapping[str, Any], variables: Variables) -> Any:
+        """The skeleton of a call's arguments, and of the context variables that it runs under."""
+        skeletons = self._flatten_each((*args, *kwargs.values(), *variables.values()))
+        return len(args), tuple(kwargs), _Opaque(tuple(variables)) if variables else None, *skeletons
+
+    def build_call(self, skeleton: Any) -> tuple[list[Any], dict[str, Any], Variables]:
+        positional, names, variables, *skeletons = skeleton
+        values = self._build_each(skeletons)
+        kwargs = dict(zip(names, values[positional:], strict=False))
+        theirs = (
+            dict(zip(variables.item, values[positional + len(names) :], strict=True)) if variables else {}
+        )
+        return values[:positional], kwargs, theirs
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         """If these are met again, they count as new."""
@@ -114,30 +137,35 @@ class Nest:
         return number
 
     def _flattened_contents(self, container: Any) -> tuple[Any, ...]:
+        if type(container) is dict and not container:
+            return _EMPTY
         keys, names, values = _contents(container)
         plain = all(type(key) is str for key in keys)  # others may be ids, which differ between processes
-        return keys if plain else _Opaque(keys), names, *map(self.flatten, values)
+        return keys if plain else _Opaque(keys), names, *self._flatten_each(values)
 
     def build(self, skeleton: Any) -> Any:
         if type(skeleton) is not tuple:
             return skeleton.item if type(skeleton) is _Opaque else skeleton
-        tag, kind = skeleton[:2]
-        if tag in (_TENSOR, _SEEN):
-            return (self.tensors if tag == _TENSOR else self.containers)[kind]
+        tag, kind = skeleton[0], skeleton[1]
+        if tag == _TENSOR:
+            return self.tensors[kind]
+        if tag == _SEEN:
+            return self.containers[kind]
         if tag == _SLICE:
-            return slice(*map(self.build, skeleton[1:]))
+            return slice(*self._build_each(skeleton[1:]))
         if tag == _TUPLE:
-            items = tuple(map(self.build, skeleton[2:]))
+            items = tuple(self._build_each(skeleton[2:]))
             return items if kind is None else kind(*items) if hasattr(kind, "_make") else kind(items)
         container = kind.__new__(kind)
         number = self._add(container)
-        self._fill(container, skeleton[2])
+        if skeleton[2] != _EMPTY:
+            self._fill(container, skeleton[2])
         self._built.append((number, _contents(container)))
         return container
 
     def _fill(self, container: Any, contents: tuple[Any, ...]) -> None:
         keys, names, *skeletons = contents
-        values = list(map(self.build, skeletons))
+        values = self._build_each(skeletons)
         items = values[: len(values) - len(names)]
         for name, value in zip(names, values[len(items) :], strict=True):
             object.__setattr__(container, name, value)
@@ -166,13 +194,9 @@ class Nest:
 
 
 def invoke(function: Callable[..., Any], skeleton: Any, nest: Nest) -> Outcome:
-    """Call it on copies of the caller's containers. The nest's tensors then include those that it made.
-
-    `skeleton` is that of the positional arguments, the keywords, and pairs of a ContextVar and its value.
-    Hugging Face models collect what their blocks compute in the value of such a variable.
-    """
-    args, kwargs, variables = nest.build(skeleton)
-    tokens = [variable.set(value) for variable, value in variables]
+    """Call it on copies of the caller's containers. The nest's tensors then include those that it made."""
+    args, kwargs, variables = nest.build_call(skeleton)
+    tokens = [variable.set(value) for variable, value in variables.items()]
     try:
         result = function(*args, **kwargs)
     finally:

@@ -64,8 +64,8 @@ class ReversedList:
         self._layers = self._layers or self.layers([path for path, _ in self.blocks])
         running, self._running = self._running, None
         nest = Nest()
-        variables = tuple(pair for pair in copy_context().items() if isinstance(pair[1], dict | list))
-        skeleton = nest.flatten((args, kwargs, variables))
+        variables = {key: value for key, value in copy_context().items() if isinstance(value, dict | list)}
+        skeleton = nest.flatten_call(args, kwargs, variables)
         hidden = nest.tensors[0] if nest.tensors else None
         if block is self.blocks[0][1] and not (running and hidden is running.returned):
             running = self._begin(check_stream_input(hidden, self.blocks[0][0]))

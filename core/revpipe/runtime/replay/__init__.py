@@ -8,7 +8,8 @@ next stage's first layer it leaves forward by an exception.
     stage.py       the Stage
     visit.py       one microbatch's way through forward; it runs the blocks as layers when forward calls them
     intercept.py   how forward's operations and calls are caught
-    tracer.py      replays or records each of them
+    operation.py   one of them
+    tracer.py      replays or records each
     log.py         what travels between stages
     segment.py     the autograd graph of the operations between two blocks
     wiring.py      how gradients pass between blocks and segments

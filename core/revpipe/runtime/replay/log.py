@@ -37,7 +37,7 @@ class Log:
     last_read: dict[int, int] = field(default_factory=dict)  # by tensor, the position of that event
     last_question: int = -1  # the position of the last event that gave Python a tensor's values
     aliases: dict[int, int] = field(default_factory=dict)  # tensors that share memory have the same entry
-    borrowed: set[int] = field(default_factory=set)  # blocks' arguments that forward did not compute
+    borrowed: set[int] = field(default_factory=set)  # they lie in the memory of a weight or the like
     assigned: dict[str, set[tuple[str, str]]] = field(default_factory=dict)  # as in the Host
     # Among reversible blocks:
     unmade: set[int] = field(default_factory=set)  # what they have returned, which has no values

@@ -1,6 +1,7 @@
 """What a model's forward computes between one layer's start or block and the next, as a graph of its own."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class Segment:
     def enter(self, number: int, value: Value, copy: bool = False) -> Tensor:
         """With `copy`, it may be overwritten though a block has kept it."""
         tensor = value.tensor.clone() if copy else value.tensor.detach()
-        with torch.enable_grad():
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             tensor = self.entered[number] = self.graph.input(tensor, value.needs_grad)
         self._versions[number] = version(tensor)
         self.inputs.append(number)
@@ -49,8 +50,9 @@ class Segment:
 
     def finish(self, outputs: Mapping[int, Tensor]) -> None:
         self.outputs = list(outputs)
-        with torch.enable_grad():
-            self.graph.finish(list(outputs.values()))
+        if outputs:
+            with torch.enable_grad():
+                self.graph.finish(list(outputs.values()))
         self.entered, self.made, self._versions = {}, [], {}
 
     def backward(self, gradients: Gradients, deferred: Deferred | None) -> None:

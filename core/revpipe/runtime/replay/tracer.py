@@ -5,11 +5,10 @@ that segment's graph, and is used as it is. Any other only names a number: an op
 value in its place.
 """
 
-import re
 import weakref
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from operator import is_
 from typing import Any
 
 import torch
@@ -18,41 +17,18 @@ from torch import Tensor, nn
 from revpipe.errors import ConfigError
 from revpipe.layers.extras import within_custom_function
 from revpipe.layers.graph import next_node_number
-from revpipe.layers.nests import Nest, Outcome, invoke
+from revpipe.layers.nests import Nest, Outcome, Variables, invoke
 from revpipe.layers.placeholder import BETWEEN_REVERSIBLE_BLOCKS, HIDDEN, Placeholder
 from revpipe.runtime.replay.log import Event, Log, Made, Value
+from revpipe.runtime.replay.operation import Operation, Origins
 from revpipe.runtime.replay.segment import Segment
 
+_ANYWHERE, _CPU = nullcontext(), torch.device("cpu")
 _HOOKS = frozenset({"register_hook", "retain_grad"})
-_IN_PLACE = frozenset(
-    {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "and", "or", "pow"))}
-)
-_RANDOM = re.compile("rand|dropout|bernoulli|normal|multinomial|poisson|gumbel|rrelu|empty")
 _LEFT_BEHIND = (
     "the model's forward uses a tensor from an earlier stage that it did not use in earlier steps, so that "
     "stage no longer sends it; after changing what forward does, build a new Pipeline"
 )
-
-
-class Operation:
-    """One of torch's functions or a module's call, as forward has asked for it.
-
-    Its `check` finds it in the log. There a tensor stands for how it was computed, if that decides its values,
-    and else for its number. So two equal computations may change places.
-    """
-
-    __slots__ = ("check", "is_pure", "name", "nest", "numbers", "skeleton", "writes")
-
-    def __init__(self, name: str, arguments: Any, tracer: "Tracer", is_function: bool) -> None:
-        self.name, self.nest = name, Nest()
-        self.skeleton = self.nest.flatten(arguments)
-        self.numbers = list(map(tracer.number_of, self.nest.tensors))
-        self.writes = is_function and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
-        self.is_pure = is_function and not (self.writes or _RANDOM.search(name))
-        if self.writes and self.numbers:
-            tracer.origins.pop(self.numbers[0], None)
-        origins = [tracer.origins.get(number, number) for number in self.numbers]
-        self.check = zlib.crc32(repr((name, self.skeleton, origins)).encode())
 
 
 class Tracer:
@@ -65,17 +41,15 @@ class Tracer:
         self._count = 0  # the number of the next tensor
         self._handles: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}  # by the id of a handle
-        self.origins: dict[
-            int | None, tuple[int, int]
-        ] = {}  # the check of a pure operation, and which result
+        self._origins: Origins = {}
         self._first_node, self._lenient = next_node_number(), [bool(log.events)]
 
     @property
     def replaying(self) -> bool:
         return bool(self._ahead)
 
-    def operation(self, name: str, arguments: Any, is_function: bool = False) -> Operation:
-        return Operation(name, arguments, self, is_function)
+    def operation(self, name: str, args: Any, kwargs: Any, variables: Variables | None = None) -> Operation:
+        return Operation(name, args, kwargs, variables, self.number_of, self._origins)
 
     def number_of(self, tensor: Tensor) -> int | None:
         number = self._numbers.get(id(tensor))
@@ -84,7 +58,8 @@ class Tracer:
 
     def register(self, handle: Tensor, number: int | None = None) -> int:
         number = self._count if number is None else number
-        self._count = max(self._count, number + 1)
+        if number >= self._count:
+            self._count = number + 1
         self._handles[number], self._numbers[id(handle)] = weakref.ref(handle), number
         return number
 
@@ -93,7 +68,7 @@ class Tracer:
 
     def placeholder(self, made: Made, complaint: str = HIDDEN) -> Tensor:
         shape, dtype, is_cpu, requires_grad = made
-        device = torch.device("cpu") if is_cpu else self._device
+        device = _CPU if is_cpu else self._device
         handle = Placeholder.like(shape, dtype, device, complaint, self._lenient)
         return handle.requires_grad_() if requires_grad else handle
 
@@ -125,12 +100,12 @@ class Tracer:
 
     def _result(self, operation: Operation, outcome: Outcome, made: range) -> Any:
         for index, number in enumerate(made if operation.is_pure else ()):
-            self.origins[number] = operation.check, index
+            self._origins[number] = operation.check, index
         return operation.nest.receive(outcome)
 
     def record(self, operation: Operation, outcome: Outcome, handles: list[Tensor]) -> Any:
         """Log it, and return its result. `handles` are the tensors that it made, already registered."""
-        made = tuple((tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in handles)
+        made = tuple([(tuple(t.shape), t.dtype, t.is_cpu, t.requires_grad) for t in handles])
         numbers = range(self._count - len(made), self._count)
         self.log.events.append((operation.check, outcome, numbers.start, made))
         operation.nest.tensors += handles
@@ -139,18 +114,27 @@ class Tracer:
     def operate(self, operation: Operation, function: Callable[..., Any], within: Any = None) -> Any:
         """Run one of torch's functions, or a module beside the blocks, `within` that context."""
         assert self.segment is not None
-        name, handles, writes = operation.name, operation.nest.tensors, operation.writes
-        given = [
-            self.usable(handle, number, copy=writes and not index)
-            for index, (handle, number) in enumerate(zip(handles, operation.numbers, strict=True))
-        ]
+        name, handles, numbers = operation.name, operation.nest.tensors, operation.numbers
+        if operation.writes and numbers:
+            self.usable(handles[0], numbers[0], copy=True)
+        given = list(map(self.usable, handles, numbers))
         nest = Nest(given)
-        if not writes:  # a weight that is returned as it is has to travel like any other result
-            nest.forget(t for t, number in zip(given, operation.numbers, strict=True) if number is None)
-        with within or nullcontext():
-            outcome = invoke(function, operation.skeleton, nest)
-        made = [self._own_object(tensor, given) for tensor in nest.tensors[len(given) :]]
-        self.segment.made += map(self.register, made)
+        unknown = [t for t, n in zip(given, numbers, strict=True) if n is None] if None in numbers else []
+        if not operation.writes:  # a weight that is returned as it is has to travel like any other result
+            nest.forget(unknown)
+        with within or _ANYWHERE:
+            if operation.arguments and all(map(is_, given, handles)):
+                args, kwargs = operation.arguments
+                outcome: Outcome = nest.flatten(function(*args, **kwargs)), ()
+            else:
+                outcome = invoke(function, operation.skeleton, nest)
+        made = nest.tensors[len(given) :]
+        if unknown or not operation.arguments:
+            made = [self._own_object(tensor, unknown) for tensor in made]
+        for tensor in made:
+            self.segment.made.append(number := self.register(tensor))
+            if unknown and any(torch._C._is_alias_of(tensor, other) for other in unknown):  # type: ignore[attr-defined]
+                self.log.borrowed.add(number)
         if name in _HOOKS:
             if operation.numbers[0] in self.segment.entered:
                 self.segment.pass_through(operation.numbers[0])
@@ -230,12 +214,8 @@ class Tracer:
         segment, self.segment = self.segment, None
         if segment is None:
             return None
-        for number in [number for number, handle in self._handles.items() if handle() is None]:
-            del self._handles[number]
-            self.values.pop(number, None)
+        self.settle(segment)
         outputs = {number: tensor for number, tensor in segment.written() if number in self._handles}
-        for number in outputs:
-            self._refuse_lost_write(number, segment.name)
         made = {n: t for n in segment.made if n in self._handles and (t := self._handles[n]()) is not None}
         self._note_aliases({**segment.entered, **made} if made else {})
         outputs |= made
@@ -247,6 +227,14 @@ class Tracer:
         segment.finish({number: tensor for number, tensor in outputs.items() if tensor.requires_grad})
         return segment
 
+    def settle(self, segment: Segment) -> None:
+        """Forget what forward has dropped, and refuse a write that a tensor still in use should have seen."""
+        for number in [number for number, handle in self._handles.items() if handle() is None]:
+            del self._handles[number]
+            self.values.pop(number, None)
+        for number, _ in segment.written():
+            self._refuse_lost_write(number, [*self._handles, *segment.entered], segment.name)
+
     def _note_aliases(self, tensors: dict[int, Tensor]) -> None:
         first: dict[int, int] = {}
         for number, tensor in tensors.items():
@@ -257,12 +245,12 @@ class Tracer:
 
     def overwrite(self, number: int, value: Value, layer: str) -> None:
         """A block has changed that tensor in place."""
-        self._refuse_lost_write(number, layer)
+        self._refuse_lost_write(number, self._handles, layer)
         self.values[number] = value
 
-    def _refuse_lost_write(self, written: int, layer: str) -> None:
+    def _refuse_lost_write(self, written: int, used: Iterable[int], layer: str) -> None:
         aliases = self.log.aliases
-        same = [n for n in self._handles if n != written and aliases.get(n, n) == aliases.get(written)]
+        same = [n for n in used if n != written and aliases.get(n, n) == aliases.get(written)]
         if same or written in self.log.borrowed:
             raise ConfigError(
                 f"at {layer}, a tensor is changed in place that shares its memory with another, which the "

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -26,8 +27,9 @@ from revpipe.runtime.replay import attributes
 from revpipe.runtime.replay.intercept import intercepted
 from revpipe.runtime.replay.log import Cut, Log, Value
 from revpipe.runtime.replay.needs import Needs
+from revpipe.runtime.replay.operation import Operation
 from revpipe.runtime.replay.segment import Segment
-from revpipe.runtime.replay.tracer import Operation, Tracer
+from revpipe.runtime.replay.tracer import Tracer
 from revpipe.runtime.replay.wiring import Wired, WiredTape
 from revpipe.runtime.stage import Entry, Finished, Member, Stage, backward_now
 
@@ -78,7 +80,7 @@ class Visit:
                 self._streams = Activation(tensors[:2], x.needs_grad[:2], None, x.working_dtype)
             values = map(Value, tensors[tape.streams :], x.needs_grad[tape.streams :])
             self._tracer = Tracer(log, dict(zip(log.sent, values, strict=True)), ctx.device)
-            return self._tracer.replay(self._tracer.operation("its start", ((), {}, ())))
+            return self._tracer.replay(self._tracer.operation("its start", (), {}, {}))
         self._tracer = tracer = Tracer(Log(), {}, ctx.device)
         segment = self._begin_outer(0)
         tape.inputs = [_LOSS - 1 - index for index in range(len(tensors))]
@@ -87,7 +89,7 @@ class Visit:
         segment.entered.clear()  # they are about to count as made
         side = tree.map_tensors(ctx.side_inputs(self._host.keywords), Tensor.clone)
         arguments = partial(self._host.arguments, tree.unflatten(inputs, x.skeleton), side)
-        return tracer.operate(tracer.operation("its start", ((), {}, ())), arguments)
+        return tracer.operate(tracer.operation("its start", (), {}, {}), arguments)
 
     def _depart(self) -> Activation:
         log, values = self._tracer.log, self._tracer.values
@@ -114,13 +116,16 @@ class Visit:
         tracer, ctx = self._tracer, self._ctx
         if self._calls_made < len(self._host.calls):
             raise self._out_of_turn("returns")
-        returned = tracer.operation("its end", output)
-        output = Nest(map(tracer.usable, returned.nest.tensors, returned.numbers)).build(returned.skeleton)
+        returned = tracer.operation("its end", [output], {})
+        real = list(map(tracer.usable, returned.nest.tensors, returned.numbers))
+        if not all(map(is_, real, returned.nest.tensors)):
+            (output,) = Nest(real).build_call(returned.skeleton)[0]
+        assert tracer.segment is not None
+        tracer.settle(tracer.segment)
         self._needs.note(tracer.log)
         if ctx.criterion:
             output = ctx.criterion(lambda _: output, None)
         tensors, skeleton = tree.flatten(output)
-        assert tracer.segment is not None
         tracer.segment.finish({_LOSS: tensors[0]} if ctx.criterion else {})
         self._keep(tracer.segment)
         self.tape.outputs, result = [_LOSS], Activation.detached(tensors, skeleton)
@@ -134,7 +139,7 @@ class Visit:
 
     def operation(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "an operation")
-        return self._outer(self._tracer.operation(name, (args, kwargs, ()), is_function=True), function)
+        return self._outer(self._tracer.operation(name, args, kwargs), function)
 
     def _outer(self, operation: Operation, function: Callable[..., Any]) -> Any:
         if self._tracer.replaying:
@@ -143,12 +148,15 @@ class Visit:
 
     def module_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         host, tracer, outside = self._host, self._tracer, self._outside
-        set_within = [pair for pair in copy_context().items() if outside.get(pair[0], outside) is not pair[1]]
-        arguments = args, kwargs, tuple(sorted(set_within, key=lambda pair: pair[0].name))
+        variables = {
+            key: item for key, item in copy_context().items() if outside.get(key, outside) is not item
+        }
+        if len(variables) > 1:
+            variables = dict(sorted(variables.items(), key=lambda pair: pair[0].name))
         if module in host.others:
             function = module._compiled_call_impl or module._call_impl
             with self._attributes_followed(host.others[module], module):
-                return self._outer(tracer.operation(host.others[module], arguments), function)
+                return self._outer(tracer.operation(host.others[module], args, kwargs, variables), function)
         if self._calls_made == len(host.calls) or (call := host.calls[self._calls_made]).module is not module:
             raise self._out_of_turn(f"calls {next(c.path for c in host.calls if c.module is module)}")
         self._calls_made += 1
@@ -159,7 +167,7 @@ class Visit:
                 f"the model's forward wraps {call.path} in torch's checkpoint or the like; call it directly, "
                 "since activations='checkpoint' does the same"
             )
-        operation = tracer.operation(call.path, arguments)
+        operation = tracer.operation(call.path, args, kwargs, variables)
         numbers = tracer.announce(operation)
         if call.ends_list and call.layers.stop == self._start:
             self._begin_outer(self._start)
@@ -264,7 +272,7 @@ class Visit:
             self._streams = self._run(member, x, wired, {"arguments": further})
             tracer.log.returned = further.outcome, further.specs
             return
-        side = Nest([operation.nest.tensors[0], *tensors]).build(operation.skeleton)[1]
+        side = Nest([operation.nest.tensors[0], *tensors]).build_call(operation.skeleton)[1]
         side.pop("x", None)
         check_named(side, side_names(call.module))
         self._streams = self._run(member, x, wired, side)
