@@ -1,6 +1,7 @@
 """Models with a forward of their own. Each does something that a cut has to keep, or to refuse."""
 
 import random
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -278,7 +279,30 @@ class InAnyOrder(Plain):
         return x
 
 
+class RoundsItsData(Plain):
+    def body(self, x):
+        for block in self.blocks:
+            x = block(x)
+            x.data = (4 * x.data).round() / 4
+        return x
+
+
+class BlockSetsAVariable(Plain):
+    """As torch.compile does when it first runs, and decimal."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].register_forward_hook(set_a_variable)
+
+
+def set_a_variable(*call):
+    VARIABLE.set(object())
+
+
+VARIABLE = ContextVar("variable")
 KEPT = [
+    RoundsItsData,
+    BlockSetsAVariable,
     InAnyOrder,
     Plain,
     EarlierValue,
@@ -422,7 +446,40 @@ class WritesUnderAViewAtTheEnd(Plain):
         return x * view
 
 
+class CollectsByHooks(Plain):
+    def body(self, x):
+        seen = []
+        hooks = [
+            block.register_forward_hook(lambda *call: seen.append(call[2].detach())) for block in self.blocks
+        ]
+        try:
+            return super().body(x) + sum(seen)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+class FillsADictByHook(Plain):
+    def __init__(self):
+        super().__init__()
+        self.seen = {"first": 0.0}
+        self.blocks[0].register_forward_hook(lambda *call: self.seen.update(first=call[2].detach()))
+
+    def body(self, x):
+        return super().body(x) + self.seen["first"]
+
+
+class TakesAGradient(Plain):
+    def body(self, x):
+        y = super().body(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True, allow_unused=True)
+        return y if slope is None else y + slope
+
+
 REFUSED = {
+    CollectsByHooks: r"puts a hook on blocks\.\d and removes it",
+    FillsADictByHook: "uses seen, which was set",
+    TakesAGradient: "calls grad itself",
     WritesUnderAViewAtTheEnd: "changed in place",
     WritesABufferLater: "changed in place",
     SkipsOne: r"calls blocks\.2 where blocks\.1 is due",

@@ -177,7 +177,7 @@ def replicas(schedule):
         assert all(torch.equal(p, other[name]) for name, p in pipe.named_parameters() if name in other)
 
 
-OPTIONS = {"scale": 0.5, "longer than a header's first frame": "x" * 2000}
+OPTIONS = {"scale": 0.5, "longer than a header's first frame": "x" * 10000}
 
 
 class Pack(nn.Linear):

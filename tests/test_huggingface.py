@@ -192,12 +192,7 @@ def assert_same_outputs(found, expected):
 def from_folder_to_folder(source, target):
     model = blank(source)
     pipe = strictly(pipeline, model, loss_fn=on_logits, weights=source)
-    held = {
-        name for name, parameter in model.named_parameters(remove_duplicate=False) if not parameter.is_meta
-    }
-    assert held == {
-        key for key in pipe.state_dict() if key in dict(model.named_parameters(remove_duplicate=False))
-    }
+    assert {parameter for parameter in model.parameters() if not parameter.is_meta} == set(pipe.parameters())
     strictly(trained(pipe, model).save_pretrained, target)
 
 
@@ -251,6 +246,47 @@ def test_lora_starts_as_the_identity_trains_resumes_and_is_saved_as_an_adapter(r
         assert_same_outputs(found, base)
 
 
+def used_afterwards(source):
+    model, expected = blank(source), build("llama")
+    pipeline(model, loss_fn=on_logits, weights=source)
+    pipe = trained(strictly(pipeline, model, loss_fn=on_logits), model)
+    state = pipe.full_state_dict()
+    if state:  # the second Pipeline has kept the head tied
+        torch.testing.assert_close(state, trained(expected, expected).state_dict())
+
+    model = build("llama")
+    state, inputs = trained(pipeline(model, loss_fn=on_logits), model).full_state_dict(), batch_for(model)[0]
+    with pytest.warns(RevpipeWarning, match="trained only a part"):
+        model.generate(**inputs, max_new_tokens=1)
+    if state:
+        model.load_state_dict(state)
+        strictly(assert_same_outputs, model, expected)
+        assert_same_outputs(copy.deepcopy(model), expected)
+
+
+def test_a_model_can_be_used_again_and_warns_while_it_is_only_partly_trained(ranks, tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    ranks(2).run(used_afterwards, tmp_path)
+
+
+def test_adapters_may_copy_a_tied_head_or_come_from_a_folder(tmp_path):
+    base, config = build("llama"), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    base.save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(blank(tmp_path / "base"), config)
+    pipe = strictly(pipeline, model, loss_fn=on_logits, weights=tmp_path / "base")
+    assert_same_outputs(model, base)
+    trained(pipe, model.train()).save_pretrained(tmp_path / "adapter")
+    again = peft.get_peft_model(blank(tmp_path / "base"), config)
+    pipeline(again, weights=tmp_path / "base")
+    again.load_adapter(tmp_path / "adapter", "default", is_trainable=True)
+    assert_same_outputs(again, model)
+    again = peft.PeftModel.from_pretrained(build("llama", 1), tmp_path / "adapter")
+    pipeline(again, weights=tmp_path / "base")  # which must not overwrite the trained head
+    assert_same_outputs(again, model)
+    with pytest.warns(RevpipeWarning, match="older adapter"):
+        pipeline(base).save_pretrained(tmp_path / "adapter")
+
+
 def from_scratch(family):
     config = build(family).config
     with torch.device("meta"):
@@ -284,6 +320,12 @@ def test_weights_of_another_model_or_in_a_broken_file_are_refused(tmp_path):
     with pytest.warns(RevpipeWarning) as caught:
         pipeline(blank(folder, "BertForSequenceClassification"), weights=folder)
     assert "lacks 4 tensors" in str(caught[0].message) and "does not use" in str(caught[1].message)
+    state = load_file(folder / "model.safetensors")
+    save_file(
+        {key: state[key] for key in state if "word_embeddings" not in key}, tmp_path / "part.safetensors"
+    )
+    with pytest.raises(ConfigError, match=r"lacks bert\.embeddings\.word_embeddings"):
+        pipeline(blank(folder), weights=tmp_path / "part.safetensors")
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(ConfigError, match="not a whole safetensors file"):
         pipeline(blank(folder), weights=folder)

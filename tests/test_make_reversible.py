@@ -154,7 +154,11 @@ def test_pretrained_weights_get_a_warning(tmp_path):
     with pytest.warns(RevpipeWarning, match="do not survive"):
         make_reversible(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
     with pytest.warns(RevpipeWarning, match="do not survive"):
-        pipeline(make_reversible(llama()), weights=tmp_path)
+        pipe = pipeline(make_reversible(llama()), weights=tmp_path)
+    with pytest.warns(RevpipeWarning, match="trained on two streams"):
+        pipe.save_pretrained(tmp_path)
+    with pytest.warns(RevpipeWarning, match="trained on two streams"):
+        pipeline(llama(), weights=tmp_path)
 
 
 def test_what_two_streams_cannot_do_is_refused():

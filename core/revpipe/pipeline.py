@@ -183,22 +183,25 @@ class Pipeline:
             for _ in range(a, b)
         ]
         self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
-        if left := self._layers.keys() & stale:
+        if not pretrained and (left := self._layers.keys() & stale):
             warnings.warn(
-                f"another rank trained layer {layers[min(left)].name} in an earlier Pipeline, and this "
-                "rank's is as it was built; load a checkpoint, or pipe.full_state_dict() of the earlier one",
+                f"another rank trained layer {layers[min(left)].name} in an earlier Pipeline, or loaded it, "
+                "and this rank's is as it was built; load a checkpoint, or pipe.full_state_dict() of the "
+                "earlier one",
                 RevpipeWarning,
                 stacklevel=2,
             )
         self.layer_names = [layer.name for layer in layers]
         with mesh.control.together():
-            materialize(list(self._layers.values()), self.device, seed, pretrained)
+            materialize(list(self._layers.values()), self.device, seed, pretrained, model)
         if compile:
             self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
         self.weights = Weights(tensors, self._layers, owners)
         self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
         self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
         self.model_state = ModelState(model, layers, self._layers, self._worker.foreign)
+        if pretrained or stale:
+            self._worker.foreign.outdate()
 
     def _schedule_of(self, plan: Plan) -> Schedule:
         return resolve(plan.schedule, self.mesh.pp_size, self._microbatches, plan.chunks_per_rank)

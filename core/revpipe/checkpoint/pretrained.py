@@ -25,10 +25,6 @@ from revpipe.files import write_json
 from revpipe.layers.reversed_list import ReversedList
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-_REVERSIBLE = (
-    "these weights were trained on two streams, so after from_pretrained pass the model through "
-    "revpipe.make_reversible"
-)
 
 
 def save_pretrained(folder: Path, model: nn.Module, pipe: Trained) -> None:
@@ -64,7 +60,10 @@ def save_pretrained(folder: Path, model: nn.Module, pipe: Trained) -> None:
         if control.rank == 0:
             _move_up(partial)
     if any(map(ReversedList.of, model.modules())):
-        warnings.warn(_REVERSIBLE, RevpipeWarning, stacklevel=3)
+        warnings.warn(huggingface.WAS_REVERSIBLE, RevpipeWarning, stacklevel=3)
+    if not adapted and (old := folder / "adapter_config.json").exists():
+        message = f"the model is saved, but from_pretrained will load an older adapter until you move {old}"
+        warnings.warn(message, RevpipeWarning, stacklevel=3)
 
 
 def _write_adapters(folder: Path, model: Any, pipe: Trained) -> None:

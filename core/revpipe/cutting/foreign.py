@@ -2,6 +2,7 @@
 
 A step may reach them all the same, through a closure or `model.parameters()`. So while it runs, their tensors
 are of a class that notices every use. And the caller may save them, so taking their state gives a warning.
+So does running a model with a forward of its own, as `generate` does.
 """
 
 import re
@@ -79,7 +80,7 @@ class Foreign:
         modules = {module for module, _ in self._holders.values()}
         inside = {inner for index in own for inner in layers[index].whole().modules()}
         self._alarms = [
-            _Stale(module)
+            _Stale(module, when_run=layers[0].host is not None)
             for module in dict.fromkeys(part.module for layer in layers for part in layer.parts)
             if module not in inside and not modules.isdisjoint(module.modules())
         ]
@@ -131,10 +132,13 @@ def _notice(names: dict[int, str], read: dict[str, Tensor], rank: int, tensor: T
 class _Stale:
     """A hook on a layer's `state_dict`. It falls silent when the caller has loaded weights into the layer."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, when_run: bool) -> None:
         self._armed_at: int | None = None
-        self._handle = nn.Module.register_state_dict_pre_hook(module, self)  # a scripted one hides it
-        self._tensor = next(chain(module.parameters(), module.buffers()))
+        self.handles = [nn.Module.register_state_dict_pre_hook(module, self)]  # a scripted one hides it
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._tensor = next(chain(trained, module.parameters(), module.buffers()))
+        if when_run and trained:
+            self.handles.append(nn.Module.register_forward_pre_hook(module, _StaleWhenRun(self)))
 
     def arm(self) -> None:
         self._armed_at = version(self._tensor)
@@ -152,6 +156,18 @@ class _Stale:
         return partial, (slice,)
 
 
+class _StaleWhenRun:
+    def __init__(self, alarm: _Stale) -> None:
+        self._alarm = alarm
+
+    def __call__(self, *hook_arguments: Any) -> None:
+        self._alarm()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy's hook returns the arguments as they are."""
+        return getattr, ({}, "get")
+
+
 @contextmanager
 def silent_about_stale_layers() -> Iterator[None]:
     """For code that copies the model, and knows which layers are whose."""
@@ -167,5 +183,6 @@ def take_over(layers: Sequence[Layer]) -> list[int]:
         hooks = [hook for _, module in layer.parts for hook in module._state_dict_pre_hooks.values()]
         for hook in (hook for hook in hooks if isinstance(hook, _Stale)):
             stale += [layer.index] * hook.is_stale()
-            hook._handle.remove()
+            for handle in hook.handles:
+                handle.remove()
     return stale

@@ -20,6 +20,10 @@ NOT_REVERSIBLE = (
     "pretrained weights do not survive make_reversible, since two streams compute another function; train "
     "this model from scratch, or give the unchanged one to Pipeline"
 )
+WAS_REVERSIBLE = (
+    "these weights were trained on two streams, so pass any model that loads them through "
+    "revpipe.make_reversible"
+)
 # What peft puts into the names of the modules that it wraps.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+|token_adapter)(?=\.)")
 
@@ -69,6 +73,27 @@ def adapter_tensors(model: nn.Module) -> set[Tensor]:
     return {tensor for module in added for tensor in module.state_dict(keep_vars=True).values()}
 
 
+def trained_copies(model: nn.Module) -> set[Tensor]:
+    """Those of peft's `modules_to_save` that have values of their own, as after loading an adapter."""
+    return {
+        tensor
+        for module in model.modules()
+        if {"original_module", "modules_to_save"} <= dict(module.named_children()).keys()
+        for copy in module.get_submodule("modules_to_save").children()
+        for original, tensor in zip(_tensors(module.original_module), _tensors(copy), strict=True)
+        if not tensor.is_meta and (original.is_meta or not tensor.equal(original))
+    }
+
+
+def _tensors(module: Any) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name as it was before peft wrapped or copied its module."""
+    return _WRAPPERS.sub("", f".{name}")[1:]
+
+
 def initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
     """How the model's constructor would have initialised each module, beyond its `reset_parameters`."""
     found: dict[nn.Module, Callable[[], None]] = {}
@@ -116,7 +141,7 @@ def renamed(
         *inner.named_parameters(remove_duplicate=False),
         *inner.named_buffers(remove_duplicate=False),
     ):
-        names[_WRAPPERS.sub("", f".{name}")[1:]].append(joined(path, name))
+        names[unwrapped(name)].append(joined(path, name))
     rules: list[Any] = get_model_conversion_mapping(inner)
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if rule not in converters]

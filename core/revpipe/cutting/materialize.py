@@ -24,9 +24,16 @@ _UNSET = 0xA5  # in each byte of a tensor that has no NaN
 
 
 def materialize(
-    layers: list[Layer], device: torch.device, seed: int, pretrained: Pretrained | None = None
+    layers: list[Layer],
+    device: torch.device,
+    seed: int,
+    pretrained: Pretrained | None = None,
+    model: nn.Module | None = None,
 ) -> None:
-    """Move, read or initialise the layers in place. A shared tensor keeps the values of its first user."""
+    """Move, read or initialise the layers in place. A shared tensor keeps the values of its first user.
+
+    It also stays shared with the other layers of `model`.
+    """
     made: dict[Tensor, Tensor] = {}
     tensors = list(dict.fromkeys(tensor for layer in layers for _, tensor in layer.named_tensors()))
     needed = sum(shards.local(tensor).nbytes for tensor in tensors if tensor.is_meta)
@@ -51,6 +58,9 @@ def materialize(
                 tensor = made.setdefault(tensor, tensor.to(device))
             _put(module, name, tensor)
         whole.to(device)
+    for module, name, tensor in () if model is None else _held(model):
+        if tensor.is_meta:
+            _put(module, name, made.get(tensor, tensor))
 
 
 def _put(module: nn.Module, name: str, tensor: Tensor) -> None:

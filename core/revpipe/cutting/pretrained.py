@@ -75,12 +75,25 @@ class Pretrained:
             for name, keys, convert, likeness in huggingface.renamed(model, readers, blanks)
         }
         named |= {key: _Source([key], None, shape) for key, shape in shapes.items()}
+        # Files hold a tied weight under one name, and peft may have copied it from under another.
+        originals = {
+            huggingface.unwrapped(name): named[stored]
+            for usage in usages
+            for stored in usage.names
+            for name in usage.names
+            if stored in named
+        }
 
         self._sources: dict[Tensor, _Source] = {}
         missing, used, adapters = [], set(), huggingface.adapter_tensors(model)
+        kept = huggingface.trained_copies(model)
         for usage in usages:
             module, attribute = holder(layers[usage.layers[0]], usage)
             tensor, sources = getattr(module, attribute), [named[n] for n in usage.names if n in named]
+            if tensor in kept:
+                continue
+            if not sources and (original := originals.get(huggingface.unwrapped(usage.name))):
+                sources = [original]
             used |= {key for source in sources for key in source.keys}
             if sources and sources[0].shape != tensor.shape:
                 raise self._other_model(
@@ -90,9 +103,9 @@ class Pretrained:
                 self._sources[tensor] = sources[0]
             elif attribute not in module._non_persistent_buffers_set and tensor not in adapters:
                 missing.append(usage)
-        # Only a head may be new.
+        # Only a head may be new, and not one that is tied to the embeddings.
         for usage in missing:
-            last = layers[usage.layers[-1]]
+            last = layers[usage.layers[0 if len(usage.names) > 1 else -1]]
             if not (self._sources and (isinstance(last, Outer) or last is layers[-1]) and last.index):
                 raise self._other_model(f"it lacks {usage.name}")
         unused = [key for key in shapes if key not in used and not huggingface.is_expected_extra(model, key)]
@@ -112,9 +125,9 @@ class Pretrained:
         ]
         if (config := self._folder / "config.json").is_file():
             saved = read_json(config)
-            was_reversible = isinstance(saved, dict) and saved.get(huggingface.REVERSIBLE)
-            if any(map(ReversedList.of, model.modules())) and not was_reversible:
-                doubts.append(huggingface.NOT_REVERSIBLE)
+            was_reversible = isinstance(saved, dict) and bool(saved.get(huggingface.REVERSIBLE))
+            if any(map(ReversedList.of, model.modules())) != was_reversible:
+                doubts.append(huggingface.WAS_REVERSIBLE if was_reversible else huggingface.NOT_REVERSIBLE)
         for doubt in doubts:
             warnings.warn(doubt, RevpipeWarning, stacklevel=4)
 

@@ -11,16 +11,17 @@ import torch
 import torch.distributed as dist
 
 FRAME_BYTES, _LENGTH_BYTES = 1024, 8
+HEADER_BYTES = 8192  # an activation's first frame has room for the log of a model's own forward
 HEADER_TAG, OVERFLOW_TAG, GATHER_TAG, FLAGS_TAG = 1, 2, 3, 4  # tensors travel under the tag 0
 
 
-def framed(item: Any) -> bytearray:
+def framed(item: Any, size: int = FRAME_BYTES) -> bytearray:
     body = pickle.dumps(item)
-    return bytearray(len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(FRAME_BYTES, b"\0")
+    return bytearray(len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(size, b"\0")
 
 
 def overflow(first_frame: bytearray) -> int:
-    return max(int.from_bytes(first_frame[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - FRAME_BYTES, 0)
+    return max(int.from_bytes(first_frame[:_LENGTH_BYTES], "little") + _LENGTH_BYTES - len(first_frame), 0)
 
 
 def unframed(message: bytearray) -> Any:

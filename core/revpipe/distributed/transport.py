@@ -15,7 +15,7 @@ from torch import Tensor
 from revpipe import shards
 from revpipe.distributed.frames import (
     FLAGS_TAG,
-    FRAME_BYTES,
+    HEADER_BYTES,
     HEADER_TAG,
     OVERFLOW_TAG,
     Incoming,
@@ -63,9 +63,9 @@ class Transport:
 
     def send_activation(self, x: Activation, peer: int) -> Pending:
         rank = self._mesh.rank_of(peer)
-        header = framed((spec_of(x.tensors), x.needs_grad, x.skeleton, x.working_dtype))
+        header = framed((spec_of(x.tensors), x.needs_grad, x.skeleton, x.working_dtype), HEADER_BYTES)
         with self._waiting_for(rank, "transfer"):
-            parts = ((header[:FRAME_BYTES], HEADER_TAG), (header[FRAME_BYTES:], OVERFLOW_TAG))
+            parts = ((header[:HEADER_BYTES], HEADER_TAG), (header[HEADER_BYTES:], OVERFLOW_TAG))
             works = [
                 dist.isend(as_tensor(part), self._members[rank], self._control.group, tag)
                 for part, tag in parts
@@ -118,7 +118,7 @@ class Transport:
         """For the next activation from that peer that is not yet expected."""
         rank = self._mesh.rank_of(peer)
         with self._waiting_for(rank, "transfer"):
-            return Incoming(FRAME_BYTES, self._members[rank], self._control.group, HEADER_TAG)
+            return Incoming(HEADER_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
     def receive_activation(self, expected: Incoming, peer: int) -> tuple[Activation, Pending]:
         """Waits for the header. The Activation's tensors are what `arrived` returns."""

@@ -96,9 +96,9 @@ class Nest:
                 self.tensors.append(value)
             return _TENSOR, number
         if isinstance(value, tuple):
-            return _TUPLE, None if kind is tuple else kind, *self._flatten_each(value)
+            return _TUPLE, None if kind is tuple else kind, *map(self.flatten, value)
         if kind is slice:
-            return _SLICE, *self._flatten_each((value.start, value.stop, value.step))
+            return _SLICE, self.flatten(value.start), self.flatten(value.stop), self.flatten(value.step)
         if not _is_mutable(kind):
             return _Opaque(value)
         if id(value) in self._numbers:
@@ -106,15 +106,12 @@ class Nest:
         self._add(value)
         return _MUTABLE, kind, self._flattened_contents(value)
 
-    def _flatten_each(self, values: Iterable[Any]) -> list[Any]:
-        return [value if type(value) in _ATOMS else self.flatten(value) for value in values]
-
     def _build_each(self, skeletons: Iterable[Any]) -> list[Any]:
         return [skeleton if type(skeleton) in _ATOMS else self.build(skeleton) for skeleton in skeletons]
 
     def flatten_call(self, args: Any, kwargs: Mapping[str, Any], variables: Variables) -> Any:
         """The skeleton of a call's arguments, and of the context variables that it runs under."""
-        skeletons = self._flatten_each((*args, *kwargs.values(), *variables.values()))
+        skeletons = map(self.flatten, (*args, *kwargs.values(), *variables.values()))
         return len(args), tuple(kwargs), _Opaque(tuple(variables)) if variables else None, *skeletons
 
     def build_call(self, skeleton: Any) -> tuple[list[Any], dict[str, Any], Variables]:
@@ -141,7 +138,7 @@ class Nest:
             return _EMPTY
         keys, names, values = _contents(container)
         plain = all(type(key) is str for key in keys)  # others may be ids, which differ between processes
-        return keys if plain else _Opaque(keys), names, *self._flatten_each(values)
+        return keys if plain else _Opaque(keys), names, *map(self.flatten, values)
 
     def build(self, skeleton: Any) -> Any:
         if type(skeleton) is not tuple:

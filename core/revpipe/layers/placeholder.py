@@ -10,7 +10,8 @@ from revpipe.errors import ConfigError
 
 HIDDEN = (
     "the model's forward passes a tensor where revpipe cannot follow it, such as into a closure, a scripted "
-    "function or an attribute of a block; pass it as an argument, in a tuple, list, dict or dataclass"
+    "function, a buffer or an attribute of a block; update a buffer with copy_, and pass any other tensor as "
+    "an argument, in a tuple, list, dict or dataclass"
 )
 BETWEEN_REVERSIBLE_BLOCKS = (
     "the model's forward uses what one of its reversible blocks returns, but between them there are two "

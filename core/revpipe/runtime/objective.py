@@ -60,7 +60,14 @@ class Objective:
         """Each microbatch's, and whether the loss has to be watched since they may prove wrong."""
         assert batch.targets is not None and batch.sizes is not None
         weigh = self.loss_weight or self._class_count(batch.targets)
-        weights = list(map(float, map(weigh, batch.targets) if weigh else batch.sizes))
+        try:
+            weights = list(map(float, map(weigh, batch.targets) if weigh else batch.sizes))
+        except (AttributeError, TypeError) as error:
+            if batch.targets[0] is not None:
+                raise
+            raise ConfigError(
+                "loss_weight weighs the targets, so pass the labels in place of None"
+            ) from error
         if not all(0 <= weight < math.inf for weight in weights):
             raise ConfigError(f"loss_weight must be finite and not negative, but gave {weights}")
         return weights, not (weigh or hasattr(self.loss_fn, "with_head"))

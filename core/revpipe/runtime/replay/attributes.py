@@ -17,9 +17,12 @@ Attribute = tuple[str, str]  # a module's path, and a name
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 
 
-def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, tuple[Any, int]]:
+def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, list[Any]]:
+    """Each one's value, followed by its items."""
     return {
-        (path, name): (value, len(value) if isinstance(value, list | dict) else 0)
+        (path, name): [value, *(value.values() if isinstance(value, dict) else value)]
+        if isinstance(value, list | dict)
+        else [value]
         for path, module in modules
         for name, value in vars(module).items()
         if name not in _TORCHS_OWN
@@ -27,15 +30,30 @@ def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, tuple[Any
 
 
 @contextmanager
-def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute]) -> Iterator[None]:
-    """Adds those to `found` that are assigned, or that grow."""
+def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute], end: ExitStack) -> Iterator[None]:
+    """Adds those to `found` that are assigned or filled. The hooks have to last beyond forward's `end`."""
     before = _look(modules)
     try:
         yield
     finally:  # the stage may end within the call
-        for key, (value, length) in _look(modules).items():
-            if key not in before or before[key][0] is not value or before[key][1] != length:
+        for key, now in _look(modules).items():
+            if list(map(id, now)) != list(map(id, before.get(key, ()))):
                 found.add(key)
+        for path, module in modules:
+            if hooks := _hooks(module):
+                end.callback(_refuse_removed_hooks, path, module, hooks)
+
+
+def _hooks(module: nn.Module) -> set[int]:
+    return {*module._forward_pre_hooks, *module._forward_hooks}
+
+
+def _refuse_removed_hooks(path: str, module: nn.Module, hooks: set[int]) -> None:
+    if hooks - _hooks(module):
+        raise ConfigError(
+            f"the model's forward puts a hook on {path or 'itself'} and removes it again, so neither a rerun "
+            "nor another rank sees what it does; let the block return what forward needs"
+        )
 
 
 class _Alarm:

@@ -42,7 +42,7 @@ class Segment:
         return tensor
 
     def pass_through(self, number: int) -> None:
-        """Let all its later gradient flow through this segment, where it may have a hook."""
+        """Count it as written, so that its later values and gradient are this segment's."""
         self._versions[number] = -1
 
     def written(self) -> Iterator[tuple[int, Tensor]]:

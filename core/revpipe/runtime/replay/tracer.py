@@ -24,7 +24,9 @@ from revpipe.runtime.replay.operation import Operation, Origins
 from revpipe.runtime.replay.segment import Segment
 
 _ANYWHERE, _CPU = nullcontext(), torch.device("cpu")
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _HOOKS = frozenset({"register_hook", "retain_grad"})
+_UNCOUNTED_WRITES = _HOOKS | {"__set__"}  # as in x.data = ...; they leave a tensor's version as it is
 _LEFT_BEHIND = (
     "the model's forward uses a tensor from an earlier stage that it did not use in earlier steps, so that "
     "stage no longer sends it; after changing what forward does, build a new Pipeline"
@@ -115,6 +117,11 @@ class Tracer:
         """Run one of torch's functions, or a module beside the blocks, `within` that context."""
         assert self.segment is not None
         name, handles, numbers = operation.name, operation.nest.tensors, operation.numbers
+        if function in _BACKWARDS or (function is torch.autograd.grad and {*numbers} - {*self.segment.made}):
+            raise ConfigError(
+                f"the model's forward calls {name} itself, which cannot reach back through the blocks of a "
+                "pipeline; it may differentiate only what it has computed since the latest block"
+            )
         if operation.writes and numbers:
             self.usable(handles[0], numbers[0], copy=True)
         given = list(map(self.usable, handles, numbers))
@@ -135,9 +142,9 @@ class Tracer:
             self.segment.made.append(number := self.register(tensor))
             if unknown and any(torch._C._is_alias_of(tensor, other) for other in unknown):  # type: ignore[attr-defined]
                 self.log.borrowed.add(number)
+        if name in _UNCOUNTED_WRITES and numbers[0] in self.segment.entered:
+            self.segment.pass_through(numbers[0])
         if name in _HOOKS:
-            if operation.numbers[0] in self.segment.entered:
-                self.segment.pass_through(operation.numbers[0])
             self.record(operation, (None, ()), [])
             return Nest().build(outcome[0])
         if name == "tolist" or not (outcome[0] is None or isinstance(outcome[0], tuple)):

@@ -20,7 +20,7 @@ from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling
 from revpipe.layers.host import Call
 from revpipe.layers.layer import Layer
-from revpipe.layers.nests import Nest
+from revpipe.layers.nests import Nest, Variables
 from revpipe.layers.placeholder import BETWEEN_REVERSIBLE_BLOCKS
 from revpipe.layers.side import check_named, side_names
 from revpipe.runtime.replay import attributes
@@ -41,6 +41,11 @@ class _Leave(BaseException):
     """Forward has come to the next stage's first layer. Not an Exception, so that forward cannot catch it."""
 
 
+def _set_in(context: Variables, before: Variables) -> Variables:
+    changed = [(key, item) for key, item in context.items() if before.get(key, before) is not item]
+    return dict(sorted(changed, key=lambda pair: pair[0].name) if len(changed) > 1 else changed)
+
+
 class Visit:
     def __init__(self, stage: Stage, ctx: StepContext, needs: Needs) -> None:
         self._stage, self._ctx, self._needs, self.tape = stage, ctx, needs, WiredTape()
@@ -51,7 +56,7 @@ class Visit:
         self._last = self._host.calls[-1].layers.stop  # the index of the model's last layer
         self._calls_made, self._undo = 0, ExitStack()
         self._streams: Activation | None = None
-        self._outside = copy_context()
+        self._outside = dict(copy_context())
         self._hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
         self._watching: Callable[[], Any] = nullcontext
 
@@ -147,12 +152,13 @@ class Visit:
         return self._tracer.operate(operation, function, self._watching())
 
     def module_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        host, tracer, outside = self._host, self._tracer, self._outside
-        variables = {
-            key: item for key, item in copy_context().items() if outside.get(key, outside) is not item
-        }
-        if len(variables) > 1:
-            variables = dict(sorted(variables.items(), key=lambda pair: pair[0].name))
+        context = copy_context()
+        result = self._module_call(module, args, kwargs, _set_in(context, self._outside))
+        self._outside |= _set_in(copy_context(), context)  # not by forward, but as by a compiler
+        return result
+
+    def _module_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any], variables: Variables) -> Any:
+        host, tracer = self._host, self._tracer
         if module in host.others:
             function = module._compiled_call_impl or module._call_impl
             with self._attributes_followed(host.others[module], module):
@@ -181,7 +187,7 @@ class Visit:
             if ctx.training and not ctx.audit:
                 return nullcontext()
             watched = [*host.parents.items(), *module.named_modules(prefix=path)]
-            return attributes.noting(watched, host.assigned.setdefault(path, set()))
+            return attributes.noting(watched, host.assigned.setdefault(path, set()), self._undo)
         for attribute in self._tracer.log.assigned.get(path, ()):
             owner = host.model.get_submodule(attribute[0])
             if not any(owner in member.layer.whole().modules() for member in self._members.values()):
