@@ -276,12 +276,13 @@ def test_adapters_may_copy_a_tied_head_or_come_from_a_folder(tmp_path):
     pipe = strictly(pipeline, model, loss_fn=on_logits, weights=tmp_path / "base")
     assert_same_outputs(model, base)
     trained(pipe, model.train()).save_pretrained(tmp_path / "adapter")
-    again = peft.get_peft_model(blank(tmp_path / "base"), config)
-    pipeline(again, weights=tmp_path / "base")
+    again = peft.PeftModel.from_pretrained(blank(tmp_path / "base"), tmp_path / "adapter")
+    with pytest.warns(RevpipeWarning, match="peft drops an adapter"):
+        pipeline(again, weights=tmp_path / "base")
     again.load_adapter(tmp_path / "adapter", "default", is_trainable=True)
     assert_same_outputs(again, model)
     again = peft.PeftModel.from_pretrained(build("llama", 1), tmp_path / "adapter")
-    pipeline(again, weights=tmp_path / "base")  # which must not overwrite the trained head
+    strictly(pipeline, again, weights=tmp_path / "base")  # which must not overwrite the trained head
     assert_same_outputs(again, model)
     with pytest.warns(RevpipeWarning, match="older adapter"):
         pipeline(base).save_pretrained(tmp_path / "adapter")

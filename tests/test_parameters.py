@@ -204,11 +204,9 @@ def side_channel(mode):
         loss_fn = lambda y, t: F.cross_entropy(y, t) + model[2].extra  # noqa: E731
         pipeline(model, 2, ("zb-h1", 1), loss_fn, partition=partition, activations=mode).step(*batch(8))
 
-    with pytest.warns(RevpipeWarning, match=r"layer 2 keeps a tensor with its graph.*return an extra loss"):
+    with pytest.warns(RevpipeWarning, match=r"layer 2 keeps a tensor with its graph.*add_loss"):
         step([3, 1])
-    with pytest.raises(
-        (ConfigError, StreamError), match=r"reaches layer 2 by another way.*return an extra loss"
-    ):
+    with pytest.raises((ConfigError, StreamError), match=r"reaches layer 2 by another way.*add_loss"):
         step([1, 3])
 
 

@@ -24,6 +24,10 @@ WAS_REVERSIBLE = (
     "these weights were trained on two streams, so pass any model that loads them through "
     "revpipe.make_reversible"
 )
+LOST_ADAPTER = (
+    "peft drops an adapter that it loads on the meta device, so this one starts untrained; to go on from the "
+    "saved one, call model.load_adapter(folder, 'default', is_trainable=True) after building the pipeline"
+)
 # What peft puts into the names of the modules that it wraps.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+|token_adapter)(?=\.)")
 
@@ -71,6 +75,13 @@ def adapter_tensors(model: nn.Module) -> set[Tensor]:
     ]
     added += [model.prompt_encoder] if hasattr(model, "prompt_encoder") else []
     return {tensor for module in added for tensor in module.state_dict(keep_vars=True).values()}
+
+
+def has_lost_an_adapter(model: nn.Module) -> bool:
+    """Whether peft has read one from a folder, and dropped its values since the model had none."""
+    configs = getattr(model, "peft_config", {}).values()
+    was_read = any("_peft_version_missing" in vars(config) for config in configs)  # only reading sets it
+    return was_read and any(tensor.is_meta for tensor in adapter_tensors(model))
 
 
 def trained_copies(model: nn.Module) -> set[Tensor]:

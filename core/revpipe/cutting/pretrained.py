@@ -128,6 +128,8 @@ class Pretrained:
             was_reversible = isinstance(saved, dict) and bool(saved.get(huggingface.REVERSIBLE))
             if any(map(ReversedList.of, model.modules())) != was_reversible:
                 doubts.append(huggingface.WAS_REVERSIBLE if was_reversible else huggingface.NOT_REVERSIBLE)
+        if huggingface.has_lost_an_adapter(model):
+            doubts.append(huggingface.LOST_ADAPTER)
         for doubt in doubts:
             warnings.warn(doubt, RevpipeWarning, stacklevel=4)
 
