@@ -41,3 +41,11 @@ def test_the_streams_traffic_is_what_its_kernels_must_move(tmp_path):
         add, decode, subtract, gradient = 4 + update + 4 + 4, 4 + 4, 4 + update + 4, 4 + 4 + 4 + update % 4
         assert scores[precision]["stream_bytes"] == pytest.approx(add + decode + subtract + gradient, abs=0.1)
     assert "| bf16 | 46.0 |" in (tmp_path / "overhead.md").read_text()
+
+
+def test_an_own_forward_is_set_against_a_sequential_with_the_same_loss(tmp_path):
+    main(["bench", "unmodified", "--rounds=1", "--device=cpu", f"--out={tmp_path}"])
+    rows = [line.split("|") for line in (tmp_path / "unmodified.md").read_text().splitlines()[4:]]
+    assert len(rows) == 4
+    for own, listed, ratio in (map(float, row[3:6]) for row in rows):
+        assert ratio == pytest.approx(own / listed, rel=0.01)

@@ -1,12 +1,14 @@
 """What it costs to cut a model by its own forward: a Llama beside the same modules in an `nn.Sequential`.
 
-Both run under `checkpoint` on the same cut, a step each in turn. torchrun starts this file on each rank.
+The forward is Hugging Face's, or a plain loop that does just what the Sequential does. Both sides run under
+`checkpoint` on the same cut, a step each in turn. torchrun starts this file on each rank.
 """
 
 import subprocess
 import sys
 from copy import deepcopy
 from importlib.util import find_spec
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from revpipe.bench.report import Score, median_interval
 from revpipe.bench.setups import LIKE_FOR_LIKE, SETUPS
 from revpipe.distributed.launch import init_distributed
 from revpipe.errors import RevpipeError
@@ -55,11 +58,27 @@ class _Head(nn.Sequential):
         return super().forward(given[0])
 
 
+class _Loop(nn.Module):
+    def __init__(self, llama: Any) -> None:
+        super().__init__()
+        self.embedding, self.blocks = _Embedding(llama.model), llama.model.layers
+        self.norm, self.head = llama.model.norm, llama.lm_head
+
+    def forward(self, batch: dict[str, Tensor]) -> Any:
+        x, mask, cos, sin = self.embedding(batch)
+        for block in self.blocks:
+            x = block(x, attention_mask=mask, position_embeddings=(cos, sin))
+        return self.head(self.norm(x))
+
+
+_FORWARDS: dict[str, Any] = {"Hugging Face's": lambda llama: llama, "a plain loop": _Loop}
+
+
 def _loss(output: Any, targets: Tensor) -> Tensor:
     return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), targets.flatten())
 
 
-def _row(name: str, device: torch.device, rounds: int) -> str:
+def _row(name: str, forward: str, device: torch.device, rounds: int) -> str:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = SETUPS[name]
@@ -73,7 +92,7 @@ def _row(name: str, device: torch.device, rounds: int) -> str:
     blocks, head = map(_Block, twin.model.layers), _Head(twin.model.norm, twin.lm_head)
     options = {"loss_fn": _loss, "loss_weight": len, "num_microbatches": sizes["num_microbatches"]}
     options |= {"activations": "checkpoint", "device": device}
-    pipes = [Pipeline(model, **options)]
+    pipes = [Pipeline(_FORWARDS[forward](model), **options)]
     pipes.append(
         Pipeline(nn.Sequential(_Embedding(twin.model), *blocks, head), plan=pipes[0].plan, **options)
     )
@@ -92,10 +111,8 @@ def _row(name: str, device: torch.device, rounds: int) -> str:
             pipes[index].zero_grad()
         torch.testing.assert_close(*losses)
     own, listed = (times[_WARMUP:] for times in seconds)
-    ratios = sorted(first / second for first, second in zip(own, listed, strict=True))
-    outside = max(int(rounds / 2 - 0.98 * rounds**0.5), 0)  # of the median's 95% interval, on each side
-    ratio = f"{median(ratios):.3f} ({ratios[outside]:.3f} to {ratios[-1 - outside]:.3f})"
-    return f"| {name} | {1000 * median(own):.1f} | {1000 * median(listed):.1f} | {ratio} |"
+    ratio = f"{median(map(truediv, own, listed)):.3f} | {median_interval(Score(listed), Score(own))}"
+    return f"| {name} | {forward} | {1000 * median(own):.1f} | {1000 * median(listed):.1f} | {ratio} |"
 
 
 def run(device: str, ranks: int, rounds: int, out: Path) -> None:
@@ -114,10 +131,10 @@ def _on_each_rank(device: str, rounds: str, out: str) -> None:
     torch.set_num_threads(1)
     keep_freed_memory()
     place = init_distributed(device)
-    rows = [_row(name, place, int(rounds)) for name in LIKE_FOR_LIKE]
+    rows = [_row(name, forward, place, int(rounds)) for name in LIKE_FOR_LIKE for forward in _FORWARDS]
     if torch.distributed.get_rank() == 0:
-        heading = "| Sizes | Own forward, ms | Sequential, ms | Ratio, with its 95% interval |"
-        text = "\n".join(["## unmodified", "", heading, "|---|---|---|---|", *rows, ""])
+        heading = "| Sizes | Forward | Own forward, ms | Sequential, ms | Ratio | 95% interval |"
+        text = "\n".join(["## unmodified", "", heading, "|---" * 6 + "|", *rows, ""])
         write_atomically(Path(out) / "unmodified.md", text)
         print(text, flush=True)
 
