@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from revpipe.bench import setups
+from revpipe.bench.launch import torchrun
 from revpipe.bench.report import Score, report
 from revpipe.bench.setups import BASELINES, Entries
 from revpipe.errors import RevpipeError
@@ -131,14 +132,9 @@ class Contest:
             {**self._settings, **own, **changes, "out": str(folder / name)} for name, own in entries.items()
         ]
         write_json(folder / "variants.json", variants)
-        command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command += [
-            f"--nproc_per_node={self._ranks}",
-            "-m",
-            "revpipe",
-            "--exp-mode=profiling",
-            f"--variants={folder}/variants.json",
-        ]
+        command = torchrun(
+            self._ranks, "revpipe", "--exp-mode=profiling", f"--variants={folder}/variants.json"
+        )
         environment = {**os.environ, "OMP_NUM_THREADS": str(self._parsed.threads)}
         environment["PATH"] = (
             f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"  # DeepSpeed's ninja

@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revpipe.bench.report import Score, median_interval
+from revpipe.bench.launch import torchrun
+from revpipe.bench.report import Score, median_interval, table
 from revpipe.bench.setups import LIKE_FOR_LIKE, SETUPS
 from revpipe.distributed.launch import init_distributed
 from revpipe.errors import RevpipeError
@@ -78,7 +79,7 @@ def _loss(output: Any, targets: Tensor) -> Tensor:
     return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), targets.flatten())
 
 
-def _row(name: str, forward: str, device: torch.device, rounds: int) -> str:
+def _row(name: str, forward: str, device: torch.device, rounds: int) -> dict[str, str]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = SETUPS[name]
@@ -111,8 +112,14 @@ def _row(name: str, forward: str, device: torch.device, rounds: int) -> str:
             pipes[index].zero_grad()
         torch.testing.assert_close(*losses)
     own, listed = (times[_WARMUP:] for times in seconds)
-    ratio = f"{median(map(truediv, own, listed)):.3f} | {median_interval(Score(listed), Score(own))}"
-    return f"| {name} | {forward} | {1000 * median(own):.1f} | {1000 * median(listed):.1f} | {ratio} |"
+    return {
+        "Sizes": name,
+        "Forward": forward,
+        "Own forward, ms": f"{1000 * median(own):.1f}",
+        "Sequential, ms": f"{1000 * median(listed):.1f}",
+        "Ratio": f"{median(map(truediv, own, listed)):.3f}",
+        "95% interval": median_interval(Score(listed), Score(own)),
+    }
 
 
 def run(device: str, ranks: int, rounds: int, out: Path) -> None:
@@ -120,10 +127,7 @@ def run(device: str, ranks: int, rounds: int, out: Path) -> None:
         print("transformers is not installed, so `unmodified` is left out", file=sys.stderr)
         return
     out.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    if subprocess.call(
-        [*command, f"--nproc_per_node={ranks}", "-m", __name__, device, str(rounds), str(out)]
-    ):
+    if subprocess.call(torchrun(ranks, __name__, device, str(rounds), str(out))):
         raise RevpipeError("the launch of `unmodified` failed")
 
 
@@ -133,8 +137,7 @@ def _on_each_rank(device: str, rounds: str, out: str) -> None:
     place = init_distributed(device)
     rows = [_row(name, forward, place, int(rounds)) for name in LIKE_FOR_LIKE for forward in _FORWARDS]
     if torch.distributed.get_rank() == 0:
-        heading = "| Sizes | Forward | Own forward, ms | Sequential, ms | Ratio | 95% interval |"
-        text = "\n".join(["## unmodified", "", heading, "|---" * 6 + "|", *rows, ""])
+        text = "\n".join(["## unmodified", "", *table(rows), ""])
         write_atomically(Path(out) / "unmodified.md", text)
         print(text, flush=True)
 
