@@ -5,7 +5,7 @@ from pathlib import Path
 from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
-from revpipe.experiments.settings import whole
+from revpipe.experiments.values import whole
 
 
 def main(arguments: list[str]) -> None:

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import Settings, switch
+from revpipe.experiments.settings import Settings
+from revpipe.experiments.values import switch
 
 
 class Parser(argparse.ArgumentParser):

@@ -7,7 +7,8 @@ from pathlib import Path
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser, given_settings
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import Settings, real, size, whole
+from revpipe.experiments.settings import Settings
+from revpipe.experiments.values import real, size, whole
 from revpipe.files import check_writable
 
 

@@ -11,7 +11,7 @@ from revpipe.choices import ACTIVATIONS, choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import real, size, whole
+from revpipe.experiments.values import real, size, whole
 from revpipe.files import write_atomically
 from revpipe.schedule.generators import LOOPED, SCHEDULES
 from revpipe.schedule.simulator import Link, peak_memory, timeline, uniform_costs

@@ -15,7 +15,7 @@ import yaml
 
 from revpipe.choices import choose, suggestion
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import real, size, switch, whole
+from revpipe.experiments.values import real, size, switch, whole
 from revpipe.files import read_text
 
 SCHEMA = Path(__file__).parents[2] / "schemas" / "config.schema.yaml"

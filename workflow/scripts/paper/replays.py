@@ -10,8 +10,8 @@ import numpy as np
 
 from paper.tidy import Result, Rows
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import size
 from revpipe.experiments.sources import is_spec
+from revpipe.experiments.values import size
 from revpipe.measure import traces
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.checker import buffer_bound

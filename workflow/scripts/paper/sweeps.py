@@ -11,8 +11,9 @@ from paper.config import key_of
 from revpipe.choices import MAX_RANKS, choose, count, suggestion
 from revpipe.data.names import CIFARS
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import Settings, switch, whole
+from revpipe.experiments.settings import Settings
 from revpipe.experiments.sources import is_spec, model_named
+from revpipe.experiments.values import switch, whole
 from revpipe.models.catalog import ordinary_twin
 
 EXPERIMENTS = ("training", "profiling", "actv_err")
