@@ -19,7 +19,7 @@ SCHEDULES = [
     ("zb-h2", 1),
     ("zb-v", 2),
 ]
-MODES = ["store", "checkpoint", "reverse"]
+MODES = ["store", "checkpoint", "reverse", "selective", "restart", "reverse-stage"]
 
 
 class Apply(nn.Module):

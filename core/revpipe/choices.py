@@ -7,7 +7,8 @@ from numbers import Integral
 from revpipe.errors import ConfigError
 
 STREAMS = ("exact", "fp64", "fp32", "bf16", "fp16")
-ACTIVATIONS = ("store", "checkpoint", "reverse")  # each names a file in layers/policies
+# Each names a file in layers/policies.
+ACTIVATIONS = ("store", "selective", "checkpoint", "reverse", "restart", "reverse-stage")
 
 MAX_RANKS = 16_384
 MAX_MICROBATCHES = 65_536

@@ -91,6 +91,7 @@ class Chain:
     """Stands for `layers` in a stage whose backward passes are not split."""
 
     layers: Sequence[Ordinary]
+    invertible = False
 
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         graph, given = _SharedGraph(f"{self.layers[0].name} to {self.layers[-1].name}"), x

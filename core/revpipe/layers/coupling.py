@@ -5,8 +5,10 @@ and to differentiate it. A branch that treats the slices of one dimension indepe
 that only one chunk's activations are alive when it is rerun.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policies import Policy
+from revpipe.layers.policies.restart import Restart
 from revpipe.layers.rerun import Run
 from revpipe.streams.checks import Record
 from revpipe.streams.formats import Stream, add_gradients
@@ -35,6 +38,7 @@ class Coupling(Layer):
     chunks: int
     chunk_dim: int
     decodes_ahead: bool = False  # the kernel of the sum also writes the next branch's input
+    chunks_planned: bool = False  # and not the block's own
 
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         step = HalfStep(self, policy, ctx, x)
@@ -88,7 +92,7 @@ class FirstCoupling(Coupling):
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
         dtype = check_stream_input(x.value(), f"the sequence that starts with {self.name}").dtype
         output, step = super().forward(self.streams_of(x.tensors.pop(), x.needs_grad[0], ctx), policy, ctx)
-        return output, _SummedGradients(step, dtype)
+        return output, _SummedGradients(step, dtype, partial(self.streams_of, ctx=ctx))
 
     def streams_of(self, value: Tensor, needs_grad: bool, ctx: StepContext) -> Activation:
         # Under autocast, branches see the streams in at least fp32, as its norms do.
@@ -109,7 +113,8 @@ class HalfStep(Saved):
         self._input_needs_grad, self._trains = x.needs_grad[1], any(x.needs_grad)
         self.runs: list[Policy] = []  # one for each chunk
         self._updates: list[Tensor] = []
-        self._restored: list[Graph] = []
+        self._restored: dict[int, Graph] = {}  # by chunk
+        self._inverts = policy.rebuilds_input and policy.inverts
         if layer.chunks > 1:
             ctx.samples[layer.index] = self._shape[0]
             check_independent(layer, x.tensors[1], self._dtype, ctx)
@@ -121,7 +126,10 @@ class HalfStep(Saved):
             x.decoded = layer.stream.decode(layer.split(x.tensors[1])[chunk], self._dtype)
         value, x.decoded = self._input(x.decoded), None
         fraction = 1.0 if layer.chunks == 1 else value.tensors[0].numel() / max(self._shape.numel(), 1)
-        run = Run(layer, self._ctx, chunk, graph, self._policy.rebuilds_input, fraction)
+        # The stream checks only a run that inverts it. A recomputation is compared, if its input is exact.
+        compared = self._policy is Restart or (self._policy.recomputes and layer.stream.exact)
+        inverts = self._inverts and (self._ctx.standalone or not compared)
+        run = Run(layer, self._ctx, chunk, graph, inverts, fraction)
         self.runs.append(self._policy(run))
         output = self.runs[chunk].forward(value)
         self._updates += output.tensors
@@ -132,12 +140,12 @@ class HalfStep(Saved):
         layer, ctx, trains, (a, b) = self.layer, self._ctx, self._trains, x.tensors
         updates, self._updates, self._update_dtype = self._updates, [], self._updates[0].dtype
         self._kept = b if trains and self._policy.keeps_input and not ctx.standalone else None
-        keeps_nothing = self._policy.rebuilds_input and not ctx.standalone
+        keeps_nothing = self._inverts and not ctx.standalone
         total = a if keeps_nothing and x.overwritable else torch.empty_like(a)
         decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
         states = layer.split(a)
         totals = states if total is a else layer.split(total)
-        will_subtract = trains and self._policy.rebuilds_input
+        will_subtract = trains and self._inverts
         for chunk, state in enumerate(states):
             record = layer.record(ctx, chunk)
             layer.stream.add(state, updates[chunk], totals[chunk], decoded, record, will_subtract)
@@ -152,7 +160,7 @@ class HalfStep(Saved):
         A policy that rebuilds the input inverts that chunk of `streams`, the layer's output, in place. One
         that keeps it works from the layer's own copy, or from `kept`, that chunk's input in floats.
         """
-        layer, stream, inverts = self.layer, self.layer.stream, self._policy.rebuilds_input
+        layer, stream, inverts = self.layer, self.layer.stream, self._inverts
         x = None if kept is None else self._input(kept.clone())
         if (state := streams[0] if inverts else self._kept) is not None:
             x = self._input(stream.decode(layer.split(state)[chunk], self._dtype))
@@ -166,8 +174,28 @@ class HalfStep(Saved):
         """Only the first chunk's: backward must free each chunk's graph before the next is restored."""
         if not self._trains:
             return []
-        self._restored.append(self.restore(0, streams))
-        return streams[::-1] if self._policy.rebuilds_input and len(self.runs) == 1 else []
+        self._restored[0] = self.restore(0, streams)
+        return streams[::-1] if self._inverts and len(self.runs) == 1 else []
+
+    def invert(self, streams: list[Tensor]) -> list[Tensor]:
+        if not self._trains:
+            return []
+        for chunk in range(len(self.runs)):
+            self.restore(chunk, streams)
+        return streams[::-1]
+
+    def recompute(self, x: Activation) -> Activation:
+        layer, stream, (a, b) = self.layer, self.layer.stream, x.tensors
+        total = torch.empty_like(a)
+        for chunk, parts in enumerate(zip(*map(layer.split, (a, b, total)), strict=True)):
+            value = self._input(stream.decode(parts[1], self._dtype))
+            self._restored[chunk], output = self.runs[chunk].restore(value, to_the_end=True)
+            assert output is not None
+            stream.add(parts[0], output.tensors[0], parts[2], None, layer.record(self._ctx, chunk))
+            if self._policy is Restart:
+                del self._restored[chunk]
+                self.runs[chunk].run.inverts = True
+        return Activation([b, total], [self._trains] * 2, None, self._dtype)
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         if not self._trains:  # neither in this branch nor before it
@@ -175,8 +203,8 @@ class HalfStep(Saved):
         layer = self.layer
         grad_b, grad_a = gradient.tensors
         if grad_a is None or grad_b is None:  # both, since the streams are joined
-            if not self._restored[-1].losses:
-                for chunk in range(1, len(self.runs)):  # the checks need the reruns
+            if not self._restored[0].losses:
+                for chunk in range(len(self._restored), len(self.runs)):  # the checks need the reruns
                     self.restore(chunk, gradient.streams)
                 return Gradient([None, None], gradient.streams[::-1])
             grad_a, grad_b = torch.zeros(2, *self._shape, dtype=self._dtype, device=self._ctx.device)
@@ -185,9 +213,9 @@ class HalfStep(Saved):
         for chunk, grad in enumerate(layer.split(grad_a)):
             if cast is not None and cast.dtype == self._update_dtype:
                 grad = layer.split(cast)[chunk]
-            if chunk:
-                self._restored.append(self.restore(chunk, gradient.streams))
-            (caught,) = self._restored.pop().backward([grad], deferred)
+            if chunk not in self._restored:
+                self._restored[chunk] = self.restore(chunk, gradient.streams)
+            (caught,) = self._restored.pop(chunk).backward([grad], deferred)
             through.append(torch.zeros_like(grad, dtype=self._dtype) if caught is None else caught)
         # The branch before this one most likely gave its output in the same type. Casting for it now would
         # raise the peak if this one runs in chunks, or keeps its graph for the weights' gradients.
@@ -197,10 +225,13 @@ class HalfStep(Saved):
 
 
 class _SummedGradients(Saved):
-    """Both streams were copies of one tensor of type `dtype`."""
+    """Both streams were copies, by `streams_of`, of one tensor of type `dtype`."""
 
-    def __init__(self, step: Saved, dtype: torch.dtype) -> None:
-        self._step, self._dtype = step, dtype
+    def __init__(self, step: Saved, dtype: torch.dtype, streams_of: Callable[..., Activation]) -> None:
+        self._step, self._dtype, self._streams_of = step, dtype, streams_of
+
+    def recompute(self, x: Activation) -> Activation:
+        return self._step.recompute(self._streams_of(x.tensors.pop(), x.needs_grad[0]))
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
         return self._step.rerun(streams)
@@ -210,6 +241,20 @@ class _SummedGradients(Saved):
         if first is None or second is None:
             return Gradient([None])
         return Gradient([first.to(self._dtype) + second.to(self._dtype)])
+
+
+def set_chunks(layers: Sequence[Layer], chunks: Sequence[int] | None) -> None:
+    """Give a model's layers a plan's chunks, in place of any earlier plan's."""
+    for layer, count in zip(layers, chunks or [1] * len(layers), strict=True):
+        if count > 1 and (layer.host or not isinstance(layer, Coupling)):
+            raise ConfigError(
+                f"the plan runs {layer.name} in chunks, but that is no branch of a ReversibleBlock"
+            )
+        if isinstance(layer, Coupling) and (count > 1 or layer.chunks_planned):
+            layer.chunks, layer.chunks_planned = count, count > 1
+    for layer, following in pairwise(layers):
+        if isinstance(layer, Coupling) and type(following) is Coupling:
+            layer.decodes_ahead = layer.chunks == following.chunks == 1
 
 
 def check_stream_input(value: object, name: str) -> Tensor:

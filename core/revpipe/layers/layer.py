@@ -40,7 +40,11 @@ class Saved(ABC):
         """The input's gradient. The weights' gradients are added now, or by the jobs put in `deferred`."""
 
     def recompute(self, x: Activation) -> Activation:
-        """For a layer that kept nothing and is not invertible: in place of `rerun`, run it on its input."""
+        """For a layer that kept nothing: run it on its input, in place of `rerun` unless it restarts."""
+        raise NotImplementedError
+
+    def invert(self, streams: list[Tensor]) -> list[Tensor]:
+        """As `rerun`, but keep no graph. It returns no streams if backward will not come this far."""
         raise NotImplementedError
 
 

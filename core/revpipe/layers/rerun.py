@@ -52,12 +52,12 @@ class Run:
         "_expected",
         "_fraction",
         "_graph",
-        "_inverts",
         "_ran",
         "_random",
         "_state",
         "_versions",
         "ctx",
+        "inverts",
         "layer",
     )
 
@@ -70,7 +70,7 @@ class Run:
         inverts: bool = False,
         fraction: float = 1.0,
     ) -> None:
-        self.layer, self.ctx, self._chunk, self._graph, self._inverts = layer, ctx, chunk, graph, inverts
+        self.layer, self.ctx, self._chunk, self._graph, self.inverts = layer, ctx, chunk, graph, inverts
         self._fraction, self._ran = fraction, False
 
     def once(self, x: Activation, repeated: bool = False) -> tuple[Graph, Activation]:
@@ -126,15 +126,15 @@ class Run:
             habits.written.update(map(place, self._written_since(versions)))
         if contents.computed and not standalone:
             contents.forget_replaced_results()
-        if not self._inverts:
+        if not self.inverts:
             self._expected = self._evidence(output, saved)
         return graph, output
 
     def again(self, x: Activation) -> tuple[Graph, Activation]:
         """Repeat the first run in a new graph, and leave the module and the random state as they are."""
         graph, output = self._replay(self.once, x, True)
-        if not self._inverts:
-            self._compare(self._expected, self._evidence(output, None), _RESULT)
+        if not self.inverts:
+            self.compare(self._expected, self._evidence(output, None))
         return graph, output
 
     def refill(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
@@ -143,8 +143,8 @@ class Run:
             return None
         rerun = self._replay(saved.refill, partial(self.once, x, True), to_the_end)
         output = rerun[1] if rerun else None
-        if not self._inverts:
-            self._compare(self._expected, self._evidence(output, saved), _RESULT)
+        if not self.inverts:
+            self.compare(self._expected, self._evidence(output, saved))
         return output
 
     def _replay(self, rerun: Callable[..., T], *arguments: Any) -> T:
@@ -172,7 +172,7 @@ class Run:
                 undo.callback(self._random.now().restore)
                 self._random.restore()
             result = rerun(*arguments)
-        self._compare(before, _projections(watched), _WEIGHTS)
+        self.compare(before, _projections(watched), _WEIGHTS)
         return result
 
     def _written_since(self, versions: list[int]) -> list[Held]:
@@ -197,7 +197,7 @@ class Run:
         tensors = [tensor for tensor, needed in pairs if needed] or output.tensors
         return list(map(self.ctx.evidence_of, tensors))
 
-    def _compare(self, expected: list[Evidence], found: list[Evidence], what: int) -> None:
+    def compare(self, expected: list[Evidence], found: list[Evidence], what: int = _RESULT) -> None:
         """Note a difference in a record, which is read when the step ends."""
         ctx, key = self.ctx, (2 * self.layer.index, what)
         for first, second in zip_longest(expected, found, fillvalue=0):

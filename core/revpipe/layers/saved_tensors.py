@@ -101,7 +101,7 @@ class SavedTensors:
     def _pack(self, tensor: Tensor) -> Slot:
         if len(self._slots) == self._witness:
             self.witnessed = self._evidence_of(tensor)
-        elif self._origins is not None and not _is_weight(tensor):
+        elif self._origins is not None and not is_weight(tensor):
             self._origins.append(
                 _Origin(
                     len(self._slots), tensor.grad_fn if is_dense(tensor) else None, next_node_number() - 1
@@ -142,7 +142,7 @@ class SavedTensors:
         )
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def is_weight(tensor: Tensor) -> bool:
     """Whether it is a parameter, or a view or cast of one."""
     node = tensor.grad_fn
     while node is not None and node.name() in ("TBackward0", "TransposeBackward0", "ToCopyBackward0"):

@@ -64,6 +64,11 @@ def _has_sequences(value: Any) -> bool:
     return isinstance(value, list | tuple | np.ndarray)
 
 
+def even_sizes(total: int, microbatches: int) -> tuple[int, ...]:
+    parts = min(microbatches, total)
+    return tuple(total // parts + (m < total % parts) for m in range(parts))
+
+
 def split(
     inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int, known: Cut | None = None
 ) -> Batch:
@@ -96,9 +101,7 @@ def split(
         hint = "; a side input has a row for each sample, so expand one that all share" * bool(side)
         raise ConfigError(f"batch sizes differ: {', '.join(f'{k} {n}' for k, n in totals.items())}{hint}")
     if sizes is None and totals:
-        total = next(iter(totals.values()))
-        parts = min(microbatches, total)
-        sizes = tuple(total // parts + (m < total % parts) for m in range(parts))
+        sizes = even_sizes(next(iter(totals.values())), microbatches)
 
     def cut(name: str, value: Any) -> list[Any] | None:
         if value is None or name in lists:

@@ -1,10 +1,7 @@
 """A stage: consecutive layers on one rank, each under its policy.
 
-A layer whose policy keeps nothing needs its input back before its backward, and the stage sees to that:
-
-    an invertible layer   gets its output back with the gradient, and inverts it. If the next layer is not
-                          inverted too, the stage keeps that output for it.
-    any other             is recomputed. A run of such layers keeps one input between them.
+A layer whose policy keeps nothing needs its input back before its backward, and the stage sees to that, as
+`roles.py` describes. If the layer after an inverted one is not inverted too, the stage keeps the output.
 
 A loss that may have side effects is never rerun. If the last layer is not stored, its backward pass then
 follows its forward pass at once, and the stage keeps the gradient of its input.
@@ -13,7 +10,7 @@ follows its forward pass at once, and the stage keeps the gradient of its input.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -26,16 +23,10 @@ from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.modules import sequences_within
 from revpipe.layers.ordinary import Join, Ordinary
-from revpipe.layers.policies import Policy, policy_named
+from revpipe.layers.policies import Policy
+from revpipe.layers.policies.reverse_stage import ReverseStage
 from revpipe.layers.policies.store import Store
-
-
-def is_inverted(invertible: bool, policy: type[Policy]) -> bool:
-    return invertible and policy.rebuilds_input
-
-
-def _is_recomputed(layer: Layer, policy: type[Policy]) -> bool:
-    return not layer.invertible and policy.rebuilds_input
+from revpipe.runtime.roles import roles
 
 
 @dataclass(frozen=True)
@@ -48,6 +39,11 @@ class Member:
     scope: Scope
     splits_backward: bool
 
+    @cached_property
+    def hands_streams_on(self) -> bool:
+        """Whether its backward pass leaves its inverted input with the gradient, for the layer before it."""
+        return self.inverted and (self.returns_input or self.recomputed) and self.policy is not ReverseStage
+
 
 @dataclass(slots=True)
 class Entry:
@@ -56,6 +52,7 @@ class Entry:
     streams: list[Tensor]  # its input, if it has to return that: kept, or once it is rebuilt
     input: Activation | None  # of the first in a run of recomputed layers
     ready: bool = False  # for backward
+    restarted: bool = False  # and so it only remains to invert it
 
 
 Tape = list[Entry]  # what one microbatch's forward pass left
@@ -64,8 +61,7 @@ Tape = list[Entry]  # what one microbatch's forward pass left
 class Stage:
     """`after_inverted`: the layer before the stage is inverted, so the stage returns its input to it.
 
-    `immediate`: each forward is followed at once by its backward. Whatever the stage would rerun first is
-    then stored, which saves the rerun and costs no memory.
+    `immediate`: each forward is followed at once by its backward.
 
     `whole_backward`: no backward pass puts off the weights' gradients, so stored layers may share a graph.
 
@@ -81,26 +77,19 @@ class Stage:
         whole_backward: bool = False,
         scope_of: Callable[[int], Scope | None] = lambda index: None,
     ) -> None:
-        chosen = list(map(policy_named, policies))
-        inverted = [after_inverted, *map(is_inverted, (layer.invertible for layer in layers), chosen)]
-        self.returns_input, self.needs_output = inverted[0], inverted[-1]
-        if immediate:
-            start = len(layers) - 1
-            while start and all(_is_recomputed(layers[i], chosen[i]) for i in (start - 1, start)):
-                start -= 1
-            chosen[start:] = [Store] * (len(layers) - start)
+        found = roles(layers, policies, immediate)
+        returns = [after_inverted, *(role.needs_output for role in found)]
+        self.returns_input, self.needs_output = returns[0], returns[-1]
         self.members = [
             Member(
                 layer,
-                policy,
-                is_inverted(layer.invertible, policy),
-                _is_recomputed(layer, policy),
+                *role,
                 returns_input,
                 scope_of(layer.index) or nullcontext,
                 # An inner sequence is rebuilt as one backward goes through it, and not for a second.
                 all(sequence.activations == "store" for sequence in sequences_within(layer.module)),
             )
-            for layer, policy, returns_input in zip(layers, chosen, inverted, strict=False)
+            for layer, role, returns_input in zip(layers, found, returns, strict=False)
         ]
         if whole_backward:
             self.members = _chained(self.members)
@@ -133,7 +122,9 @@ class Stage:
             saved = Finished(backward_now(saved, gradient, member, ctx), held)
             tape.append(Entry(replace(member, recomputed=False), saved, streams, None))
             return x
-        kept = x if member.recomputed and not (tape and tape[-1].member.recomputed) else None
+        kept = None
+        if member.recomputed and not (tape and tape[-1].member.recomputed):
+            kept = x.clone() if member.layer.invertible else x  # a branch takes its input apart
         x, saved = member.layer.forward(x, member.policy, ctx)
         tape.append(Entry(member, saved, streams, kept))
         return x
@@ -167,7 +158,7 @@ class Stage:
                     gradient = entry.saved.backward(gradient, jobs)
                 if jobs and deferred is not None:
                     deferred.append(partial(_run_jobs, jobs, member.scope))
-                if not (member.returns_input and member.inverted):
+                if not member.hands_streams_on:
                     gradient.streams = entry.streams
                 del entry
         gradient.cast = None
@@ -219,22 +210,48 @@ def _chained(members: list[Member]) -> list[Member]:
 
 
 def _rerun(tape: Tape, streams: list[Tensor]) -> None:
-    """Make the tape's last layer ready for backward, unless it is."""
+    """Make the tape's last layer ready for backward, unless it is. A restart fills `streams`."""
     last = tape[-1]
     if last.ready:
         return
-    if not last.member.recomputed:
-        if (rebuilt := last.saved.rerun(streams)) and last.member.returns_input:
-            last.streams = rebuilt
-        last.ready = True
+    if last.member.recomputed and not last.restarted:
+        start = len(tape) - 1
+        while tape[start].input is None:
+            start -= 1
+        output = _recompute(tape[start:])
+        if last.ready:
+            return
+        streams[:] = output.tensors
+    elif last.member.inverted and last.member.policy is ReverseStage:
+        _reverse_whole(tape, streams)
         return
-    # Recomputed layers are rerun together, from the input that the first of them kept.
-    start = len(tape) - 1
-    while (x := tape[start].input) is None:
-        start -= 1
-    tape[start].input = None
-    for entry in tape[start:]:
-        x, entry.ready = entry.saved.recompute(x), True
+    if (rebuilt := last.saved.rerun(streams)) and last.member.returns_input:
+        last.streams = rebuilt
+    last.ready = True
+
+
+def _recompute(stretch: Tape) -> Activation:
+    """From the input that its first layer has."""
+    x, stretch[0].input = stretch[0].input, None
+    for entry in stretch:
+        assert x is not None
+        x = entry.saved.recompute(x)
+        entry.restarted = entry.member.inverted and entry.member.recomputed
+        entry.ready = not entry.restarted
+    assert x is not None
+    return x
+
+
+def _reverse_whole(tape: Tape, streams: list[Tensor]) -> None:
+    """Invert all the branches at the tape's end that are under this policy, and then recompute them."""
+    start = len(tape)
+    while start and tape[start - 1].member.inverted and tape[start - 1].member.policy is ReverseStage:
+        if not (rebuilt := tape[start - 1].saved.invert(streams)):
+            break
+        streams, start = rebuilt, start - 1
+    if start < len(tape):
+        tape[start].streams, tape[start].input = streams, Activation(streams, [True] * 2)
+        _recompute(tape[start:])
 
 
 def _run_jobs(jobs: Deferred, scope: Scope) -> None:

@@ -13,11 +13,10 @@ from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
 from revpipe.distributed.transport import Transport
 from revpipe.layers.layer import Layer
-from revpipe.layers.policies import policy_named
 from revpipe.runtime.objective import Objective
 from revpipe.runtime.replay.needs import Needs
 from revpipe.runtime.replay.stage import make_stage
-from revpipe.runtime.stage import is_inverted
+from revpipe.runtime.roles import roles
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.generators import forward_only, generate
 from revpipe.schedule.lowering import lower
@@ -52,18 +51,19 @@ class Worker:
         self.outside_checked = False  # whether outside modules' gradients are averaged over the replicas
         self.needs = Needs()
         self.warned: set[str] = set()
-        self._invertible = [layer.invertible for layer in model]
+        self._model = model
 
     def follow(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
         """Build this rank's stages. The plan must keep the layers on their ranks."""
         self.schedule = schedule
         self._programs: dict[tuple[bool, int], tuple[Schedule, Program]] = {}
+        spans = [slice(start, end) for start, end in pairwise(bounds)]
         self.stages = {
             stage: make_stage(
                 [self.layers[index] for index in range(start, end)],
                 policies[start:end],
-                after_inverted=start > 0
-                and is_inverted(self._invertible[start - 1], policy_named(policies[start - 1])),
+                after_inverted=stage > 0
+                and roles(self._model[spans[stage - 1]], policies[spans[stage - 1]])[-1].needs_output,
                 immediate=stage == schedule.stages - 1 and schedule.immediate,
                 whole_backward=not schedule.splits_backward,
                 scope_of=self.tied.scope,

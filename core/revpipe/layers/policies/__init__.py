@@ -19,6 +19,8 @@ class Policy(ABC):
 
     keeps_input: ClassVar[bool] = False  # the layer keeps its input for `restore`
     rebuilds_input: ClassVar[bool] = False  # the input is made anew for it: by inverting, or from upstream
+    recomputes: ClassVar[bool] = False  # a branch too may be run forward again; see `runtime/roles.py`
+    inverts: ClassVar[bool] = True  # otherwise a branch's input is rebuilt only by that
 
     def __init__(self, run: Run) -> None:
         self.run = run

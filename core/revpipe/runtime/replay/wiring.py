@@ -41,6 +41,9 @@ class Wired(Saved):
         assert self.saved
         return self.saved.recompute(x)
 
+    def invert(self, streams: list[Tensor]) -> list[Tensor]:
+        return self.saved.invert(streams) if self.saved else []
+
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         gradients = self.gradients
         if self.segment:
