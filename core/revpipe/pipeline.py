@@ -1,12 +1,9 @@
 """The Pipeline that users train with."""
 
 import hashlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +26,15 @@ from revpipe.errors import ConfigError, RevpipeWarning
 from revpipe.layers.layer import Layer
 from revpipe.layers.modules import sequences_within
 from revpipe.loss import ChunkedCrossEntropy
+from revpipe.plan.choice import Choice
 from revpipe.plan.plan import Plan
-from revpipe.plan.planning import make_plan
+from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
 from revpipe.runtime.objective import LossFn, Objective
 from revpipe.runtime.step import Outcome, Step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
-from revpipe.schedule.table import resolve, to_csv
+from revpipe.schedule.table import to_csv
 from revpipe.spans import span
 from revpipe.streams.checks import warn_of_coarse_grid, warn_of_drift
 
@@ -59,10 +57,11 @@ class Pipeline:
         model: An `nn.Sequential`, or any module whose `forward` runs a list of blocks in turn. On the meta
             device, each rank gives memory only to its own layers.
         loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss, or is one of torch's sums.
-        num_microbatches: Into how many a replica's batch is split.
+        num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
-        activations: What layers keep for backward: `store`, `checkpoint`, `reverse`, or `auto`.
+        activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `reverse`, `restart`,
+            `reverse-stage`, or `auto`.
         data_parallel: The number of replicas of the whole pipeline.
         loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean. By default it is what
             torch's own loss divided by, or else the microbatch's size.
@@ -90,7 +89,7 @@ class Pipeline:
         model: nn.Module,
         *,
         loss_fn: LossFn,
-        num_microbatches: int,
+        num_microbatches: int | str,
         schedule: str | Path = "1f1b",
         chunks_per_rank: int = 1,
         activations: str = "reverse",
@@ -135,18 +134,13 @@ class Pipeline:
         self.metrics: dict[str, float] = {}  # of the last call, from `add_loss` and `log_metric`
         self.loss_scale: float | None = None  # set by a LossScaler
 
+        if isinstance(loss_fn, ChunkedCrossEntropy):
+            loss_weight = loss_weight or loss_fn.weight
+        objective = Objective(loss_fn, loss_weight)
         with mesh.control.together():
-            if plan is None:
-                self.plan = request.first_plan(layers, mesh.pp_size)
-            else:
-                self.plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-            self._microbatches = request.microbatches
-            self.schedule = self._schedule_of(self.plan)
-            self.plan.check(len(layers), self.schedule.stages, mesh.pp_size)
-            if request.partition == "time" and plan is None and sample is None:
-                raise ConfigError(
-                    "partition='time' measures the layers, so it needs sample=(inputs, targets)"
-                )
+            self._choice = Choice(
+                Planner(mesh, layers, request, objective, compile), plan, sample is not None
+            )
             if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
                 raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
             pretrained = None if weights is None else Pretrained(weights, model, layers, tensors)
@@ -162,26 +156,16 @@ class Pipeline:
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say
-        if isinstance(loss_fn, ChunkedCrossEntropy):
-            loss_weight = loss_weight or loss_fn.weight
-        objective = Objective(loss_fn, loss_weight)
         objective.warn_if_doubtful()
         if plan is None and request.activations != "auto":
             for sequence in (sequence for layer in layers for sequence in sequences_within(layer.module)):
                 sequence.activations = request.activations
 
         # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
-        self._planner: Callable[..., Plan] | None = None
-        if request.needs_measuring and plan is None:
-            self._planner = partial(make_plan, mesh, layers, request, loss_fn, compile=compile)
-            if sample is not None:
-                self._adopt(self._planner((sample[0], sample[1], sample[2] if len(sample) == 3 else {})))
+        if self._choice.is_open and sample is not None:
+            self._choice.measure((sample[0], sample[1], sample[2] if len(sample) == 3 else {}), placed=False)
 
-        owners = [
-            self.schedule.placement[s]
-            for s, (a, b) in enumerate(pairwise(self.plan.bounds))
-            for _ in range(a, b)
-        ]
+        owners = self.plan.owners(self.schedule)
         self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
         if not pretrained and (left := self._layers.keys() & stale):
             warnings.warn(
@@ -198,18 +182,32 @@ class Pipeline:
             self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
         self.weights = Weights(tensors, self._layers, owners)
         self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
-        self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+        self._follow_plan()
         self.model_state = ModelState(model, layers, self._layers, self._worker.foreign)
         if pretrained or stale:
             self._worker.foreign.outdate()
 
-    def _schedule_of(self, plan: Plan) -> Schedule:
-        return resolve(plan.schedule, self.mesh.pp_size, self._microbatches, plan.chunks_per_rank)
+    def _follow_plan(self) -> None:
+        self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
 
-    def _adopt(self, plan: Plan) -> None:
-        self.plan, self.schedule, self._planner = plan, self._schedule_of(plan), None
-        if self.mesh.rank == 0:
-            print(f"revpipe plan: {plan}", file=sys.stderr)
+    def repeat_microbatches(self, earlier: Plan, replicas: int) -> None:
+        """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
+        if self._choice.repeat(earlier, replicas):
+            self._follow_plan()
+
+    @property
+    def plan(self) -> Plan:
+        """The one in force."""
+        return self._choice.plan
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._choice.schedule
+
+    @property
+    def num_microbatches(self) -> int:
+        """Into how many a replica's batch is split."""
+        return self.schedule.microbatches
 
     @property
     def replica(self) -> int:
@@ -238,9 +236,9 @@ class Pipeline:
 
     def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
         """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
-        if self._planner:
-            self._adopt(self._planner((inputs, targets, side), settled=self.plan))
-            self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+        if self._choice.is_open:
+            self._choice.measure((inputs, targets, side), placed=True)
+            self._follow_plan()
         with span("step"):
             outcome = self._run("step", inputs, targets, side)
         self.steps += 1
@@ -338,5 +336,5 @@ def _identity(
         **vars(request),
         "data_parallel": replicas,
         "model": f"{len(layers)} layers with digest {digest(shapes)}",
-        "plan": digest((plan.bounds, plan.activations, to_csv(schedule))),
+        "plan": digest((plan.bounds, plan.activations, plan.branch_chunks, to_csv(schedule))),
     }

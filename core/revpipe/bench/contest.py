@@ -20,7 +20,7 @@ from revpipe.bench.launch import torchrun
 from revpipe.bench.report import Score, report
 from revpipe.bench.setups import BASELINES, Entries
 from revpipe.errors import RevpipeError
-from revpipe.experiments.peers import SPLIT_BACKWARD
+from revpipe.experiments.peers.pipelines import SPLIT_BACKWARD
 from revpipe.experiments.settings import Settings
 from revpipe.files import read_json, write_atomically, write_json
 

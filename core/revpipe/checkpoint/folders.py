@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from revpipe.checkpoint.manifest import MANIFEST, listed, replaced_path
+from revpipe.checkpoint.manifest import MANIFEST, PLAN, listed, replaced_path
 from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.files import unused
 
-_PATTERNS = (MANIFEST, ".metadata", "*.distcp", "state.pt", "rank-*.pt")
+_PATTERNS = (MANIFEST, PLAN, ".metadata", "*.distcp", "state.pt", "rank-*.pt")
 
 
 def own_files(path: Path) -> list[str] | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from revpipe.checkpoint import zero
-from revpipe.checkpoint.manifest import verify
+from revpipe.checkpoint.manifest import PLAN, listed, verify
 from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, misplaced, regrouped
 from revpipe.checkpoint.optimizer import Packed, group_names, has_groups, unpacked
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
@@ -23,6 +23,7 @@ from revpipe.checkpoint.rollback import undone_on_error
 from revpipe.checkpoint.shares import CONTAINERS, Share, Shares
 from revpipe.cutting.foreign import silent_about_stale_layers
 from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.plan.plan import Plan
 from revpipe.shards import is_sharded
 
 
@@ -41,6 +42,9 @@ def load_checkpoint(
         states = {keyword: source.state_for(keyword, item) for keyword, item in objects.items()}
         added, extra, share = source.added_by_containers(), source.extra(), source.nearest
         read_into(path, source.tensors)
+        plan = Plan.load(path / PLAN) if PLAN in listed(path) else None
+    if plan:
+        pipe.repeat_microbatches(plan, share.replicas or 1)
     with undone_on_error(pipe, objects.values()), control.together():
         # The model comes last, in case that another object holds it too.
         for keyword, item in objects.items():
@@ -121,10 +125,10 @@ class _Source:
                 f"parameter; load it on the {self._shares.world} ranks and the cut that saved it, or leave "
                 "it out"
             ) from None
-        if self._is_recut() and (listed := misplaced(state, present, keyword)):
+        if self._is_recut() and (entry_name := misplaced(state, present, keyword)):
             raise ConfigError(
-                f"{self._path}: {listed} is a list that does not fit this rank's; key it by parameter name, "
-                f"load it on the {self._shares.world} ranks and the cut that saved it, or leave it out"
+                f"{self._path}: {entry_name} is a list that does not fit this rank's; key it by parameter "
+                f"name, load it on the {self._shares.world} ranks and the cut that saved it, or leave it out"
             )
         return deepcopy(state)
 

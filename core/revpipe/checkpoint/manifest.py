@@ -9,6 +9,7 @@ from revpipe.files import read_versioned
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+PLAN = "plan.json"  # there only if the planner chose the number of microbatches
 
 
 def listed(path: Path) -> dict[str, str]:

@@ -8,6 +8,7 @@ from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
+from revpipe.plan.plan import Plan
 
 
 class Stateful(Protocol):
@@ -22,6 +23,10 @@ class Trained(Protocol):
     weights: Weights
     model_state: ModelState
     steps: int
+
+    @property
+    def plan(self) -> Plan: ...
+    def repeat_microbatches(self, earlier: Plan, replicas: int) -> None: ...
 
 
 def given_objects(optimizer: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:

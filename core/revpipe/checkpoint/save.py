@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from revpipe import tree
 from revpipe.checkpoint import folders, shares
-from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, digests_of
+from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, PLAN, digests_of
 from revpipe.checkpoint.optimizer import group_names, has_groups, packed
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.cutting.foreign import silent_about_stale_layers
@@ -58,6 +58,8 @@ def save_checkpoint(
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial), **_ranks(control))
         with control.together():
             shares.write(share, partial / shares.file_name(pipe.mesh.position))
+            if control.rank == 0 and pipe.plan.num_microbatches:
+                pipe.plan.save(partial / PLAN)
         listings = control.gather({file.name for file in partial.glob("*")})
         digests = control.gather(digests_of(control, partial, sorted(listings[0])))
         with control.together():

@@ -39,14 +39,15 @@ def main(arguments: list[str]) -> None:
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started
     from revpipe.experiments.task import Task
-    from revpipe.plan.planning import make_plan
+    from revpipe.plan.planning import Planner
     from revpipe.plan.request import Request
-    from revpipe.schedule.simulator import Link
+    from revpipe.runtime.objective import Objective
+    from revpipe.schedule.transfers import Link
 
     assert settings.chunks_per_rank and settings.data_parallel
     request = Request.checked(
         settings.schedule,
-        settings.replica_microbatches,
+        settings.asked_microbatches,
         settings.chunks_per_rank,
         settings.activations,
         setup.partition(settings),
@@ -57,11 +58,10 @@ def main(arguments: list[str]) -> None:
         layers = task.layers(task.model())
         request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
         sample = (*setup.sample(task), {})  # type: ignore[var-annotated]
-        link = Link(latency, bandwidth) if started == 1 else None
+        link = Link(latency, bandwidth, serial=True) if started == 1 else None
+        objective = Objective(task.spec.loss_fn, task.spec.loss_weight)
         with setup.autocast(settings, mesh.device):
-            plan = make_plan(
-                mesh, layers, request, task.spec.loss_fn, sample, settings.compile, ranks=ranks, link=link
-            )
+            plan = Planner(mesh, layers, request, objective, settings.compile, ranks, link).plan(sample)
         if mesh.rank == 0:
             print(json.dumps(plan.to_dict()) if given.json else plan)
             if settings.out:

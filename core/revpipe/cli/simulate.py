@@ -7,15 +7,16 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from revpipe.choices import ACTIVATIONS, choose
+from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
 from revpipe.experiments.values import real, size, whole
 from revpipe.files import write_atomically
 from revpipe.schedule.generators import LOOPED, SCHEDULES
-from revpipe.schedule.simulator import Link, peak_memory, timeline, uniform_costs
+from revpipe.schedule.simulator import peak_memory, timeline, uniform_costs
 from revpipe.schedule.table import is_file, read_csv, resolve, to_csv
+from revpipe.schedule.transfers import Link
 
 
 def main(arguments: list[str]) -> None:
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> None:
         ("backward-input", "1", "time of the input gradient"),
         ("backward-weight", "1", "time of the weight gradient"),
         ("latency", "0", "time that any message takes"),
-        ("bandwidth", None, "bytes a unit of time, such as 25GB"),
+        ("bandwidth", None, "bytes a unit of time, such as 25GB; a rank's transfers then take turns"),
         (
             "stream-bytes",
             None,
@@ -60,13 +61,13 @@ def main(arguments: list[str]) -> None:
         ranks, microbatches = table.ranks, table.microbatches
     else:
         name = choose("schedule", name, SCHEDULES)
-    activations = choose("activations", given.activations, ACTIVATIONS)
+    activations = choose("activations", given.activations, ("store", "checkpoint", "reverse"))
     times = [read(real, flag) for flag in ("forward", "backward-input", "backward-weight")]
     if not any(times):
         raise ConfigError("forward, backward-input and backward-weight cannot all be 0")
     stream = int(read(size, "stream-bytes"))
     blocks, block = read(real, "blocks"), int(read(size, "block-bytes", 16 * stream))
-    link = Link(read(real, "latency"), read(size, "bandwidth", float("inf")))
+    link = Link(read(real, "latency"), read(size, "bandwidth", float("inf")), serial=bool(given.bandwidth))
     counts = (("ranks", ranks), ("num-microbatches", microbatches), ("chunks-per-rank", 1 + (name in LOOPED)))
     ranks, microbatches, chunks = (int(read(whole, *flag)) for flag in counts)
     # Each pass is gone through three times: to lay it out, to time it, and for its memory.

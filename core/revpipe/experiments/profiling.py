@@ -20,7 +20,8 @@ from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.experiments import provenance, setup
 from revpipe.experiments.folder import write_summary
-from revpipe.experiments.peers import PEERS, Contestant
+from revpipe.experiments.peers import PEERS
+from revpipe.experiments.peers.contestant import Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
 from revpipe.measure.memory import peak_bytes
@@ -56,7 +57,7 @@ class Profiling:
             self._contestant = PEERS[settings.engine](run, network)
         else:
             pipe = setup.pipeline(run.task, settings, run.device, network, plan)
-            optimizer = setup.optimizer(run.task, pipe.named_parameters())
+            optimizer = setup.pipeline_optimizer(run.task, pipe)
 
             def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
                 with setup.autocast(settings, run.device):
@@ -87,7 +88,8 @@ class Profiling:
             raise
         if run.open(self._model, self._plan) == "finished":
             return False
-        share = next(setup.batches(run.task, self._contestant.pipe).training(range(1)))
+        replica = self.mesh.rank % (self.settings.data_parallel or 1)  # a peer has one replica, or one a rank
+        share = next(setup.batches(run.task, self._contestant.pipe, replica).training(range(1)))
         self._batch = [part and _placed(part, run.device) for part in share]
         if "memory" in self.settings.measure:
             self._measure_memory()
@@ -116,6 +118,7 @@ class Profiling:
         peak = peak_bytes(run.device, lambda: losses.append(self._step()))
         del grads
         self._summary["peak_activation_bytes"] = self.control.gather(peak)
+        self._summary["state_bytes"] = self.control.gather(self._contestant.state_bytes())
         if pipe := self._contestant.pipe:
             self._summary["bytes_sent_per_step"] = self.control.gather(pipe.bytes_sent)
         if all(self.control.gather(run.device.type == "cpu" and rss_is_meaningful())):

@@ -13,6 +13,7 @@ from revpipe.experiments import provenance
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Description, Task
+from revpipe.files import read_json, write_json
 from revpipe.plan.plan import Plan
 
 
@@ -38,7 +39,7 @@ class Run:
                 ranks = {"ranks": self.mesh.world} if settings.exp_mode == "profiling" else {}
                 record = {
                     "started": datetime.now(UTC).isoformat(timespec="seconds"),
-                    "settings": asdict(settings),
+                    "settings": asdict(settings.with_microbatches(plan.num_microbatches if plan else None)),
                     "identity": {**settings.identity(), **model.identity, "data": self.data.digest, **ranks},
                     "architecture": model.architecture,
                     "data": {
@@ -63,6 +64,18 @@ class Run:
         if shared[0] == "finished":
             self.say(f"{self.path} is already finished")
         return shared[0]
+
+    def replan(self, plan: Plan) -> None:
+        """Record that this plan has replaced the one that the run was opened with."""
+        settings = self.settings.with_microbatches(plan.num_microbatches)
+        with self.control.together():
+            if self.folder:
+                plan.save(self.path / "plan.json")
+                record = read_json(self.path / "run.json")
+                record["settings"] |= {
+                    k: getattr(settings, k) for k in ("num_microbatches", "microbatch_size")
+                }
+                write_json(self.path / "run.json", {**record, "plan": plan.to_dict()})
 
     def say(self, text: str) -> None:
         if self.mesh.rank == 0:

@@ -22,6 +22,9 @@ from revpipe.schedule.table import is_file
 
 Parser = Callable[[str, Any], Any]
 MEASURES = ("time", "memory", "trace")
+_PAR_MODES = ("none", "dp", "pp", "dp+pp", "ddp", "fsdp")
+_DATA_PARALLEL_PEERS = ("ddp", "fsdp")
+_ENGINES = ("revpipe", "torch", "deepspeed", "revlib", *_DATA_PARALLEL_PEERS)
 # Settings that a resumed run keeps unless they are given again, with their values for a new run.
 LASTING = {"checkpoint_every": 0, "keep_checkpoints": 2}
 
@@ -48,6 +51,10 @@ def _paths(what: str, value: Any) -> tuple[str, ...]:
 
 def _schedule(what: str, value: Any) -> str:
     return str(value) if is_file(str(value)) else choose(what, value, (*SCHEDULES, "auto", "dualpipe-v"))
+
+
+def _microbatches(what: str, value: Any) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else whole(what, value, most=MAX_MICROBATCHES)
 
 
 def _measures(what: str, value: Any) -> str:
@@ -88,9 +95,7 @@ class Settings:
         None, partial(whole, most=4096), "run", "CPU threads of each rank", layout=True
     )
 
-    par_mode: str = _flag(
-        "pp", _one_of("none", "dp", "pp", "dp+pp"), "parallelism", "none, dp, pp or dp+pp", layout=True
-    )
+    par_mode: str = _flag("pp", _one_of(*_PAR_MODES), "parallelism", ", ".join(_PAR_MODES), layout=True)
     data_parallel: int | None = _flag(
         None, whole, "parallelism", "replicas under dp+pp (default: 2)", layout=True
     )
@@ -100,8 +105,8 @@ class Settings:
     microbatch_size: int | None = _flag(
         None, whole, "parallelism", "any two of the three sizes give the third"
     )
-    num_microbatches: int | None = _flag(
-        None, partial(whole, most=MAX_MICROBATCHES), "parallelism", "over all replicas (default: 4)"
+    num_microbatches: int | str | None = _flag(
+        None, _microbatches, "parallelism", "over all replicas (default: 4), or auto"
     )
     schedule: str = _flag(
         "1f1b", _schedule, "parallelism", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True
@@ -118,9 +123,9 @@ class Settings:
     )
     activations: str = _flag(
         "reverse",
-        _one_of(*ACTIVATIONS, "auto"),
+        _one_of(*ACTIVATIONS, "auto", "offloaded"),
         "parallelism",
-        "store, checkpoint, reverse or auto",
+        f"{', '.join(ACTIVATIONS)} or auto; for torch's engines also offloaded",
         layout=True,
     )
     memory_budget: int | None = _flag(
@@ -227,9 +232,9 @@ class Settings:
     warmup_steps: int = _flag(1, _count0, "profiling", "untimed steps")
     engine: str = _flag(
         "revpipe",
-        _one_of("revpipe", "torch", "deepspeed", "revlib"),
+        _one_of(*_ENGINES),
         "profiling",
-        "revpipe, or a peer: torch, deepspeed or revlib",
+        f"revpipe, or a peer: {', '.join(_ENGINES[1:])}",
     )
 
     @staticmethod
@@ -262,8 +267,21 @@ class Settings:
 
     @property
     def replica_microbatches(self) -> int:
-        assert self.num_microbatches and self.data_parallel
+        assert isinstance(self.num_microbatches, int) and self.data_parallel
         return -(-self.num_microbatches // self.data_parallel)
+
+    @property
+    def asked_microbatches(self) -> int | str:
+        """A Pipeline's `num_microbatches`."""
+        return "auto" if self.num_microbatches == "auto" else self.replica_microbatches
+
+    def with_microbatches(self, chosen: int | None) -> "Settings":
+        """With the number that the planner chose for a replica, if it did."""
+        if not chosen:
+            return self
+        assert self.batch_size and self.data_parallel
+        number = min(chosen * self.data_parallel, self.batch_size)
+        return replace(self, num_microbatches=number, microbatch_size=-(-self.batch_size // number))
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result."""
@@ -277,6 +295,10 @@ class Settings:
         arch = None if is_spec(self.model) else self.architecture
         if arch and self.ordinary:
             return replace(self, model=ordinary_twin(self.model), ordinary=False).resolved(world)
+        is_baseline = self.exp_mode == "profiling" and arch and not arch.reversible
+        if self.par_mode in _DATA_PARALLEL_PEERS and self.engine == "revpipe" and is_baseline:
+            policy = "checkpoint" if self.activations == "reverse" else self.activations
+            return replace(self, engine=self.par_mode, activations=policy).resolved(world)
         looped = self.schedule in ("interleaved", "looped-bfs")
         done = replace(
             self,
@@ -314,6 +336,15 @@ class Settings:
             ),
             (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
             (peer and not arch, f"the engine {self.engine} takes only built-in models, not {self.model}"),
+            (peer and self.num_microbatches == "auto", "only revpipe can choose num-microbatches"),
+            (
+                not peer and self.activations == "offloaded",
+                "offloaded is for the engines torch, ddp and fsdp",
+            ),
+            (
+                self.exp_mode == "actv_err" and self.num_microbatches == "auto",
+                "actv_err plans nothing, so num-microbatches cannot be auto",
+            ),
             (arch and self.spec_files, f"spec-files is for a spec of your own, not {self.model}"),
             (
                 self.schedule == "dualpipe-v" and self.engine != "torch",
@@ -344,6 +375,10 @@ class Settings:
 
     def _sizes(self) -> dict[str, int]:
         batch, each, number = self.batch_size, self.microbatch_size, self.num_microbatches
+        if isinstance(number, str):
+            if each:
+                raise ConfigError("num-microbatches auto chooses microbatch-size, so give batch-size instead")
+            return {"batch_size": batch or 64}
         if batch and each and number and batch != each * number:
             raise ConfigError(f"batch-size {batch} is not microbatch-size {each} × num-microbatches {number}")
         if batch and each and batch % each:
@@ -356,7 +391,7 @@ class Settings:
         return {"batch_size": batch, "microbatch_size": -(-batch // number), "num_microbatches": number}
 
     def _replicas(self, world: int) -> int:
-        replicas = {"none": 1, "pp": 1, "dp": world, "dp+pp": self.data_parallel or 2}[self.par_mode]
+        replicas = {"none": 1, "pp": 1, "dp+pp": self.data_parallel or 2}.get(self.par_mode, world)
         if self.par_mode == "none" and world > 1:
             raise ConfigError(f"par-mode none is for one process, but {world} were started")
         if self.data_parallel not in (None, replicas):

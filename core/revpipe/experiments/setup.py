@@ -1,6 +1,7 @@
 """From a task and its settings to batches, a pipeline and an optimizer."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import AdamW, Optimizer
 
 from revpipe.data.batches import Batches
 from revpipe.experiments.settings import Settings
@@ -23,17 +25,17 @@ def autocast(settings: Settings, device: torch.device) -> AbstractContextManager
     return torch.autocast(device.type, _DTYPES.get(settings.precision), settings.precision != "fp32")
 
 
-def batches(task: Task, pipe: Pipeline | None = None) -> Batches:
-    """This rank's; without a pipeline, the first replica's whole, made in this process."""
+def batches(task: Task, pipe: Pipeline | None = None, replica: int = 0) -> Batches:
+    """This rank's; without a pipeline, that replica's whole, made in this process."""
     settings = task.settings
     assert settings.batch_size and settings.data_parallel
     warnings.filterwarnings("ignore", "This DataLoader will create")
     return Batches(
         task.data,
         settings.batch_size,
-        settings.replica_microbatches,
+        pipe.num_microbatches if pipe else settings.replica_microbatches,
         settings.seed,
-        replica=pipe.replica if pipe else 0,
+        replica=pipe.replica if pipe else replica,
         replicas=settings.data_parallel,
         with_inputs=not pipe or pipe.is_first or (pipe.is_last and task.spec.has_own_data),
         workers=settings.workers or 0 if pipe else 0,
@@ -44,13 +46,14 @@ def batches(task: Task, pipe: Pipeline | None = None) -> Batches:
     )
 
 
-def sample(task: Task) -> tuple[list[Any], list[Any]]:
-    """The first microbatch, for the planner."""
-    settings, data = task.settings, task.data
-    assert settings.microbatch_size
-    inputs, targets = next(Batches(data, settings.microbatch_size, 1, settings.seed).training(range(1)))
+def sample(task: Task) -> tuple[Any, Any]:
+    """For the planner: a list of the first microbatch, or a replica's batch if it is to choose their size."""
+    settings = task.settings
+    assert settings.batch_size and settings.data_parallel
+    size = settings.microbatch_size or -(-settings.batch_size // settings.data_parallel)
+    inputs, targets = next(Batches(task.data, size, 1, settings.seed).training(range(1)))
     assert inputs and targets
-    return inputs, targets
+    return (inputs, targets) if settings.microbatch_size else (inputs[0], targets[0])
 
 
 def partition(settings: Settings) -> str | list[int] | list[str] | None:
@@ -67,7 +70,7 @@ def pipeline(
 ) -> Pipeline:
     assert settings.data_parallel and settings.chunks_per_rank
     measures = (
-        "auto" in (settings.schedule, settings.activations)
+        "auto" in (settings.schedule, settings.activations, settings.num_microbatches)
         or settings.memory_budget
         or partition(settings) == "time"
     )
@@ -76,7 +79,7 @@ def pipeline(
             network,
             loss_fn=task.spec.loss_fn,
             loss_weight=task.spec.loss_weight,
-            num_microbatches=settings.replica_microbatches,
+            num_microbatches=settings.asked_microbatches,
             schedule=settings.schedule,
             chunks_per_rank=settings.chunks_per_rank,
             activations=settings.activations,
@@ -98,7 +101,8 @@ def metrics(pipe: Pipeline) -> dict[str, float]:
     return {f"metric/{name}": value for name, value in pipe.metrics.items()}
 
 
-def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.AdamW:
+def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]], shared_by: Any = None) -> Optimizer:
+    """AdamW. With a process group as `shared_by`, each of its ranks keeps a part of the state."""
     settings, endings = task.settings, task.spec.no_decay
     exempt = endings if isinstance(endings, str) else tuple(endings)
     groups: dict[bool, list[nn.Parameter]] = {}
@@ -109,4 +113,19 @@ def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]]) -> torch.op
         {"params": own, "weight_decay": settings.weight_decay * decays}
         for decays, own in (groups or {False: []}).items()  # all of a rank's layers may be frozen
     ]
-    return torch.optim.AdamW(options, settings.lr, fused=True)
+    if shared_by is None:
+        return AdamW(options, settings.lr, fused=True)
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+    return ZeroRedundancyOptimizer(options, AdamW, shared_by, lr=settings.lr, fused=True)
+
+
+def pipeline_optimizer(task: Task, pipe: Pipeline) -> Optimizer:
+    sharded = task.settings.par_mode == "fsdp" and pipe.mesh.replicas > 1
+    if sharded and pipe.mesh.rank == 0:
+        print(
+            "par-mode fsdp shards the optimizer's state here, and not the weights; "
+            "profiling an ordinary built-in model uses torch's FSDP2",
+            file=sys.stderr,
+        )
+    return optimizer(task, pipe.named_parameters(), pipe.replica_group if sharded else None)

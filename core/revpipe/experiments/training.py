@@ -67,10 +67,9 @@ class Training:
         self.pipe = setup.pipeline(run.task, self.settings, run.device, network)
         if self.settings.weights:
             weights.load(Path(self.settings.weights), self.pipe)
-        self.optimizer = setup.optimizer(run.task, self.pipe.named_parameters())
+        self.optimizer = setup.pipeline_optimizer(run.task, self.pipe)
         self.scaler = LossScaler(self.pipe) if self.settings.precision == "fp16" else None
         self._stateful: dict[str, Any] = {"scaler": self.scaler} if self.scaler else {}
-        self.batches = setup.batches(run.task, self.pipe)
         self.steps = total_steps(self.settings, run.data.size("train"))
 
     def __call__(self) -> None:
@@ -79,6 +78,7 @@ class Training:
         if state == "finished":
             return
         done = self._resume() if state == "resumed" else 0
+        self.batches = setup.batches(run.task, self.pipe)  # a checkpoint may have changed the microbatches
         rows = run.folder.rewind(done) if run.folder else []
         if run.folder and len(rows) < done:
             run.say(f"{done - len(rows)} rows of metrics.jsonl are lost; training goes on")
@@ -200,7 +200,10 @@ class Training:
             if found := damage(path, self.control):
                 self.run.say(f"skipping a checkpoint: {found}")
                 continue
+            planned = self.pipe.plan
             load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
+            if self.pipe.plan is not planned:
+                self.run.replan(self.pipe.plan)
             self.run.say(f"resuming after step {step}")
             return step
         self.run.say("no checkpoint is whole; starting from the first step")

@@ -1,5 +1,6 @@
 """Memory by the allocator's own count. `resident.py` has an independent measure."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Meter:
             torch.cuda.reset_peak_memory_stats(self._device)
             self._start = torch.cuda.memory_allocated(self._device)
         else:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
             self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
             self._profile.__enter__()
             _record_operators(False)  # they are most of the events, and only allocations are read

@@ -7,12 +7,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from revpipe.choices import ACTIVATIONS, choose
+from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_versioned, write_json
 from revpipe.layers.layer import Layer
+from revpipe.layers.policies import policy_named
+from revpipe.schedule.actions import Schedule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,13 @@ class Plan:
         schedule: A schedule's name, or the path of its CSV file.
         chunks_per_rank: The number of stages on each rank.
         bounds: Stage s has the layers from `bounds[s]` to `bounds[s + 1] - 1`.
-        activations: Each layer's policy: `store`, `checkpoint` or `reverse`.
+        activations: Each layer's policy, such as `store`, `checkpoint` or `reverse`.
         predicted_seconds: The planner's prediction of a step's time.
         predicted_bytes: The planner's prediction of each rank's peak activation memory.
+        num_microbatches: That of a replica, if the planner chose it.
+        branch_chunks: For each layer, into how many chunks the planner cuts its microbatch, if it cuts any.
+            A branch with 1 keeps the `chunks` of its block.
+        explanation: The planner's sentences on what bound the plan, and what more memory would buy.
 
     Raises:
         ConfigError: From `load`, for a file that is not a plan, and from a Pipeline that it does not fit.
@@ -44,6 +50,9 @@ class Plan:
     activations: tuple[str, ...]
     predicted_seconds: float | None = None
     predicted_bytes: tuple[int, ...] | None = None
+    num_microbatches: int | None = None
+    branch_chunks: tuple[int, ...] | None = None
+    explanation: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -55,7 +64,9 @@ class Plan:
     def load(path: str | Path) -> "Plan":
         record = read_versioned(Path(path), FORMAT_VERSION)
         try:
-            predicted = record.get("predicted_bytes")
+            predicted, number, chunks = map(
+                record.get, ("predicted_bytes", "num_microbatches", "branch_chunks")
+            )
             return Plan(
                 str(record["schedule"]),
                 int(record["chunks_per_rank"]),
@@ -63,6 +74,9 @@ class Plan:
                 tuple(choose("activations", mode, ACTIVATIONS) for mode in record["activations"]),
                 record.get("predicted_seconds"),
                 None if predicted is None else tuple(predicted),
+                None if number is None else count("num_microbatches", number, MAX_MICROBATCHES),
+                None if chunks is None else tuple(count("branch_chunks", own) for own in chunks),
+                tuple(map(str, record.get("explanation", ()))),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} is not a plan: {type(error).__name__} {error}") from None
@@ -80,20 +94,44 @@ class Plan:
             raise ConfigError(f"the plan's bounds {list(self.bounds)} leave a stage empty")
         for mode in self.activations:
             choose("activations", mode, ACTIVATIONS)
+        if self.branch_chunks is not None and len(self.branch_chunks) != layers:
+            raise ConfigError(
+                f"the plan has branch_chunks for {len(self.branch_chunks)} layers, not {layers}"
+            )
+
+    def owners(self, schedule: Schedule) -> list[int]:
+        """Each layer's pipeline rank."""
+        stages = zip(schedule.placement, pairwise(self.bounds), strict=True)
+        return [rank for rank, (start, end) in stages for _ in range(start, end)]
+
+    def microbatches(self, asked: int | None) -> int:
+        """The number to run it with. `asked` is None for `auto`."""
+        if not (number := self.num_microbatches or asked):
+            raise ConfigError(
+                "the plan did not choose num_microbatches, so give the number that it was made for"
+            )
+        if asked not in (None, number):
+            raise ConfigError(
+                f"the plan is for {number} microbatches, not {asked}; set num_microbatches to auto"
+            )
+        return number
 
     def __str__(self) -> str:
         lines = [f"schedule {self.schedule}, {len(self.bounds) - 1} stages"]
+        lines[0] += f", {self.num_microbatches} microbatches" if self.num_microbatches else ""
+        chunks = self.branch_chunks or [1] * len(self.activations)
+        named = [mode + f" in {n} chunks" * (n > 1) for mode, n in zip(self.activations, chunks, strict=True)]
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
-            modes = ", ".join(f"{n} {mode}" for mode, n in Counter(self.activations[start:end]).items())
+            modes = ", ".join(f"{n} {mode}" for mode, n in Counter(named[start:end]).items())
             lines.append(f"  stage {stage}: layers {start} to {end - 1} ({modes})")
         if self.predicted_seconds is not None and self.predicted_bytes is not None:
             peaks = ", ".join(f"{peak / 2**20:.2f}" for peak in self.predicted_bytes)
             lines.append(f"predicted: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.explanation])
 
 
 def uniform(layers: Sequence[Layer], mode: str) -> tuple[str, ...]:
     """One policy for all layers. A model with nothing to reverse is checkpointed instead."""
-    if mode == "reverse" and not any(layer.invertible for layer in layers):
+    if policy_named(mode).rebuilds_input and not any(layer.invertible for layer in layers):
         mode = "checkpoint"
     return (mode,) * len(layers)

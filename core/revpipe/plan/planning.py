@@ -1,107 +1,180 @@
-"""From a sample batch to one plan that all ranks share."""
+"""From a sample batch to one plan that all ranks share: measure, search, check, and explain."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
+from tqdm import tqdm
 
-from revpipe import tree
 from revpipe.distributed.mesh import Mesh
-from revpipe.distributed.transport import Transport
 from revpipe.errors import ConfigError
-from revpipe.layers.activation import Activation
-from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.coupling import set_chunks
 from revpipe.layers.layer import Layer
-from revpipe.layers.random_state import random_state_kept
-from revpipe.plan.costs import LayerCosts
+from revpipe.plan import rehearsal
+from revpipe.plan.explanation import explain
+from revpipe.plan.links import Links, measure_links
+from revpipe.plan.measuring import Measuring, probe_for
 from revpipe.plan.plan import Plan
-from revpipe.plan.probe import measure_layers, measure_link
 from revpipe.plan.request import Request
-from revpipe.plan.search import Search
-from revpipe.plan.untouched import left_as_found
-from revpipe.runtime.batch import Cut, split
-from revpipe.runtime.objective import Losses, LossFn, Objective
-from revpipe.schedule.simulator import Link
+from revpipe.plan.sample import Given, Sample
+from revpipe.plan.search import Search, Trial, best_trials
+from revpipe.plan.sizes import numbers_to_try
+from revpipe.runtime.batch import even_sizes
+from revpipe.runtime.objective import Objective
+from revpipe.schedule.table import resolve
+from revpipe.schedule.transfers import Link
 
-Sample = tuple[Any, Any, Mapping[str, Any]]
-
-
-def _largest_microbatch(mesh: Mesh, sample: Sample, microbatches: int, hosted: bool) -> Sample:
-    """The same on all ranks, pieced together from those that were given its parts."""
-    with mesh.control.together():
-        batch = split(*sample, microbatches)
-    cuts = mesh.control.gather(None if batch.sizes is None else Cut(batch.sizes, batch.ready_made))
-    with mesh.control.together():
-        if batch.uncut:
-            batch = split(*sample, microbatches, next(filter(None, mesh.in_replica(cuts)), None))
-    parts = {"inputs": batch.inputs, "targets": batch.targets, **{f"={k}": v for k, v in batch.side.items()}}
-    sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
-    offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))
-    givers = {name: rank for rank in mesh.pipelines()[0] for name in offers[rank][0]}
-    if lacking := ({"inputs"} if hosted else {"inputs", "targets"}) - givers.keys():
-        raise ConfigError(f"the planner needs a batch to measure, but no rank was given {min(lacking)}")
-    index = int(np.argmax(offers[givers["inputs"]][1]))
-
-    def on_host(pieces: Any) -> Any:
-        piece = pieces[index % len(pieces)]
-        return tree.map_tensors(
-            piece, lambda t: t.detach().to("cpu", copy=True).requires_grad_(t.requires_grad)
-        )
-
-    shares = mesh.control.gather(
-        {name: on_host(parts[name]) for name, giver in givers.items() if giver == mesh.rank}
-    )
-    whole = {name: piece for share in shares for name, piece in share.items()}
-    return whole.pop("inputs"), whole.pop("targets", None), {name[1:]: piece for name, piece in whole.items()}
+T = TypeVar("T")
 
 
-def measure(
-    mesh: Mesh, layers: Sequence[Layer], microbatches: int, loss_fn: LossFn, sample: Sample, compile: bool
-) -> LayerCosts:
-    """All ranks measure at once, and so compete for the machine as they will in a step."""
-    inputs, target, side = _largest_microbatch(mesh, sample, microbatches, layers[0].host is not None)
-    (criterion,) = Losses(Objective(loss_fn), [target], [1.0], None, 1.0, mesh.device).each
-    ctx = StepContext(
-        mesh.device,
-        Autocast.for_layers(mesh.device),
-        side,
-        (0, 0, 0, 0),
-        criterion=criterion,
-        local_side=frozenset(side),
-    )
-    with (
-        mesh.control.together(),
-        random_state_kept(mesh.device),
-        left_as_found(layers, loss_fn),
-        torch.inference_mode(False),
-        torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
-    ):
-        costs = measure_layers(layers, Activation.of(inputs).to(mesh.device), ctx, compile)
-    return replace(costs, table=np.mean(mesh.control.gather(costs.table), axis=0))
-
-
-def make_plan(
-    mesh: Mesh,
-    layers: Sequence[Layer],
-    request: Request,
-    loss_fn: LossFn,
-    sample: Sample,
-    compile: bool,
-    settled: Plan | None = None,
-    ranks: int | None = None,
-    link: Link | None = None,
-) -> Plan:
+@dataclass(frozen=True)
+class Planner:
     """For the mesh's own pipeline, unless `ranks` and `link` describe another."""
-    costs = measure(mesh, layers, request.microbatches, loss_fn, sample, compile)
-    link = link or measure_link(mesh, Transport(mesh), int(np.median(costs.output_bytes)))
-    with mesh.control.together():
-        plan = (
-            Search(layers, request, ranks or mesh.pp_size, costs, link, settled).best()
-            if mesh.rank == 0
-            else None
+
+    mesh: Mesh
+    layers: Sequence[Layer]
+    request: Request
+    objective: Objective
+    compile: bool
+    ranks: int | None = None
+    link: Link | None = None
+    chunked: bool = True  # whether it may run branches in chunks, if it chooses the microbatches
+    rehearses: bool = True  # whether it times real steps for its prediction
+
+    def plan(self, given: Given, settled: Plan | None = None) -> Plan:
+        """With `settled`, the layers are in place already, and the plan keeps that one's cut."""
+        if self.compile and self.request.microbatches is None:
+            # To compile for every size would take minutes, and use up torch's limit on recompiling.
+            eager = replace(self, compile=False, chunked=False, rehearses=False).plan(given, settled)
+            return self.plan_for(eager.microbatches(None), None, given, settled)
+        with tqdm(
+            bar_format="planning, {elapsed}: {desc}", delay=3, leave=False, disable=self.mesh.rank > 0
+        ) as bar:
+            return _Planning(self, given, settled, bar).plan()
+
+    def plan_for(
+        self, microbatches: int, chunks: tuple[int, ...] | None, given: Given, settled: Plan | None
+    ) -> Plan:
+        """With the choices that bear on the result already made."""
+        set_chunks(self.layers, chunks)
+        plan = replace(self, request=replace(self.request, microbatches=microbatches)).plan(given, settled)
+        return replace(plan, num_microbatches=microbatches, branch_chunks=chunks)
+
+
+class _Planning:
+    """All ranks measure. Rank 0 alone searches, and it alone has trials."""
+
+    def __init__(self, planner: Planner, given: Given, settled: Plan | None, bar: "tqdm[Any]") -> None:
+        self._planner, self._settled, self._bar, self._tried = planner, settled, bar, 0
+        self._mesh, self._request, layers = planner.mesh, planner.request, planner.layers
+        self._ranks, self._budget = (
+            planner.ranks or self._mesh.pp_size,
+            self._request.memory_budget or math.inf,
         )
-    plan = mesh.control.gather(plan)[0]
-    assert plan is not None
-    return plan
+        # With fewer microbatches than ranks, some would always be idle.
+        fewest = self._request.microbatches or self._ranks
+        self._sample = Sample.of(self._mesh, given, fewest, hosted=layers[0].host is not None)
+        if self._sample.ready_made and not self._request.microbatches:
+            raise ConfigError(
+                "num_microbatches='auto' cuts the sample itself, so give it a batch and no list"
+            )
+        probe = probe_for(layers, self._request, planner.compile, planner.chunked)
+        self._measuring = Measuring(self._mesh, probe, planner.objective.loss_fn, self._sample, self._show)
+        self._searches: dict[int, Search] = {}
+        self._trials: list[Trial] = []
+
+    def _show(self, text: str) -> None:
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update()
+
+    def _count(self) -> None:
+        self._tried += 1
+        self._show(f"{self._tried} plans simulated")
+
+    def _on_rank_0(self, work: Callable[[], T]) -> T:
+        with self._mesh.control.together():
+            result = work() if self._mesh.rank == 0 else None
+        return self._mesh.control.gather(result)[0]  # type: ignore[return-value]
+
+    def plan(self) -> Plan:
+        measuring, link = self._measuring, self._planner.link
+        if self._request.microbatches:
+            measuring.the_sample()
+        else:
+            measuring.all_sizes(self._budget)
+        message = int(np.median(measuring.sizes.timed[max(measuring.sizes.timed)].output_bytes))
+        self._links = Links([link] * self._ranks) if link else measure_links(self._mesh, message)
+        # Memory between two measured sizes is only an estimate, so the chosen size is measured too.
+        while size := self._on_rank_0(self._choose):
+            measuring.meter(size)
+        plan = self._on_rank_0(self._explained)
+        return replace(plan, predicted_seconds=self._rehearsed(plan) or plan.predicted_seconds)
+
+    def _rehearsed(self, plan: Plan) -> float | None:
+        """Only on the ranks that the plan is for, and only if a few steps are soon over."""
+        planner, sample = self._planner, self._sample
+        if planner.link or self._ranks != self._mesh.pp_size or not planner.rehearses:
+            return None
+        if (plan.predicted_seconds or 0) > rehearsal.SECONDS / 2:
+            return None
+        number = plan.microbatches(self._request.microbatches)
+        schedule = resolve(plan.schedule, self._ranks, number, plan.chunks_per_rank)
+        batch = sample.repeated(
+            [sample.size] * number if sample.ready_made else even_sizes(sample.batch_size, number)
+        )
+        return rehearsal.rehearsed_seconds(
+            self._mesh, planner.layers, planner.objective, plan, schedule, batch, planner.compile, self._show
+        )
+
+    def _size(self, microbatches: int) -> int:
+        return (
+            self._sample.size if self._request.microbatches else -(-self._sample.batch_size // microbatches)
+        )
+
+    def _search(self, microbatches: int) -> Search:
+        if microbatches not in self._searches:
+            planner, size = self._planner, self._size(microbatches)
+            mean = size if self._request.microbatches else self._sample.batch_size / microbatches
+            costs = self._measuring.sizes.costs(mean, size)
+            self._searches[microbatches] = Search(
+                planner.layers,
+                self._request,
+                self._ranks,
+                microbatches,
+                costs,
+                self._links,
+                self._settled,
+                self._count,
+            )
+        return self._searches[microbatches]
+
+    def _best(self, budget: float) -> list[Trial]:
+        if self._request.microbatches:
+            return best_trials([self._search(self._request.microbatches)], budget)
+        sizes = self._measuring.sizes
+        largest = sizes.largest_within(budget, self._measuring.most)
+        numbers = numbers_to_try(self._sample.batch_size, min(sizes.metered), largest, self._ranks)
+        return best_trials(map(self._search, numbers), budget)
+
+    def _choose(self) -> int | None:
+        """Find the best trials. Returns the first one's size of microbatch, if that is not yet measured."""
+        if self._trials:
+            del self._searches[number := self._trials[0].search.microbatches]
+            self._trials[0] = self._search(number).repeated(self._trials[0])
+        if not (self._trials and self._trials[0].fits):
+            self._trials = self._best(self._budget)
+        if (size := self._size(self._trials[0].search.microbatches)) not in self._measuring.sizes.metered:
+            return size
+        if not self._trials[0].fits:
+            least = max(self._trials[0].peaks)
+            raise ConfigError(
+                f"memory_budget of {self._budget} bytes cannot be met; "
+                f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
+            )
+        return None
+
+    def _explained(self) -> Plan:
+        doubled = self._best(2 * self._budget)[0] if self._request.memory_budget else None
+        return replace(self._trials[0].plan(), explanation=explain(self._trials[0], doubled))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
+from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.plan import partition as partitions
 from revpipe.plan.plan import Plan, uniform
@@ -15,7 +16,7 @@ from revpipe.schedule.table import is_file, resolve
 @dataclass(frozen=True)
 class Request:
     schedule: str
-    microbatches: int
+    microbatches: int | None  # None: the planner chooses
     chunks_per_rank: int
     activations: str
     partition: str | tuple[int | str, ...] | None  # None: by cost, unless the planner finds better
@@ -24,7 +25,7 @@ class Request:
     @staticmethod
     def checked(
         schedule: str | Path,
-        microbatches: int,
+        microbatches: int | str,
         chunks_per_rank: int,
         activations: str,
         partition: str | Sequence[int | str] | None,
@@ -35,9 +36,12 @@ class Request:
         if isinstance(memory_budget, float) and 1 <= memory_budget < 1e18:  # 8e9 is a fair way to write it
             memory_budget = int(memory_budget)
         from_file = isinstance(schedule, str | Path) and is_file(schedule)
+        chosen = isinstance(microbatches, str) and microbatches.strip().lower() == "auto"
+        if chosen and from_file:
+            raise ConfigError(f"schedule {schedule} fixes num_microbatches, so that cannot be auto")
         return Request(
             str(schedule) if from_file else choose("schedule", schedule, (*SCHEDULES, "auto")),
-            count("num_microbatches", microbatches, MAX_MICROBATCHES),
+            None if chosen else count("num_microbatches", microbatches, MAX_MICROBATCHES),
             count("chunks_per_rank", chunks_per_rank),
             choose("activations", activations, (*ACTIVATIONS, "auto")),
             partition if partition is None or isinstance(partition, str) else tuple(partition),
@@ -48,6 +52,7 @@ class Request:
     def needs_measuring(self) -> bool:
         return (
             "auto" in (self.schedule, self.activations)
+            or self.microbatches is None
             or self.memory_budget is not None
             or self.partition == "time"
         )
@@ -64,10 +69,9 @@ class Request:
         name, chunks = self.schedule, self.chunks_per_rank
         if name == "auto":
             name = "interleaved" if chunks > 1 else "1f1b"
-        stages = (
-            resolve(name, ranks, self.microbatches).stages
-            if is_file(name)
-            else len(placement(name, ranks, chunks))
-        )
+        if is_file(name) and self.microbatches:
+            stages = resolve(name, ranks, self.microbatches).stages
+        else:
+            stages = len(placement(name, ranks, chunks))
         mode = "reverse" if self.activations == "auto" else self.activations
         return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, mode))

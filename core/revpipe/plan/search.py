@@ -1,97 +1,124 @@
-"""Searches schedules and cuts for the shortest simulated step within the budget."""
+"""Searches numbers of microbatches, schedules and cuts for the shortest simulated step within a budget."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from revpipe.choices import ACTIVATIONS
-from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
-from revpipe.plan.costs import STORE, LayerCosts, stage_costs
+from revpipe.plan.costs import MODES, STORE, LayerCosts, Mode
+from revpipe.plan.links import Links
 from revpipe.plan.modes import Candidate, Chooser, Options
 from revpipe.plan.partition import balanced
 from revpipe.plan.plan import Plan, uniform
 from revpipe.plan.request import Request
-from revpipe.schedule.generators import SCHEDULES, generate, placement
-from revpipe.schedule.simulator import Link, peak_memory, timeline
+from revpipe.schedule.generators import LOOPED, SCHEDULES, generate, placement
 from revpipe.schedule.table import resolve
+from revpipe.schedule.transfers import Link, Replay, StageCost
 
 _MARGIN = 1.02  # on predicted memory, for headers, losses and the allocator's rounding
 _CHUNKS = (2, 3, 4, 6, 8)
 _MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
-_REFINEMENTS = 60  # single moves of a bound that are tried for each finalist
+_REBALANCED, _REFINED = 12, 3  # how many of the best trials get a better cut, roughly and then finely
+_REFINEMENTS = 40  # single moves of a bound that are tried for each of the latter
 
 
 @dataclass(frozen=True)
-class _Trial:
+class Trial:
+    search: "Search"
     candidate: Candidate
     bounds: tuple[int, ...]
     modes: list[int]
-    seconds: float
-    stage_seconds: list[float]
+    stages: list[StageCost]
     peaks: tuple[int, ...]
-    fits: bool
+    budget: float
 
     @property
+    def fits(self) -> bool:
+        return max(self.peaks) <= self.budget
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.seconds_over(self.search.links.along(self.candidate.schedule.placement))
+
+    def seconds_over(self, links: Sequence[Link]) -> float:
+        return max(Replay(self.candidate.schedule, self.candidate.programs, self.stages, links).ends)
+
+    @property
+    def work(self) -> list[float]:
+        """Each stage's seconds for a microbatch."""
+        kinds = "FIW" if self.candidate.schedule.splits_backward else "FB"
+        return [sum(stage.seconds[kind] for kind in kinds) for stage in self.stages]
+
     def merit(self) -> tuple[bool, float]:
         return not self.fits, self.seconds if self.fits else max(self.peaks)
+
+    def plan(self) -> Plan:
+        schedule, (policies, chunks) = (
+            self.candidate.schedule,
+            zip(*(MODES[m] for m in self.modes), strict=True),
+        )
+        return Plan(
+            *(schedule.name, self.candidate.chunks, self.bounds, policies, self.seconds, self.peaks),
+            num_microbatches=None if self.search.request.microbatches else schedule.microbatches,
+            branch_chunks=chunks if max(chunks) > 1 else None,
+        )
 
 
 @dataclass(frozen=True)
 class Search:
+    """Among the plans with one number of microbatches."""
+
     layers: Sequence[Layer]
     request: Request
     ranks: int
+    microbatches: int
     costs: LayerCosts
-    link: Link
-    settled: Plan | None = None  # the layers are in place already, so only plans with this cut will do
+    links: Links
+    settled: Plan | None  # the layers are in place already, so only plans with this cut will do
+    progress: Callable[[], object]
 
     @cached_property
     def _options(self) -> Options:
-        return Options(self.costs)
+        if self.request.activations == "auto":
+            return Options(self.costs, None)
+        policies = uniform(self.layers, self.request.activations)
+        return Options(self.costs, np.array([MODES.index(Mode(policy)) for policy in policies]))
 
     @cached_property
-    def _bar(self) -> "tqdm[Any]":
-        return tqdm(desc="planning", unit=" plans", delay=3, leave=False)
+    def stored_seconds(self) -> np.ndarray:
+        """Each layer's for a microbatch."""
+        return self.costs.table[:, STORE, :2].sum(1)
 
-    def best(self) -> Plan:
-        with self._bar:
-            return self._best()
+    @property
+    def least_seconds(self) -> float:
+        """Of a step in which no rank reruns or waits."""
+        return self.microbatches * self.stored_seconds.sum() / self.ranks
 
-    def _best(self) -> Plan:
-        plain = [self._try(candidate, self._first_cut(candidate)) for candidate in self._candidates()]
-        trials = plain
-        if self.settled is None and self.request.partition in (None, "time"):
-            trials = sorted(map(self._rebalanced, plain), key=lambda trial: trial.merit)
-            trials[:2] = map(self._refined, trials[:2])
-        best = min(trials, key=lambda trial: trial.merit)
-        if not best.fits:
-            # From cuts that do not depend on timing, so that asking again with this figure succeeds.
-            least = min(max(trial.peaks) for trial in plain)
-            raise ConfigError(
-                f"memory_budget of {self.request.memory_budget} bytes cannot be met; "
-                f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
-            )
-        name = best.candidate.schedule.name
-        modes = tuple(ACTIVATIONS[mode] for mode in best.modes)
-        return Plan(name, best.candidate.chunks, best.bounds, modes, best.seconds, best.peaks)
+    @property
+    def moves_the_cut(self) -> bool:
+        return self.settled is None and self.request.partition in (None, "time")
 
-    def _first_cut(self, candidate: Candidate) -> tuple[int, ...]:
-        if self.settled:
-            return self.settled.bounds
-        return self.request.fixed_bounds(self.layers, candidate.schedule.stages)
+    @cached_property
+    def _starts(self) -> list[tuple[Candidate, tuple[int, ...]]]:
+        """Each schedule, with a cut that does not depend on timing."""
+        cut = partial(self.request.fixed_bounds, self.layers)
+        return [
+            (own, self.settled.bounds if self.settled else cut(own.schedule.stages))
+            for own in self._candidates()
+        ]
+
+    def first_trials(self, budget: float) -> list[Trial]:
+        return [self._try(candidate, bounds, budget) for candidate, bounds in self._starts]
 
     def _candidates(self) -> Iterator[Candidate]:
         request, ranks = self.request, self.ranks
         if request.schedule != "auto":
             chunks = request.chunks_per_rank
-            yield Candidate(resolve(request.schedule, ranks, request.microbatches, chunks), chunks)
+            yield Candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks)
             return
         first = self.settled or request.first_plan(self.layers, ranks)
         fixed = (
@@ -99,60 +126,51 @@ class Search:
         )
         for name in sorted(SCHEDULES, key=lambda name: name != "1f1b"):  # ties go to the simplest
             looped = {*_CHUNKS, first.chunks_per_rank} - {1}
-            for chunks in sorted(looped) if name in ("interleaved", "looped-bfs") else [1]:
+            for chunks in sorted(looped) if name in LOOPED else [1]:
                 places = placement(name, ranks, chunks)
                 if fixed and places != placement(first.schedule, ranks, first.chunks_per_rank):
                     continue
                 if (
                     not fixed
-                    and len(places) * max(request.microbatches, 2 * ranks) > _MOST_SIMULATED
+                    and len(places) * max(self.microbatches, 2 * ranks) > _MOST_SIMULATED
                     and name != "1f1b"
                 ):
                     continue
                 if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.layers)):
-                    yield Candidate(generate(name, ranks, request.microbatches, chunks), chunks)
+                    yield Candidate(generate(name, ranks, self.microbatches, chunks), chunks)
 
-    def _try(self, candidate: Candidate, bounds: tuple[int, ...]) -> _Trial:
-        schedule, budget = candidate.schedule, self.request.memory_budget or math.inf
-        if self.request.activations == "auto":
-            chooser = Chooser(self._options, candidate, bounds)
-            if max(chooser.peaks()) > budget / _MARGIN:
-                chooser.shrink()
-            if max(chooser.peaks()) <= budget / _MARGIN:
-                chooser.spend(budget / _MARGIN)
-            modes, peaks = chooser.modes(), chooser.peaks()
-            stages = stage_costs(self.costs, bounds, modes, schedule.immediate)
-        else:
-            modes = list(map(ACTIVATIONS.index, uniform(self.layers, self.request.activations)))
-            stages = stage_costs(self.costs, bounds, modes, schedule.immediate)
-            peaks = list(map(float, peak_memory(schedule, stages)))
-            for rank, (start, end) in zip(schedule.placement, pairwise(bounds), strict=True):
-                peaks[rank] += self.costs.shared_bytes[start:end].sum()
-        padded = tuple(math.ceil(peak * _MARGIN) for peak in peaks)
-        work = [
-            sum(stage.seconds[kind] for kind in ("FIW" if candidate.schedule.splits_backward else "FB"))
-            for stage in stages
-        ]
-        self._bar.update()
-        seconds = timeline(schedule, stages, self.link).step_time
-        return _Trial(candidate, bounds, modes, seconds, work, padded, max(padded) <= budget)
+    def _try(
+        self, candidate: Candidate, bounds: tuple[int, ...], budget: float, options: Options | None = None
+    ) -> Trial:
+        self.progress()
+        links = self.links.along(candidate.schedule.placement)
+        chooser = Chooser(options or self._options, candidate, bounds, links)
+        if max(chooser.peaks()) > budget / _MARGIN:
+            chooser.shrink()
+        if max(chooser.peaks()) <= budget / _MARGIN:
+            chooser.spend(budget / _MARGIN)
+        peaks = tuple(math.ceil(peak * _MARGIN) for peak in chooser.peaks())
+        return Trial(self, candidate, bounds, chooser.modes(), chooser.stages(), peaks, budget)
 
-    def _rebalanced(self, trial: _Trial) -> _Trial:
+    def repeated(self, trial: Trial, candidate: Candidate | None = None) -> Trial:
+        """The same cut and modes, at this search's costs."""
+        options = Options(self.costs, np.array(trial.modes))
+        return self._try(candidate or trial.candidate, trial.bounds, trial.budget, options)
+
+    def rebalanced(self, trial: Trial) -> Trial:
         """Even out the stages' times, each layer at the pace that its stage's modes allow."""
-        stored, best = self.costs.table[:, STORE, :2].sum(1), trial
+        stored, best = self.stored_seconds, trial
         for _ in range(3):
-            stages = zip(trial.stage_seconds, pairwise(trial.bounds), strict=True)
+            stages = zip(trial.work, pairwise(trial.bounds), strict=True)
             paced = np.concatenate([stored[a:b] * work / stored[a:b].sum() for work, (a, b) in stages])
-            if (
-                not self._trainable(bounds := balanced(paced.tolist(), len(trial.stage_seconds)))
-                or bounds == trial.bounds
-            ):
+            bounds = balanced(paced.tolist(), len(trial.stages))
+            if not self._trainable(bounds) or bounds == trial.bounds:
                 break
-            trial = self._try(trial.candidate, bounds)
-            best = min(best, trial, key=lambda trial: trial.merit)
+            trial = self._try(trial.candidate, bounds, trial.budget)
+            best = min(best, trial, key=Trial.merit)
         return best
 
-    def _refined(self, best: _Trial) -> _Trial:
+    def refined(self, best: Trial) -> Trial:
         tried, improved = {best.bounds}, True
         while improved:
             improved = False
@@ -161,7 +179,7 @@ class Search:
                 if bounds in tried or len(tried) > _REFINEMENTS or not self._trainable(bounds):
                     continue
                 tried.add(bounds)
-                if (trial := self._try(best.candidate, bounds)).merit < best.merit:
+                if (trial := self._try(best.candidate, bounds, best.budget)).merit() < best.merit():
                     best, improved = trial, True
         return best
 
@@ -172,3 +190,19 @@ class Search:
             and any(True for layer in self.layers[start:end] for _ in layer.module.parameters())
             for start, end in pairwise(bounds)
         )
+
+
+def best_trials(searches: Iterable[Search], budget: float) -> list[Trial]:
+    """The fastest that fit, in order. If none does, the one that needs least, from a cut that was not timed.
+
+    Asking again with that one's memory therefore succeeds.
+    """
+    first: list[Trial] = []
+    for search in searches:
+        if not any(trial.fits and trial.seconds < search.least_seconds for trial in first):
+            first += search.first_trials(budget)
+    trials = first = sorted(first, key=Trial.merit)
+    if first[0].search.moves_the_cut:
+        trials = sorted((own.search.rebalanced(own) for own in first[:_REBALANCED]), key=Trial.merit)
+        trials = sorted((own.search.refined(own) for own in trials[:_REFINED]), key=Trial.merit)
+    return [trial for trial in trials[:_REFINED] if trial.fits] or first[:1]

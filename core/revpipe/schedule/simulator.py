@@ -1,37 +1,17 @@
 """Predicts a step's time and memory by replaying the schedule data that the executor runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from revpipe.schedule.actions import Action, Pass, Progress, Schedule
 from revpipe.schedule.checker import buffer_bound
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.timing import start_times
+from revpipe.schedule.transfers import Link, Replay, StageCost, message_bytes
 
 _MOST_PASSES_LOWERED = 300_000
-
-
-@dataclass(frozen=True)
-class StageCost:
-    """One stage's costs for one microbatch."""
-
-    seconds: dict[str, float]  # of each kind of pass
-    peak: dict[str, int] = field(default_factory=lambda: dict.fromkeys("FBIW", 0))  # bytes while it runs
-    held: int = 0  # from forward to backward
-    pinned: int = 0  # from I to W
-    forward_message: int = 0  # what it sends
-    backward_message: int = 0
-
-
-@dataclass(frozen=True)
-class Link:
-    latency: float = 0.0
-    bandwidth: float = float("inf")  # bytes a second
-    occupies: bool = False  # the ranks' own processors do the copying, at both ends
-
-    def delay(self, size: int) -> float:
-        return self.latency + size / self.bandwidth
 
 
 @dataclass(frozen=True)
@@ -42,19 +22,23 @@ class Timeline:
     idle_share: list[float]  # of the step, by rank
 
 
+def can_be_lowered(schedule: Schedule) -> bool:
+    return sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED
+
+
 def timeline(
     schedule: Schedule, costs: Sequence[StageCost], link: Link, progress: Progress = int
 ) -> Timeline:
+    """A serial link is taken as such, except for very long schedules. Otherwise transfers overlap freely."""
     durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
-    forward = [link.delay(cost.forward_message) for cost in costs]
-    backward = [link.delay(cost.backward_message) for cost in costs]
-    for stage in range(schedule.stages - 1) if link.occupies else ():
-        if schedule.placement[stage] != schedule.placement[stage + 1]:
-            for end in (stage, stage + 1):
-                durations["F"][end] += forward[stage]
-                durations["B"][end] += backward[stage + 1]
-                durations["I"][end] += backward[stage + 1]
-    starts = start_times(schedule, durations, forward, backward, progress)
+    starts: Sequence[Sequence[float]]
+    if link.serial and can_be_lowered(schedule):
+        starts = Replay(schedule, lower(schedule), costs, [link] * schedule.stages).starts
+        progress(sum(map(len, starts)))
+    else:
+        forward = [link.delay(cost.forward_message) for cost in costs]
+        backward = [link.delay(cost.backward_message) for cost in costs]
+        starts = start_times(schedule, durations, forward, backward, progress)
     work = [sum(durations[kind][stage] for stage, kind, _ in order) for order in schedule.orders]
     ends = [s[-1] + durations[o[-1].kind][o[-1].stage] for s, o in zip(starts, schedule.orders, strict=True)]
     span, step = max(end - began[0] for began, end in zip(starts, ends, strict=True)), max(ends)
@@ -63,17 +47,7 @@ def timeline(
 
 def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: bool = True) -> Iterator[int]:
     """One rank's memory at the height of each pass. It is linear in `costs[stage]`."""
-
-    def size(message: Any) -> int:
-        if message is None:
-            return 0
-        return (
-            costs[message.source].forward_message
-            if message.forward
-            else costs[message.source].backward_message
-        )
-
-    level = 0
+    size, level = partial(message_bytes, costs), 0
     for action in program:
         if not isinstance(action, Pass):
             level += {"recv": 1, "send": 0, "release": -1}[action.kind] * size(action.message)
@@ -94,7 +68,7 @@ def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: 
 
 def peak_memory(schedule: Schedule, costs: Sequence[StageCost], progress: Progress = int) -> list[int]:
     """By rank. For very long schedules, messages in flight are counted at the checker's bound."""
-    if sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED:
+    if can_be_lowered(schedule):
         return [max(levels(schedule, program, costs)) for program in lower(schedule)]
     in_flight = buffer_bound(schedule) * max(
         max(cost.forward_message, cost.backward_message) for cost in costs

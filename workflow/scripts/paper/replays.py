@@ -16,8 +16,9 @@ from revpipe.measure import traces
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.checker import buffer_bound
 from revpipe.schedule.generators import generate
-from revpipe.schedule.simulator import Link, StageCost, levels, timeline, uniform_costs
+from revpipe.schedule.simulator import levels, timeline, uniform_costs
 from revpipe.schedule.table import resolve
+from revpipe.schedule.transfers import Link, StageCost
 
 _BYTES_PER_PARAMETER = 16  # weight, gradient and AdamW's two moments, in fp32
 

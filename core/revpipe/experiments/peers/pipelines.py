@@ -1,24 +1,18 @@
-"""Other libraries on the same model, data, loss and optimizer, for the profiling experiment."""
+"""The peers that pipeline: torch.distributed.pipelining and DeepSpeed."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from revpipe.cutting.materialize import materialize
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
+from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
+from revpipe.experiments.peers.contestant import Contestant, checked_layers, imported, prepare
 from revpipe.experiments.run import Run
-from revpipe.layers.layer import Layer
-from revpipe.models.blocks import ResidualBlock
-from revpipe.pipeline import Pipeline
 from revpipe.plan.partition import by_cost
 
 _TORCH_SCHEDULES = {
@@ -33,61 +27,9 @@ _TORCH_SCHEDULES = {
 SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
 
 
-@dataclass(frozen=True)
-class Contestant:
-    """`step` trains on one batch, optimizer included, and gives the loss on the ranks that know it."""
-
-    step: Callable[[list[Tensor], list[Tensor]], Tensor | None]
-    optimizer: torch.optim.Optimizer
-    pipe: Pipeline | None = None
-
-
-class _Checkpointed(nn.Module):
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(self, x: Tensor) -> Tensor:
-        return checkpoint(self.block, x, use_reentrant=False)
-
-
-def _imported(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise ConfigError(f"the engine {name} is not installed; `make install-peers` installs it") from None
-
-
-def _check(
-    run: Run, network: nn.Module, reversible: bool, modes: tuple[str, ...], pipelined: bool
-) -> list[Layer]:
-    settings, arch = run.settings, run.settings.architecture
-    assert settings.batch_size and settings.num_microbatches
-    for wrong, need in (
-        (arch.reversible != reversible, "a reversible model" if reversible else "an ordinary model"),
-        (settings.activations not in modes, f"activations {' or '.join(modes)}"),
-        (
-            pipelined != (run.mesh.world > 1) or settings.data_parallel != 1,
-            "par-mode pp" if pipelined else "one process",
-        ),
-        (pipelined and arch.family == "gpt" and arch.tied, "--tied=false"),
-        (settings.batch_size % settings.num_microbatches, "microbatches of one size"),
-        (reversible and arch.family == "resnet", "a transformer"),
-    ):
-        if wrong:
-            raise ConfigError(f"the engine {settings.engine} needs {need}")
-    return run.task.layers(network)
-
-
-def _prepare(run: Run, layers: list[Layer]) -> None:
-    materialize(layers, run.device, run.settings.seed)
-    for layer in layers if run.settings.compile else ():
-        layer.compiled()
-
-
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     settings, mesh = run.settings, run.mesh
-    layers = _check(run, network, False, ("store", "checkpoint"), pipelined=True)
+    layers = checked_layers(run, network, POLICIES, "pp")
     if settings.schedule not in _TORCH_SCHEDULES:
         raise ConfigError(f"the engine torch has the schedules {', '.join(_TORCH_SCHEDULES)}")
     if settings.compile and settings.schedule in SPLIT_BACKWARD:
@@ -99,19 +41,14 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
         else places * (settings.chunks_per_rank or 1)
     )
 
-    def wrapped(module: nn.Module) -> nn.Module:
-        return (
-            _Checkpointed(module)
-            if settings.activations == "checkpoint" and isinstance(module, ResidualBlock)
-            else module
-        )
-
     stages, own = [], []
     for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places)))):
         if places[index] == mesh.rank:
-            _prepare(run, layers[start:end])
+            prepare(run, layers[start:end])
             own += layers[start:end]
-            module = nn.Sequential(*(wrapped(layer.module) for layer in layers[start:end]))
+            module = nn.Sequential(
+                *(under_policy(layer.module, settings.activations) for layer in layers[start:end])
+            )
             stages.append(pipelining.PipelineStage(module, index, len(places), run.device))
     single = settings.schedule in ("gpipe", "1f1b")
     try:
@@ -144,13 +81,13 @@ def _whole(microbatches: list[Tensor]) -> Tensor:
 
 def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
     settings = run.settings
-    layers = _check(run, network, False, ("store", "checkpoint"), pipelined=True)
+    layers = checked_layers(run, network, ("store", "checkpoint"), "pp")
     if settings.schedule != "1f1b":
         raise ConfigError("the engine deepspeed has only the schedule 1f1b")
     os.environ.setdefault("DS_ACCELERATOR", run.device.type)
-    deepspeed = _imported("deepspeed")
+    deepspeed = imported("deepspeed")
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
-    _prepare(run, layers)
+    prepare(run, layers)
     module = deepspeed.PipelineModule(
         [layer.module for layer in layers],
         num_stages=run.mesh.world,
@@ -176,30 +113,3 @@ def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
             return engine.train_batch(zip(inputs, targets, strict=True))
 
     return Contestant(step, optimizer)
-
-
-def revlib_sequence(run: Run, network: nn.Module) -> Contestant:
-    settings, loss_fn = run.settings, run.task.spec.loss_fn
-    layers = _check(run, network, True, ("reverse",), pipelined=False)
-    _prepare(run, layers)
-    embedding, *branches, head = (layer.module for layer in layers)
-    body = _imported("revlib").ReversibleSequential(*branches, split_dim=-1)
-    optimizer = setup.optimizer(run.task, network.named_parameters())
-
-    def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor | None:
-        total = torch.zeros((), device=run.device)
-        for x, y in zip(inputs, targets, strict=True):
-            with setup.autocast(settings, run.device):
-                loss = loss_fn(
-                    head(body(embedding(x.to(run.device)).repeat(1, 1, 2))), y.to(run.device)
-                ) / len(inputs)
-            loss.backward()
-            total += loss.detach()
-        optimizer.step()
-        optimizer.zero_grad()
-        return total
-
-    return Contestant(step, optimizer)
-
-
-PEERS = {"torch": torch_pipelining, "deepspeed": deepspeed_pipeline, "revlib": revlib_sequence}

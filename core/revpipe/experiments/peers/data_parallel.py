@@ -1,0 +1,59 @@
+"""The peers that give each rank a share of the batch: torch's DDP and FSDP2."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+from revpipe.experiments import setup
+from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
+from revpipe.experiments.peers.contestant import Contestant, checked_layers, prepare
+from revpipe.experiments.run import Run
+
+
+def _model(run: Run, network: nn.Module) -> nn.Sequential:
+    layers = checked_layers(run, network, POLICIES, "dp")
+    prepare(run, layers)
+    return nn.Sequential(*(under_policy(layer.module, run.settings.activations) for layer in layers))
+
+
+def _accumulating(
+    run: Run, model: nn.Module, unsynced: Callable[[], AbstractContextManager[Any]]
+) -> Contestant:
+    """All microbatches but the last run within `unsynced`."""
+    optimizer = setup.optimizer(run.task, model.named_parameters())
+
+    def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
+        total, samples = torch.zeros((), device=run.device), sum(map(len, inputs))
+        for x, y in zip(inputs, targets, strict=True):
+            with nullcontext() if x is inputs[-1] else unsynced():
+                with setup.autocast(run.settings, run.device):
+                    loss = run.task.spec.loss_fn(model(x), y) * (len(x) / samples)
+                loss.backward()
+            total += loss.detach()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.distributed.all_reduce(total)
+        return total / run.mesh.world
+
+    return Contestant(step, optimizer)
+
+
+def ddp(run: Run, network: nn.Module) -> Contestant:
+    model = DistributedDataParallel(_model(run, network), gradient_as_bucket_view=True)
+    return _accumulating(run, model, model.no_sync)
+
+
+def fsdp(run: Run, network: nn.Module) -> Contestant:
+    """It reduces after every microbatch, since to wait would leave each rank with the whole gradient."""
+    from torch.distributed.fsdp import fully_shard  # slow to import
+
+    model = _model(run, network)
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, run.device.type)  # type: ignore[arg-type]
+    for module in (*list(model)[1:-1], model):  # the ends may share a weight, so they stay together
+        fully_shard(module, mesh=mesh)
+    return _accumulating(run, model, nullcontext)

@@ -1,0 +1,34 @@
+"""The planner's sentences on a plan. All their figures are predictions."""
+
+from revpipe.plan.search import Trial
+from revpipe.schedule.transfers import Link
+
+_NOTICEABLE = 0.03  # of a step
+
+
+def explain(trial: Trial, doubled: Trial | None) -> tuple[str, ...]:
+    """`doubled` is the best within twice the budget, if there is a budget."""
+    search, step = trial.search, trial.seconds
+    busy = search.microbatches * sum(trial.work) / search.ranks
+    unhindered = trial.seconds_over([Link()] * len(trial.stages))
+    shares = {
+        "reruns": max(busy - search.least_seconds, 0) / step,
+        "waiting for other stages": max(unhindered - busy, 0) / step,
+        "transfers": max(step - unhindered, 0) / step,
+    }
+    gain = step / doubled.seconds if doubled else 1.0
+    bound = max(list(shares)[1:], key=shares.__getitem__)
+    if gain > 1 + _NOTICEABLE or (doubled and shares["reruns"] > max(shares[bound], 3 * _NOTICEABLE)):
+        bound = "memory"
+    elif shares[bound] < 3 * _NOTICEABLE:
+        bound = "computation"
+    lines = [f"bound by {bound}; of a step, " + ", ".join(f"{name} {s:.0%}" for name, s in shares.items())]
+    if doubled and gain > 1.01:
+        schedule = doubled.candidate.schedule
+        lines.append(
+            f"twice the budget would be {gain:.2f} times as fast, "
+            f"with {schedule.microbatches} microbatches under {schedule.name}"
+        )
+    elif doubled:
+        lines.append("twice the budget would be no faster")
+    return tuple(lines)

@@ -1,0 +1,119 @@
+"""Measures the layers on all ranks at once, so that they compete for the machine as they will in a step."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from revpipe.distributed.mesh import Mesh
+from revpipe.errors import is_out_of_memory
+from revpipe.layers.activation import Activation
+from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.layer import Layer
+from revpipe.layers.random_state import random_state_kept
+from revpipe.plan.costs import CHUNKS, KEEPS_INPUT, MODES, RECOMPUTES, REVERSE, STORE, LayerCosts, Mode
+from revpipe.plan.plan import uniform
+from revpipe.plan.probe import Microbatch, Probe
+from revpipe.plan.request import Request
+from revpipe.plan.sample import Sample
+from revpipe.plan.sizes import Sizes, sizes_to_time
+from revpipe.plan.untouched import left_as_found
+from revpipe.runtime.objective import Losses, LossFn, Objective
+
+_ROUNDS = 5
+_SECONDS = 5.0  # for timing several sizes of microbatch, in fewer rounds if need be
+
+
+def probe_for(layers: Sequence[Layer], request: Request, compile: bool, chunked: bool) -> Probe:
+    """It measures what the request leaves open, and no more."""
+    if request.activations == "auto":
+        in_chunks = np.flatnonzero((CHUNKS > 1) & (request.microbatches is None and chunked))
+        modes = [REVERSE, *np.flatnonzero(KEEPS_INPUT), *in_chunks]
+    else:
+        mode = MODES.index(Mode(uniform(layers, request.activations)[0]))
+        modes = [REVERSE if RECOMPUTES[mode] else mode]
+    whole = request.schedule in ("gpipe", "1f1b", "interleaved", "looped-bfs")
+    return Probe(layers, sorted({STORE, *modes}), request.activations == "auto", not whole, compile)
+
+
+class Measuring:
+    """Every rank makes the same calls, and has the same `sizes` after each."""
+
+    def __init__(
+        self, mesh: Mesh, probe: Probe, loss_fn: LossFn, sample: Sample, progress: Callable[[str], object]
+    ) -> None:
+        self._mesh, self._probe, self._loss_fn, self._sample = mesh, probe, loss_fn, sample
+        self._progress, self._autocast = progress, Autocast.for_layers(mesh.device)
+        self.sizes, self.most = Sizes(), sample.size  # no larger microbatch can be run
+
+    def the_sample(self) -> None:
+        self._time([self._sample.size], _ROUNDS)
+
+    def all_sizes(self, budget: float) -> None:
+        """Two small ones first, whose memory shows how large a microbatch may be."""
+        began = time.perf_counter()
+        try:
+            self.meter(1)
+        except Exception:  # as BatchNorm raises
+            if self.most == 1:
+                raise
+            self.meter(2)
+        smallest = min(self.sizes.metered)
+        with self._within_memory(smallest):
+            self.meter(min(2 * smallest, self.most))
+        # Each of those ran every case twice.
+        pace = max(self._mesh.control.gather(time.perf_counter() - began)) / sum(self.sizes.metered) / 2
+        while not self.sizes.timed:
+            largest = max(self.sizes.largest_within(budget, self.most), min(2 * smallest, self.most))
+            chosen = sizes_to_time(smallest, largest)
+            with self._within_memory(max(largest // 2, smallest)):
+                self._time(chosen, min(max(math.floor(_SECONDS / pace / sum(chosen)), 2), _ROUNDS))
+
+    @contextmanager
+    def _within_memory(self, smaller: int) -> Iterator[None]:
+        """If the device turns out too small, no microbatch will be larger than `smaller`."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error) or smaller >= self.most:
+                raise
+            self.most = smaller
+
+    def meter(self, size: int) -> None:
+        """Measure the memory at that size, unless it is known."""
+        if size not in self.sizes.metered:
+            self.sizes.metered |= self._measure([size], 0)
+
+    def _time(self, sizes: list[int], rounds: int) -> None:
+        self.sizes.timed = self._measure(sizes, rounds)
+        self.sizes.metered |= self.sizes.timed
+
+    def _measure(self, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:
+        mesh = self._mesh
+        self._progress(f"measuring microbatches of {', '.join(map(str, sizes))}")
+        with (
+            mesh.control.together(),
+            random_state_kept(mesh.device),
+            left_as_found(self._probe.layers, self._loss_fn),
+            torch.inference_mode(False),
+            torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
+        ):
+            own = self._probe.measure(list(map(self._microbatch, sizes)), rounds)
+        found = {}
+        for size, costs in zip(sizes, own, strict=True):
+            tables, usable = zip(*mesh.control.gather((costs.table, costs.usable)), strict=True)
+            found[size] = replace(costs, table=np.mean(tables, axis=0), usable=np.all(usable, axis=0))
+        return found
+
+    def _microbatch(self, size: int) -> Microbatch:
+        sample, device = self._sample.cut_to(size), self._mesh.device
+        (criterion,) = Losses(Objective(self._loss_fn), [sample.targets], [1.0], None, 1.0, device).each
+        local = frozenset(sample.side)
+        ctx = StepContext(
+            device, self._autocast, sample.side, (0, 0, 0, 0), criterion=criterion, local_side=local
+        )
+        return Microbatch(size, Activation.of(sample.inputs).to(device), ctx)

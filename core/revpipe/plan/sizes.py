@@ -1,0 +1,76 @@
+"""How the layers' costs depend on the size of a microbatch.
+
+A few sizes are measured, and the others lie on straight lines between them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+import numpy as np
+
+from revpipe.choices import MAX_MICROBATCHES
+from revpipe.plan.costs import CHUNKS, PEAK, SECONDS, LayerCosts
+
+_MOST_TIMED = 5
+_STEP = 1.15  # the least ratio of two sizes that are both worth trying
+
+
+def _on_the_line(measured: Mapping[int, LayerCosts], size: float, name: str) -> np.ndarray:
+    """That attribute at `size`. Beyond the largest size it does not fall."""
+    sizes, figure = sorted(measured), attrgetter(name)
+    if size in measured or len(sizes) == 1:
+        nearest = min(sizes, key=lambda own: abs(own - size))
+        return figure(measured[nearest]) * (size / nearest)
+    high = sizes[place := min(max(bisect_left(sizes, size), 1), len(sizes) - 1)]
+    low = sizes[place - 1]
+    first, second = figure(measured[low]), figure(measured[high])
+    line = first + (second - first) * (size - low) / (high - low)
+    return np.maximum(line, np.minimum(first, second))
+
+
+@dataclass
+class Sizes:
+    timed: dict[int, LayerCosts] = field(default_factory=dict)
+    metered: dict[int, LayerCosts] = field(default_factory=dict)  # those too whose memory alone is known
+
+    def costs(self, mean: float, largest: int) -> LayerCosts:
+        """The seconds of a microbatch of the mean size, and the bytes of the largest."""
+        table, outputs, gradients = (
+            _on_the_line(self.metered, largest, name) for name in ("table", "output_bytes", "gradient_bytes")
+        )
+        table[..., : len(SECONDS)] = _on_the_line(self.timed, mean, "table")[..., : len(SECONDS)]
+        # Chunks are timed only at the sizes that they divide.
+        around = [
+            min((size for size in self.timed if size >= mean), default=max(self.timed)),
+            max((size for size in self.timed if size <= mean), default=min(self.timed)),
+        ]
+        known = [*(self.timed[size] for size in around), *filter(None, [self.metered.get(largest)])]
+        usable = np.all([costs.usable for costs in known], axis=0) & (largest % CHUNKS == 0)
+        return replace(known[0], table=table, usable=usable, output_bytes=outputs, gradient_bytes=gradients)
+
+    def largest_within(self, budget: float, most: int) -> int:
+        """No larger microbatch can fit, since one layer alone would need more in any mode."""
+
+        def too_large(size: int) -> bool:
+            return bool(_on_the_line(self.metered, size, "table")[..., PEAK].min(1).max() > budget)
+
+        return max(bisect_left(range(1, most + 1), True, key=too_large), min(self.metered))
+
+
+def sizes_to_time(smallest: int, largest: int) -> list[int]:
+    """Powers of two where that is possible, which chunks divide."""
+    powers = [2**n for n in range(largest.bit_length()) if smallest < 2**n < largest / 1.3]
+    return sorted({smallest, *powers[2 - _MOST_TIMED :], largest})
+
+
+def numbers_to_try(batch: int, smallest: int, largest: int, ranks: int) -> Iterator[int]:
+    """Of microbatches, the fewest first. Looped schedules are at their best with a multiple of the ranks."""
+    sizes, size = [], largest
+    while size > smallest:
+        sizes.append(size)
+        size = int(size / _STEP)
+    fewest = {-(-batch // size) for size in sizes} | {min(batch // smallest, MAX_MICROBATCHES)}
+    numbers = fewest | {-(-number // ranks) * ranks for number in fewest}
+    return iter(sorted(n for n in numbers if batch // n >= smallest and n <= MAX_MICROBATCHES))

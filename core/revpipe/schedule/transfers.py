@@ -1,0 +1,104 @@
+"""When each pass would run, if transfers wait as they do on a real network.
+
+It replays the lowered programs. A transfer begins once both ranks have posted it. A rank waits for the
+message that a pass takes, and for a send that it releases.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from revpipe.schedule.actions import Message, Pass, Program, Schedule
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """One stage's costs for one microbatch."""
+
+    seconds: dict[str, float]  # of each kind of pass
+    peak: dict[str, int] = field(default_factory=lambda: dict.fromkeys("FBIW", 0))  # bytes while it runs
+    held: int = 0  # from forward to backward
+    pinned: int = 0  # from I to W
+    forward_message: int = 0  # what it sends
+    backward_message: int = 0
+    ahead: float = 0.0  # the seconds of a backward pass that need no message
+
+
+@dataclass(frozen=True)
+class Link:
+    latency: float = 0.0
+    bandwidth: float = float("inf")  # bytes a second
+    occupies: bool = False  # the ranks' own processors do the copying, at both ends
+    serial: bool = False  # each rank's transfers share one stream, as on NCCL
+
+    def delay(self, size: int) -> float:
+        return self.latency + size / self.bandwidth
+
+
+def message_bytes(costs: Sequence[StageCost], message: Message | None) -> int:
+    if message is None:
+        return 0
+    sender = costs[message.source]
+    return sender.forward_message if message.forward else sender.backward_message
+
+
+class Replay:
+    """`links[s]` joins the stages s and s + 1. `starts` are laid out like the schedule's orders."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        programs: Sequence[Program],
+        costs: Sequence[StageCost],
+        links: Sequence[Link],
+    ) -> None:
+        self._schedule, self._costs, self._links = schedule, costs, links
+        self.starts: list[list[float]] = [[] for _ in programs]
+        self.ends, self._streams = [0.0] * len(programs), [0.0] * len(programs)
+        self._posted: list[deque[tuple[Message, int, float]]] = [deque() for _ in programs]
+        self._arrivals: dict[Message, float] = {}
+        self._remaining = [deque(program) for program in programs]
+        self._woken = set(range(len(programs)))
+        while self._woken:
+            self._advance(self._woken.pop())
+        assert not any(self._remaining)
+
+    def _advance(self, rank: int) -> None:
+        """Until the rank waits for a transfer whose end is not yet known."""
+        actions, now, places = self._remaining[rank], self.ends[rank], self._schedule.placement
+        while actions:
+            action = actions[0]
+            if isinstance(action, Pass):
+                cost, message = self._costs[action.stage], self._schedule.consumes(action)
+                if message and places[message.source] != rank:
+                    if message not in self._arrivals:
+                        break
+                    now = max(now, self._arrivals[message] - (0.0 if message.forward else cost.ahead))
+                self.starts[rank].append(now)
+                now += cost.seconds[action.kind]
+            elif action.kind == "release":
+                if action.message not in self._arrivals:
+                    break
+                now = max(now, self._arrivals[action.message])
+            else:
+                self._posted[rank].append((action.message, action.peer, now))
+                self._match(rank)
+                if (link := self._links[min(action.message[:2])]).occupies:
+                    now += link.delay(message_bytes(self._costs, action.message))
+            actions.popleft()
+        self.ends[rank] = now
+
+    def _match(self, first: int) -> None:
+        """Time the transfers that both their ranks have come to. All ranks post them in one order."""
+        ranks = [first]
+        while ranks:
+            own = self._posted[rank := ranks.pop()]
+            while own and (other := self._posted[own[0][1]]) and other[0][0] == own[0][0]:
+                message, peer, posted = own.popleft()
+                begin, link = max(posted, other.popleft()[2]), self._links[min(message[:2])]
+                if link.serial:
+                    begin = max(begin, self._streams[rank], self._streams[peer])
+                end = begin + link.delay(message_bytes(self._costs, message))
+                self._arrivals[message] = self._streams[rank] = self._streams[peer] = end
+                self._woken |= {rank, peer}
+                ranks.append(peer)
