@@ -142,3 +142,17 @@ def test_balanced_cuts_are_as_good_as_exhaustive_search():
         cuts = [(0, *inner, len(costs)) for inner in combinations(range(1, len(costs)), stages - 1)]
         worst = {cut: max(sum(costs[a:b]) for a, b in pairwise(cut)) for cut in cuts}
         assert worst[balanced(costs, stages)] == pytest.approx(min(worst.values()))
+
+
+def test_transfers_that_share_a_stream_take_turns():
+    # Passes take no time and a message takes a second. GPipe sends 4 forward, and then 4 back.
+    schedule = generate("gpipe", 2, 4)
+    costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 2
+    assert max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=True)]).ends) == 8
+
+
+def test_a_step_waits_for_the_slowest_link_that_its_cut_crosses():
+    links = Links([Link(bandwidth=1), Link(bandwidth=0.1), Link(bandwidth=1e-9)])  # nothing crosses the last
+    schedule = generate("1f1b", 3, 1)
+    costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 3
+    assert max(Replay(schedule, lower(schedule), costs, links.along(schedule.placement)).ends) == 2 * (1 + 10)

@@ -1,30 +1,23 @@
-"""One set-up's contest: screen the peers, then measure memory, then time everyone in turn.
+"""One set-up's contest: time everyone in turn, then measure memory.
 
 Memory and time come from separate launches, since the malloc setting that makes the resident size
 meaningful also slows a step.
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from revpipe.bench import setups
-from revpipe.bench.launch import torchrun
+from revpipe.bench.launch import run_logged, torchrun
 from revpipe.bench.report import Score, report
-from revpipe.bench.setups import BASELINES, Entries
+from revpipe.bench.setups import Entries
 from revpipe.errors import RevpipeError
-from revpipe.experiments.peers.pipelines import SPLIT_BACKWARD
 from revpipe.experiments.settings import Settings
 from revpipe.files import read_json, write_atomically, write_json
-
-_SCREENING_ROUNDS = 3
 
 
 class Contest:
@@ -36,14 +29,17 @@ class Contest:
         self._scores: dict[str, Score] = {}
 
     def run(self) -> None:
-        for phase in ("screen", "memory", "time"):
+        for phase in ("memory", "time"):
             shutil.rmtree(self._folder / phase, ignore_errors=True)
-        if self._ranks == 1 or self._name in setups.LIKE_FOR_LIKE:
-            entries = setups.alone(self._installed("revlib")) if self._ranks == 1 else setups.like_for_like()
-            self._measure_time(entries)
-            self._measure_memory(entries)
+        if self._ranks == 1:
+            entries = setups.alone(self._installed("revlib"))
+        elif self._name in setups.LIKE_FOR_LIKE:
+            entries = setups.like_for_like()
         else:
-            self._against_pipelines()
+            entries = setups.frugal(self._installed("deepspeed"))
+        if self._parsed.steps:
+            self._measure_time(entries)
+        self._measure_memory(entries)
         text = report(self._name, self._scores, read_json(next(self._folder.glob("memory/*/run.json"))))
         write_atomically(self._out / f"{self._name}.md", text)
         scores = {name: vars(score) for name, score in self._scores.items()}
@@ -60,47 +56,6 @@ class Contest:
             )
         return find_spec(peer) is not None
 
-    def _against_pipelines(self) -> None:
-        peers = setups.peers(self._installed("deepspeed"))
-        if torch.__version__ < "2.13" and (self._parsed.device == "cpu" or not torch.cuda.is_available()):
-            # There torch's V schedules send to their own rank, which gloo cannot.
-            peers = {name: own for name, own in peers.items() if not own["schedule"].endswith("-v")}
-        if self._parsed.compile:
-            peers = {name: own for name, own in peers.items() if own["schedule"] not in SPLIT_BACKWARD}
-        if not self._parsed.steps:  # other schedules only hold more
-            lean = {name: peers[name] for name in peers if name.endswith("-1f1b-checkpoint")}
-            self._measure_memory(lean | setups.frugal())
-            return
-        peers = self._finalists(self._admitted(peers))
-        self._measure_memory(peers)
-        budgets = {name: min(self._scores[name].peaks()) for name in peers if name.endswith("checkpoint")}
-        ours = self._admitted(setups.frugal() | setups.fast(budgets))
-        self._measure_time(peers | ours)
-        # Under the very plans that were timed.
-        self._measure_memory(
-            {
-                name: {**own, "plan": str(self._folder / "time" / name / "plan.json")}
-                for name, own in ours.items()
-            }
-        )
-
-    def _admitted(self, entries: Entries) -> Entries:
-        if self._name not in setups.FRONTIER_ONLY:
-            return entries
-        return {name: own for name, own in entries.items() if own.get("activations") != "store"}
-
-    def _finalists(self, peers: Entries) -> Entries:
-        """The baselines, DeepSpeed, and torch's fastest schedule in each mode, found on a shallow model."""
-        tried = {name: own for name, own in peers.items() if own["engine"] == "torch"}
-        shallow = {"depth": 2 * self._ranks, "steps": _SCREENING_ROUNDS, "measure": "time"}
-        self._launch("screen", tried, shallow)
-        rates = {name: self._summary("screen", name)["samples_per_second"] for name in tried}
-        best = [
-            max((name for name in tried if name.endswith(mode)), key=rates.__getitem__)
-            for mode in {own["activations"] for own in tried.values()}
-        ]
-        return {name: own for name, own in peers.items() if name in (*BASELINES, *best) or name not in tried}
-
     def _measure_memory(self, entries: Entries) -> None:
         self._launch("memory", entries, {"measure": "memory"})
         for name in entries:
@@ -116,7 +71,6 @@ class Contest:
             score.seconds = [
                 json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()
             ]
-            score.plan = read_json(folder / "run.json")["plan"]
             score.oversubscribed = self._summary("time", name)["oversubscribed"]
 
     def _summary(self, phase: str, name: str) -> dict[str, Any]:
@@ -135,14 +89,8 @@ class Contest:
         command = torchrun(
             self._ranks, "revpipe", "--exp-mode=profiling", f"--variants={folder}/variants.json"
         )
-        environment = {**os.environ, "OMP_NUM_THREADS": str(self._parsed.threads)}
-        environment["PATH"] = (
-            f"{Path(sys.executable).parent}{os.pathsep}{environment.get('PATH', '')}"  # DeepSpeed's ninja
-        )
-        environment |= {"MALLOC_MMAP_THRESHOLD_": "16384"} if phase == "memory" else {}
         print(f"{self._name}: {phase}, {len(entries)} contestants", file=sys.stderr, flush=True)
-        with (folder / "log").open("a") as log:
-            if subprocess.call(
-                command + ["--alternate"] * (phase != "memory"), stdout=log, stderr=log, env=environment
-            ):
-                raise RevpipeError(f"a launch failed; see {folder / 'log'}")
+        if phase == "memory":
+            run_logged(command, folder, self._parsed.threads, MALLOC_MMAP_THRESHOLD_="16384")
+        else:
+            run_logged([*command, "--alternate"], folder, self._parsed.threads)

@@ -9,6 +9,7 @@ from typing import Any
 from revpipe.bench.setups import BASELINES
 
 _MIB = 2**20
+SHARED_CORES = "Ranks shared cores or GPUs, so these times are not throughput."
 
 
 @dataclass
@@ -17,7 +18,6 @@ class Score:
     peak_bytes: int = 0  # of the fullest rank, by the allocator
     rss_bytes: int | None = None
     bytes_sent: int | None = None
-    plan: dict[str, Any] | None = None
     oversubscribed: bool = False
 
     def peaks(self) -> list[int]:
@@ -52,30 +52,19 @@ def _rival(name: str, scores: dict[str, Score]) -> str | None:
     peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
     if not peers or name in peers:
         return None
-    if "-within-" in name:
-        return name.partition("-within-")[2]
-    if name.endswith("1f1b") or ("reverse" in name and BASELINES[1] in peers):
-        return BASELINES["store" not in name]
-    return min(peers, key=lambda peer: median(scores[peer].seconds))
+    return BASELINES["store" not in name] if BASELINES[1] in peers else peers[0]
 
 
 def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
     score, rival = scores[name], _rival(name, scores)
-    plan = score.plan or {}
-    predicted, misses = plan.get("predicted_seconds"), ""
-    if predicted:
-        shares = predicted / median(score.seconds), max(plan["predicted_bytes"]) / score.peak_bytes
-        misses = ", ".join(f"{share - 1:+.0%}" for share in shares)
     return {
         "Contestant": name,
-        "Plan": f"{plan['schedule']}, {len(plan['bounds']) - 1} stages" if predicted else "",
         "s a step": f"{median(score.seconds):.3g}" if score.seconds else "",
         "Speed against": f"{speed_ratio(score, scores[rival])} × {rival}" if rival else "",
         "95% interval": median_interval(score, scores[rival]) if rival else "",
         "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
         "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
         "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",
-        "Predicted time, peak": misses,
     }
 
 
@@ -94,5 +83,5 @@ def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
         *table([_row(contestant, scores) for contestant in scores]),
     ]
     if any(score.oversubscribed for score in scores.values()):
-        lines += ["", "Ranks shared cores or GPUs, so these times are not throughput."]
+        lines += ["", SHARED_CORES]
     return "\n".join(lines) + "\n"

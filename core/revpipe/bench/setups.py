@@ -25,73 +25,54 @@ SETUPS: Entries = {
     "deep-96": {**_DEEP, "depth": 96},
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
 }
-LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here both sides run 1F1B, and nothing is planned
-FRONTIER_ONLY = ("deep-48",)  # here nobody competes with stored activations
-# Every ratio of speed is taken against these two, besides the fastest peer.
-BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")
+LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here every policy competes, and elsewhere the frugal ones
+BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")  # ratios of speed are taken against these
 
-_ORDINARY, _REVERSIBLE = {"model": "gpt-tiny"}, {"model": "revgpt-tiny"}
-_TORCH_CHUNKS = {
-    "1f1b": 1,
-    "gpipe": 1,
-    "interleaved": 2,
-    "looped-bfs": 2,
-    "zb-h1": 2,
-    "zb-v": 2,
-    "dualpipe-v": 2,
+# Here `steps` is the most rounds at one budget.
+SWEEPS: Entries = {
+    "budgets-48": {**_TRANSFORMER, "depth": 48, "width": 128, "context": 64, "batch_size": 32, "steps": 100},
+    "budgets-long": {
+        **_TRANSFORMER,
+        **{"depth": 32, "width": 32, "heads": 1, "context": 1024, "batch_size": 8, "steps": 100},
+    },
 }
 
+ORDINARY: dict[str, Any] = {"model": "gpt-tiny"}
+REVERSIBLE: dict[str, Any] = {"model": "revgpt-tiny"}
 
-def peers(deepspeed: bool) -> Entries:
-    """torch's seven schedules and DeepSpeed's one, with and without a checkpoint a block."""
-    kinds = [("torch", *item) for item in _TORCH_CHUNKS.items()] + [("deepspeed", "1f1b", 1)] * deepspeed
-    return {
-        f"{engine}-{schedule}-{mode}": {
-            **_ORDINARY,
-            "engine": engine,
-            "schedule": schedule,
-            "chunks_per_rank": chunks,
-            "activations": mode,
-        }
-        for engine, schedule, chunks in kinds
-        for mode in ("store", "checkpoint")
-    }
+
+def _peer(engine: str, policy: str) -> Entries:
+    return {f"{engine}-1f1b-{policy}": {**ORDINARY, "engine": engine, "activations": policy}}
 
 
 def like_for_like() -> Entries:
     """Each policy with default settings, beside torch's nearest."""
     return {
-        **{name: own for name, own in peers(deepspeed=False).items() if name in BASELINES},
-        "revpipe-store-1f1b": {**_ORDINARY, "activations": "store"},
-        "revpipe-store-exact-1f1b": {**_REVERSIBLE, "activations": "store"},
-        "revpipe-checkpoint-1f1b": {**_ORDINARY, "activations": "checkpoint"},
-        "revpipe-reverse": _REVERSIBLE,
+        **_peer("torch", "store"),
+        **_peer("torch", "checkpoint"),
+        "revpipe-store-1f1b": {**ORDINARY, "activations": "store"},
+        "revpipe-store-exact-1f1b": {**REVERSIBLE, "activations": "store"},
+        "revpipe-checkpoint-1f1b": {**ORDINARY, "activations": "checkpoint"},
+        "revpipe-reverse": REVERSIBLE,
     }
 
 
-def frugal() -> Entries:
-    return {"revpipe-reverse": _REVERSIBLE, "revpipe-reverse-chunked": {**_REVERSIBLE, "branch_chunks": 4}}
-
-
-def fast(budgets: dict[str, int]) -> Entries:
-    """`budgets` are the checkpointing peers' peaks."""
-    planned = {**_REVERSIBLE, "schedule": "auto", "activations": "auto"}
+def frugal(deepspeed: bool) -> Entries:
     return {
-        "revpipe-reverse-interleaved": {**_REVERSIBLE, "schedule": "interleaved"},
-        "revpipe-store-1f1b": {**_ORDINARY, "activations": "store"},
-        "revpipe-store": {**_ORDINARY, "activations": "store", "schedule": "auto"},
-        "revpipe-store-exact": {**_REVERSIBLE, "activations": "store", "schedule": "auto"},
-        **{
-            f"revpipe-auto-within-{peer}": {**planned, "memory_budget": budget}
-            for peer, budget in budgets.items()
-        },
+        **_peer("torch", "store"),
+        **_peer("torch", "checkpoint"),
+        **(_peer("deepspeed", "checkpoint") if deepspeed else {}),
+        "revpipe-reverse": REVERSIBLE,
+        "revpipe-reverse-chunked": {**REVERSIBLE, "branch_chunks": 4},
+        "revpipe-restart": {**REVERSIBLE, "activations": "restart"},
+        "revpipe-reverse-stage": {**REVERSIBLE, "activations": "reverse-stage"},
     }
 
 
 def alone(revlib: bool) -> Entries:
     return {
-        "revpipe-store": {**_ORDINARY, "activations": "store"},
-        "revpipe-reverse": _REVERSIBLE,
-        "revpipe-reverse-fp32": {**_REVERSIBLE, "stream": "fp32"},
-        **({"revlib": {**_REVERSIBLE, "engine": "revlib"}} if revlib else {}),
+        "revpipe-store": {**ORDINARY, "activations": "store"},
+        "revpipe-reverse": REVERSIBLE,
+        "revpipe-reverse-fp32": {**REVERSIBLE, "stream": "fp32"},
+        **({"revlib": {**REVERSIBLE, "engine": "revlib"}} if revlib else {}),
     }

@@ -9,9 +9,9 @@ from revpipe.experiments.values import whole
 
 
 def main(arguments: list[str]) -> None:
-    from revpipe.bench.setups import SETUPS
+    from revpipe.bench.setups import SETUPS, SWEEPS
 
-    known = ["overhead", "unmodified", *SETUPS]
+    known = [*SWEEPS, "overhead", "unmodified", *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
@@ -32,10 +32,13 @@ def main(arguments: list[str]) -> None:
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
     from revpipe.bench import overhead, unmodified
+    from revpipe.bench.budgets import sweep
     from revpipe.bench.contest import Contest
 
     for name in names:
-        if name == "overhead":
+        if name in SWEEPS:
+            sweep.run(name, {**SWEEPS[name], **changes}, ranks, given.out)
+        elif name == "overhead":
             overhead.run(changes["device"], whole("rounds", changes.get("steps", overhead.ROUNDS)), given.out)
         elif name == "unmodified":
             unmodified.run(

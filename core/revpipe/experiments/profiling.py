@@ -26,7 +26,7 @@ from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
-from revpipe.measure.timing import now
+from revpipe.measure.timing import now, seconds
 from revpipe.measure.traces import merge, trace_name
 from revpipe.plan.plan import Plan
 
@@ -44,7 +44,7 @@ class Profiling:
     def __init__(self, run: Run) -> None:
         self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
         self.steps = self.settings.steps or _DEFAULT_STEPS if "time" in self.settings.measure else 0
-        self._summary: dict[str, Any] = {}
+        self.summary: dict[str, Any] = {}
         self._seconds: list[float] = []
         self._rows = 0
         self._model = run.task.describe(run.task.model())
@@ -74,19 +74,19 @@ class Profiling:
         gc.collect()
 
     @property
-    def _plan(self) -> Plan | None:
+    def plan(self) -> Plan | None:
         return self._contestant.pipe.plan if self._contestant.pipe else None
 
     def prepare(self) -> bool:
         """Everything before the timed steps. False if the run is already finished."""
         run = self.run
         try:
-            self._build()
+            self.building_seconds = seconds(run.device, self._build)  # with any planning
         except Exception as error:
             if is_out_of_memory(error) and self.settings.engine == "revpipe":  # raised on all ranks alike
                 run.open(self._model)
             raise
-        if run.open(self._model, self._plan) == "finished":
+        if run.open(self._model, self.plan) == "finished":
             return False
         replica = self.mesh.rank % (self.settings.data_parallel or 1)  # a peer has one replica, or one a rank
         share = next(setup.batches(run.task, self._contestant.pipe, replica).training(range(1)))
@@ -112,28 +112,29 @@ class Profiling:
         run, losses = self.run, []
         if self.settings.compile:  # compiling runs kernels of its own
             self._step()
-            self._build(self._plan)
+            self._build(self.plan)
         # Held, because the CPU meter warns when it sees a tensor freed that it did not see made.
         grads = [p.grad for group in self._contestant.optimizer.param_groups for p in group["params"]]
         peak = peak_bytes(run.device, lambda: losses.append(self._step()))
         del grads
-        self._summary["peak_activation_bytes"] = self.control.gather(peak)
-        self._summary["state_bytes"] = self.control.gather(self._contestant.state_bytes())
+        self.summary["peak_activation_bytes"] = self.control.gather(peak)
+        self.summary["state_bytes"] = self.control.gather(self._contestant.state_bytes())
         if pipe := self._contestant.pipe:
-            self._summary["bytes_sent_per_step"] = self.control.gather(pipe.bytes_sent)
+            self.summary["bytes_sent_per_step"] = self.control.gather(pipe.bytes_sent)
         if all(self.control.gather(run.device.type == "cpu" and rss_is_meaningful())):
-            self._build(self._plan)  # the step before has loaded the libraries' code and workspaces
-            self._summary["peak_rss_bytes"] = self.control.gather(peak_rss_bytes(self._step))
+            self._build(self.plan)  # the step before has loaded the libraries' code and workspaces
+            self.summary["peak_rss_bytes"] = self.control.gather(peak_rss_bytes(self._step))
         if not self.steps:
             self._log(losses[0])
 
-    def timed_step(self) -> None:
+    def timed_step(self) -> float:
         now(self.run.device)
         self.control.gather(None)
         began = now(self.run.device)
         loss = self._step()
         self._seconds.append(max(self.control.gather(now(self.run.device) - began)))
         self._log(loss, seconds=self._seconds[-1])
+        return self._seconds[-1]
 
     def _trace(self) -> None:
         run, mesh = self.run, self.mesh
@@ -166,7 +167,7 @@ class Profiling:
     def finish(self) -> None:
         if "trace" in self.settings.measure:
             self._trace()
-        summary, headline = self._summary, []
+        summary, headline = self.summary, []
         if self._seconds:
             assert self.settings.batch_size
             summary["seconds_per_step"] = median(self._seconds)

@@ -95,9 +95,8 @@ class Products(TorchDispatchMode):
         return output
 
     def settle(self) -> None:
-        """A rerun that stops at the last saved tensor never comes to the products after it."""
-        saved, stops = len(self._saved), self._saved.witnessed is not None
-        self._products = [own for own in self._products[::-1] if saved and not (stops and own.saved == saved)]
+        """Drop the products after the last saved tensor, where a rerun usually stops."""
+        self._products = [own for own in self._products[::-1] if own.saved < len(self._saved)]
         for product in self._products:
             written = any(tensor._version for tensor in tree.flatten(product.output)[0])
             product.output = None if written else tree.map_tensors(product.output, Tensor.detach)

@@ -19,7 +19,10 @@ from revpipe.schedule.generators import LOOPED, SCHEDULES, generate, placement
 from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, Replay, StageCost
 
-_MARGIN = 1.02  # on predicted memory, for headers, losses and the allocator's rounding
+_MARGIN = 1.02  # on predicted memory, for the allocator's rounding
+_BOOKKEEPING = 8192  # bytes for a step's losses and checks, and the random state that it puts back
+# Real passes vary in length, and each further stage on a rank loses about this share of a step to that.
+_DOUBT = 0.01
 _CHUNKS = (2, 3, 4, 6, 8)
 _MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
 _REBALANCED, _REFINED = 12, 3  # how many of the best trials get a better cut, roughly and then finely
@@ -54,7 +57,8 @@ class Trial:
         return [sum(stage.seconds[kind] for kind in kinds) for stage in self.stages]
 
     def merit(self) -> tuple[bool, float]:
-        return not self.fits, self.seconds if self.fits else max(self.peaks)
+        doubt = 1 + _DOUBT * (len(self.stages) / self.search.ranks - 1)
+        return not self.fits, self.seconds * doubt if self.fits else max(self.peaks)
 
     def plan(self) -> Plan:
         schedule, (policies, chunks) = (
@@ -145,11 +149,12 @@ class Search:
         self.progress()
         links = self.links.along(candidate.schedule.placement)
         chooser = Chooser(options or self._options, candidate, bounds, links)
-        if max(chooser.peaks()) > budget / _MARGIN:
+        room = (budget - _BOOKKEEPING) / _MARGIN
+        if max(chooser.peaks()) > room:
             chooser.shrink()
-        if max(chooser.peaks()) <= budget / _MARGIN:
-            chooser.spend(budget / _MARGIN)
-        peaks = tuple(math.ceil(peak * _MARGIN) for peak in chooser.peaks())
+        if max(chooser.peaks()) <= room:
+            chooser.spend(room)
+        peaks = tuple(math.ceil(peak * _MARGIN) + _BOOKKEEPING for peak in chooser.peaks())
         return Trial(self, candidate, bounds, chooser.modes(), chooser.stages(), peaks, budget)
 
     def repeated(self, trial: Trial, candidate: Candidate | None = None) -> Trial:

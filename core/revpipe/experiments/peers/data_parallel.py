@@ -36,7 +36,7 @@ def _accumulating(
                 loss.backward()
             total += loss.detach()
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)  # they stay views of DDP's buckets
         torch.distributed.all_reduce(total)
         return total / run.mesh.world
 

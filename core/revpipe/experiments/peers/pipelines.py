@@ -24,16 +24,27 @@ _TORCH_SCHEDULES = {
     "zb-v": "ScheduleZBVZeroBubble",
     "dualpipe-v": "ScheduleDualPipeV",
 }
-SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
+_SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
+
+
+def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
+    """Those that torch can run so.
+
+    It splits neither a compiled backward nor a selective one. Before 2.13, its V schedules send to their own
+    rank, which gloo cannot.
+    """
+    unfit = list(_SPLIT_BACKWARD) if compile or policy == "selective" else []
+    unfit += ["zb-v", "dualpipe-v"] if device == "cpu" and torch.__version__ < "2.13" else []
+    return [name for name in _TORCH_SCHEDULES if name not in unfit]
 
 
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     settings, mesh = run.settings, run.mesh
     layers = checked_layers(run, network, POLICIES, "pp")
-    if settings.schedule not in _TORCH_SCHEDULES:
-        raise ConfigError(f"the engine torch has the schedules {', '.join(_TORCH_SCHEDULES)}")
-    if settings.compile and settings.schedule in SPLIT_BACKWARD:
-        raise ConfigError(f"the engine torch cannot split a compiled backward, as {settings.schedule} needs")
+    possible = torch_schedules(settings.activations, run.device.type, settings.compile)
+    if settings.schedule not in possible:
+        how = f"activations {settings.activations}{', compiled' * settings.compile}"
+        raise ConfigError(f"with {how}, the engine torch has the schedules {', '.join(possible)}")
     pipelining, places = import_module("torch.distributed.pipelining"), list(range(mesh.world))
     places = (
         places + places[::-1]

@@ -1,0 +1,1 @@
+"""Speed against budget: `auto` beside the best peer that fits, from our least memory to all stored."""
