@@ -11,13 +11,13 @@ from revpipe.bench.budgets.report import paired_ratio, report
 from revpipe.bench.budgets.rivals import Rivals, variants
 from revpipe.bench.budgets.sweep import budgets_for, duel, least_memory
 from revpipe.bench.budgets.track import Entrant, Track
+from revpipe.bench.contest import Contest
+from revpipe.bench.report import Score, median_interval, speed_ratio
 from revpipe.bench.setups import SWEEPS
+from revpipe.cli.main import main
 from revpipe.distributed.mesh import Mesh
 from revpipe.experiments.provenance import hardware
 from revpipe.experiments.settings import Settings
-from revpipe.bench.contest import Contest
-from revpipe.bench.report import Score, median_interval, speed_ratio
-from revpipe.cli.main import main
 
 
 def test_a_ratio_is_taken_round_by_round():
@@ -30,7 +30,7 @@ def swept(folder):
     names = ("torch-checkpoint-1f1b-1", "torch-store-1f1b-2", "ddp-checkpoint-1")
     peers = Rivals.screened(track, (own for own in variants(4, 2, "cpu", False, False) if own.name in names))
     lean, stored, replicated = peers.peers
-    assert peers.need(replicated) > max(replicated.peaks) + 0.4 * max(replicated.states)
+    assert peers.need(replicated) > max(replicated.peaks) + 0.9 * min(lean.states)
     assert peers.within(peers.need(lean)) == [lean]
     budgets = budgets_for(1, peers)
     assert budgets[1:3] == [max(lean.peaks), 2 * max(lean.peaks)]
@@ -40,7 +40,9 @@ def swept(folder):
     assert 0 < max(fought.ours.peaks) <= max(fought.peer.peaks)
     ratio = (math.prod(fought.peer.seconds) / math.prod(fought.ours.seconds)) ** 0.5
     settings, ranks = Settings.parsed(track.common), [hardware(torch.device("cpu"))]
-    assert f"| {lean.name} | {ratio:.2f} | 2 |" in report("tiny", settings, ranks, [fought], peers, least_memory(track))
+    assert f"| {lean.name} | {ratio:.2f} | 2 |" in report(
+        "tiny", settings, ranks, [fought], peers, least_memory(track)
+    )
 
 
 def test_auto_meets_the_best_peer_within_that_peers_memory(ranks, tmp_path):

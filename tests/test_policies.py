@@ -70,7 +70,9 @@ class Overwriting(nn.Module):
 
 def test_a_product_that_is_overwritten_in_place_is_computed_again():
     torch.manual_seed(0)
-    check_step(nn.Sequential(Overwriting(), Overwriting(), nn.Linear(6, 5)), *batch(8), activations="selective")
+    check_step(
+        nn.Sequential(Overwriting(), Overwriting(), nn.Linear(6, 5)), *batch(8), activations="selective"
+    )
 
 
 def test_a_kept_product_does_not_hide_a_rerun_that_differs():

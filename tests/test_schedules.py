@@ -10,12 +10,14 @@ import pytest
 
 from revpipe import ConfigError
 from revpipe.cli.main import main
+from revpipe.plan.links import Links
 from revpipe.plan.partition import balanced
 from revpipe.schedule.actions import Pass, Schedule, Transfer
 from revpipe.schedule.checker import buffer_bound, check_passes, check_programs
 from revpipe.schedule.generators import LOOPED, SCHEDULES, forward_only, generate
 from revpipe.schedule.lowering import lower, lower_naively
 from revpipe.schedule.table import from_csv, resolve, to_csv
+from revpipe.schedule.transfers import Link, Replay, StageCost
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -145,10 +147,14 @@ def test_balanced_cuts_are_as_good_as_exhaustive_search():
 
 
 def test_transfers_that_share_a_stream_take_turns():
-    # Passes take no time and a message takes a second. GPipe sends 4 forward, and then 4 back.
-    schedule = generate("gpipe", 2, 4)
+    # Passes take no time and a message takes a second, so a rank's stream is busy for 2 a microbatch.
+    schedule = generate("1f1b", 2, 4)
     costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 2
-    assert max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=True)]).ends) == 8
+    apart, shared = (
+        max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=serial)]).ends)
+        for serial in (False, True)
+    )
+    assert apart < shared == 8
 
 
 def test_a_step_waits_for_the_slowest_link_that_its_cut_crosses():
