@@ -9,11 +9,27 @@ import torch
 from torch import nn
 
 from launching import ROOT, TINY, rows, run_here
-from reference import assert_matches, assert_same_bits, batch, classifier, pipeline, reference
-from revpipe import ConfigError, Plan, RevpipeWarning, load_checkpoint, save_checkpoint
+from reference import assert_matches, assert_same_bits, batch, branch, classifier, pipeline, reference
+from revpipe import (
+    ConfigError,
+    Plan,
+    ReversibleBlock,
+    ReversibleSequence,
+    RevpipeWarning,
+    add_loss,
+    load_checkpoint,
+    save_checkpoint,
+)
 from revpipe.cli.main import main
+from revpipe.cutting.layers import layers_of
+from revpipe.distributed.mesh import Mesh
 from revpipe.errors import Stopped
 from revpipe.measure.memory import peak_bytes
+from revpipe.plan.costs import CHUNKS
+from revpipe.plan.measuring import Measuring, probe_for
+from revpipe.plan.request import Request
+from revpipe.plan.sample import Sample
+from revpipe.runtime.objective import Objective
 from test_planner import merged
 
 X, Y = batch(2048)
@@ -71,6 +87,31 @@ def test_a_choice_that_no_longer_fits_gives_a_warning_and_keeps_the_budget(tmp_p
     with pytest.warns(RevpipeWarning, match="cannot be repeated"):
         load_checkpoint(tmp_path / "saved", pipe)
     assert pipe.plan == planned
+    with pytest.warns(RevpipeWarning, match="given a plan"):
+        load_checkpoint(tmp_path / "saved", pipeline(classifier(), "auto", plan=planned))
+
+
+class Balanced(nn.Sequential):
+    def forward(self, x):
+        add_loss("balance", x.mean(0).square().sum())
+        return super().forward(x)
+
+
+def test_a_branch_with_an_extra_loss_is_never_run_in_chunks():
+    def can_be_chunked(kind):
+        model = nn.Sequential(ReversibleSequence([ReversibleBlock(kind(branch()), kind(branch()))]))
+        x, mesh = torch.randn(8, 8), Mesh(1, torch.device("cpu"), 60)
+        probe = probe_for(
+            layers_of(model), Request.checked("1f1b", "auto", 1, "auto", None, None), False, True
+        )
+        measuring = Measuring(
+            mesh, probe, Objective(lambda y, _: y.mean()), Sample.of(mesh, (x, x, {}), 1, False), str
+        )
+        measuring.meter(8)
+        return measuring.sizes.metered[8].usable[:2, CHUNKS > 1].any()
+
+    assert can_be_chunked(nn.Sequential)
+    assert not can_be_chunked(Balanced)
 
 
 def stopping(**settings):
@@ -123,6 +164,10 @@ def test_what_auto_cannot_work_with_is_refused():
         pipeline(classifier(), "auto")
     with pytest.raises(ConfigError, match="a batch and no list"):
         pipeline(classifier(), "auto", sample=([X], [Y]))
+    with pytest.raises(ConfigError, match="a dict of side inputs"):
+        pipeline(classifier(), "auto", sample=(X, Y, None))
+    with pytest.raises(ConfigError, match="is empty"):
+        pipeline(classifier(), "auto", sample=(X[:0], Y[:0]))
     with pytest.raises(ConfigError, match="give batch-size instead"):
         run_here(num_microbatches="auto", microbatch_size=2)
 

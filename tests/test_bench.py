@@ -29,8 +29,8 @@ def swept(folder):
     track = Track(Mesh(1, torch.device("cpu"), 60), {**SWEEPS["budgets-48"], **sizes}, folder)
     names = ("torch-checkpoint-1f1b-1", "torch-store-1f1b-2", "ddp-checkpoint-1")
     peers = Rivals.screened(track, (own for own in variants(4, 2, "cpu", False, False) if own.name in names))
-    lean, stored, replicated = peers.peers
-    assert peers.need(replicated) > max(replicated.peaks) + 0.9 * min(lean.states)
+    lean, replicated, stored = peers.peers
+    assert peers.need(replicated) - max(replicated.peaks) == min(lean.states)  # the other stage
     assert peers.within(peers.need(lean)) == [lean]
     budgets = budgets_for(1, peers)
     assert budgets[1:3] == [max(lean.peaks), 2 * max(lean.peaks)]

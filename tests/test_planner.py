@@ -4,8 +4,9 @@ import re
 
 import pytest
 import torch
+from torch import nn
 
-from reference import SCHEDULES, assert_same_bits, gradients, pipeline
+from reference import SCHEDULES, assert_same_bits, batch, gradients, pipeline
 from revpipe import ConfigError, Plan, models
 from revpipe.measure.memory import peak_bytes
 from revpipe.schedule.generators import generate
@@ -111,3 +112,30 @@ def cut_in_every_way(path):
 def test_each_kind_of_partition_and_a_csv_schedule_give_the_same_bits(ranks, tmp_path):
     (tmp_path / "v.csv").write_text(to_csv(generate("zb-v", 2, 4)))
     ranks(2).run(cut_in_every_way, tmp_path / "v.csv")
+
+
+class Stateful(nn.Module):
+    """It writes a frozen weight, and reaches a buffer and a caller's tensor through a closure."""
+
+    def __init__(self, outside):
+        super().__init__()
+        self.mean, self.norm = nn.Parameter(torch.zeros(8), requires_grad=False), nn.BatchNorm1d(8)
+        self.apply_both = lambda x: self.norm(x) * outside
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        return self.apply_both(x)
+
+
+def test_planning_at_the_first_step_leaves_no_trace_in_it():
+    found = []
+    for budget in (None, 1e9):
+        torch.manual_seed(0)
+        outside = torch.ones(8, requires_grad=True)
+        model = nn.Sequential(nn.Linear(6, 8), Stateful(outside), nn.Linear(8, 5))
+        pipe = pipeline(model, activations="store", memory_budget=budget)
+        pipe.step(*batch(16))
+        found.append(
+            {**model.state_dict(), **{f"d {k}": v for k, v in gradients(pipe).items()}, "": outside.grad}
+        )
+    assert_same_bits(*found)

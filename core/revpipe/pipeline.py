@@ -30,6 +30,7 @@ from revpipe.plan.choice import Choice
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
+from revpipe.plan.sample import checked_sample
 from revpipe.runtime.objective import LossFn, Objective
 from revpipe.runtime.step import Outcome, Step
 from revpipe.runtime.worker import Worker
@@ -58,6 +59,7 @@ class Pipeline:
             device, each rank gives memory only to its own layers.
         loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss, or is one of torch's sums.
         num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
+            Use `auto` only if neither the loss nor a layer mixes the samples of a microbatch.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
         activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `reverse`, `restart`,
@@ -141,8 +143,7 @@ class Pipeline:
             self._choice = Choice(
                 Planner(mesh, layers, request, objective, compile), plan, sample is not None
             )
-            if sample is not None and not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):
-                raise ConfigError("sample must be (inputs, targets) or (inputs, targets, side inputs)")
+            given = None if sample is None else checked_sample(sample)
             pretrained = None if weights is None else Pretrained(weights, model, layers, tensors)
         identity = _identity(layers, request, self.plan, self.schedule, mesh.replicas)
         mesh.control.agree(
@@ -162,8 +163,8 @@ class Pipeline:
                 sequence.activations = request.activations
 
         # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
-        if self._choice.is_open and sample is not None:
-            self._choice.measure((sample[0], sample[1], sample[2] if len(sample) == 3 else {}), placed=False)
+        if self._choice.is_open and given:
+            self._choice.measure(given, placed=False)
 
         owners = self.plan.owners(self.schedule)
         self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}

@@ -48,6 +48,7 @@ def mock_device():
         Event=Event,
         memory_allocated=lambda device=None: counter("allocated_bytes").value,
         max_memory_allocated=lambda device=None: counter("peak_bytes").value,
+        mem_get_info=constant((2**34, 2**34)),
         reset_peak_memory_stats=reset_peak,
         mock_synchronisations=lambda: counter("synchronisations").value,
     )

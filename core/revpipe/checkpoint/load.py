@@ -43,8 +43,6 @@ def load_checkpoint(
         added, extra, share = source.added_by_containers(), source.extra(), source.nearest
         read_into(path, source.tensors)
         plan = Plan.load(path / PLAN) if PLAN in listed(path) else None
-    if plan:
-        pipe.repeat_microbatches(plan, share.replicas or 1)
     with undone_on_error(pipe, objects.values()), control.together():
         # The model comes last, in case that another object holds it too.
         for keyword, item in objects.items():
@@ -52,6 +50,8 @@ def load_checkpoint(
         pipe.model_state.load(model, versions, path, added)
     for item in (optimizer, *stateful.values()):
         zero.follow_own_part(item)
+    if plan:
+        pipe.repeat_microbatches(plan, share.replicas or 1)
     pipe.steps = share.steps
     torch.set_rng_state(share.random.clone())
     return extra

@@ -2,6 +2,7 @@
 
 import gc
 from bisect import bisect_right
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -18,8 +19,12 @@ class Audit:
     def note(self, layer: str, graph: Graph, first_node: int) -> None:
         """A run has just ended."""
         self._runs.append((first_node, next_node_number(), layer))
-        for leaf in leaves([*graph.roots(), *(edge.node for edge, _ in graph.losses)], first_node):
+        for leaf in self.leaves_of(graph, first_node):
             self.leaves.setdefault(leaf, layer)
+
+    @staticmethod
+    def leaves_of(graph: Graph, first_node: int) -> Iterable[Tensor]:
+        return leaves([*graph.roots(), *(edge.node for edge, _ in graph.losses)], first_node)
 
     def escaped(self) -> str | None:
         """After the step: a layer that has left a loss, or an activation with its graph, for others to use.

@@ -77,7 +77,7 @@ class ReversibleSequence(nn.Module):
     Args:
         blocks: One or more ReversibleBlocks.
         stream: The streams' format: `exact` (int32 fixed point), `fp64`, `fp32`, `bf16` or `fp16`.
-        activations: What backward works from: `store`, `checkpoint` or `reverse`.
+        activations: What backward works from: `store`, `selective`, `checkpoint` or `reverse`.
         dim: The dimension along which the two streams are joined.
         fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k).
 

@@ -64,20 +64,22 @@ class Choice:
     def repeat(self, earlier: Plan, replicas: int) -> bool:
         """Go back to the microbatches of a plan for that many replicas. Returns whether anything changed."""
         planner, plan = self._planner, self.plan
-        if not (earlier.num_microbatches and self._sample):  # the user has said how many
-            return False
-        number = -(-earlier.num_microbatches * replicas // planner.mesh.replicas)
+        number = -(-earlier.microbatches(None) * replicas // planner.mesh.replicas)
         chunks = None if planner.compile else earlier.branch_chunks  # compiling changes the rounding anyway
-        if (number, chunks) == (plan.num_microbatches, plan.branch_chunks):
+        if (number, chunks) == (self.schedule.microbatches, plan.branch_chunks):
             return False
-        sample, autocast = self._sample
+        if planner.request.microbatches not in (None, number):  # the user has asked for another number
+            return False
         try:
+            if not self._sample:
+                raise ConfigError("it was given a plan or a number")
+            sample, autocast = self._sample
             with autocast.applied():
                 self._adopt(planner.plan_for(number, chunks, sample, plan))
         except ConfigError as error:
             set_chunks(planner.layers, plan.branch_chunks)
             warnings.warn(
-                f"the checkpoint's {number} microbatches cannot be repeated on this cut ({error}), so "
+                f"the checkpoint's microbatches and chunks cannot be repeated by this Pipeline ({error}), so "
                 "rounding and dropout will differ; to repeat them, pass the checkpoint's plan.json as plan",
                 RevpipeWarning,
                 stacklevel=4,

@@ -1,7 +1,7 @@
 """Copies of layers for the planner to run, so that the model is untouched and need not fit."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -40,11 +40,10 @@ def _copied(layer: Layer, device: torch.device) -> Iterator[Layer]:
     yield layer
 
 
-def _without_values(model: nn.Module) -> nn.Module:
-    """A copy whose forward the probe may run. Its parameters take no memory."""
-    return _duplicate(
-        model, {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    )
+def _without_values(model: nn.Module, but: Collection[nn.Parameter] = ()) -> nn.Module:
+    """A copy whose forward the planner may run. Its parameters take no memory, `but` for those."""
+    blank = (p for p in model.parameters() if p not in but)
+    return _duplicate(model, {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in blank})
 
 
 @contextmanager
@@ -69,16 +68,10 @@ def one_at_a_time(layers: Sequence[Layer], device: torch.device) -> list[Abstrac
 
 
 def of_one_rank(layers: Sequence[Layer], own: Sequence[int], device: torch.device) -> list[Layer]:
-    """Copies of all layers, of which those in `own` are on the device. Frozen weights are shared."""
+    """Copies of all layers, of which those in `own` are on the device."""
     host = layers[0].host
     model = host.model if host else nn.ModuleList(layer.module for layer in layers)
-    wanted = {parameter for index in own for parameter in layers[index].whole().parameters()}
-    stand_ins: dict[int, Any] = {
-        id(p): nn.Parameter(p.detach() if p in wanted else p.detach().to("meta"), p.requires_grad)
-        for p in model.parameters()
-        if not (p in wanted and p.requires_grad)
-    }
-    twin = _duplicate(model, stand_ins)
+    twin = _without_values(model, {p for index in own for p in layers[index].whole().parameters()})
     if host:
         twins = layers_of(twin, host.blocks)
     else:

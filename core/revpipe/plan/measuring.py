@@ -22,7 +22,7 @@ from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
 from revpipe.plan.sizes import Sizes, sizes_to_time
 from revpipe.plan.untouched import left_as_found
-from revpipe.runtime.objective import Losses, LossFn, Objective
+from revpipe.runtime.objective import Losses, Objective
 
 _ROUNDS = 5
 _SECONDS = 5.0  # for timing several sizes of microbatch, in fewer rounds if need be
@@ -44,9 +44,14 @@ class Measuring:
     """Every rank makes the same calls, and has the same `sizes` after each."""
 
     def __init__(
-        self, mesh: Mesh, probe: Probe, loss_fn: LossFn, sample: Sample, progress: Callable[[str], object]
+        self,
+        mesh: Mesh,
+        probe: Probe,
+        objective: Objective,
+        sample: Sample,
+        progress: Callable[[str], object],
     ) -> None:
-        self._mesh, self._probe, self._loss_fn, self._sample = mesh, probe, loss_fn, sample
+        self._mesh, self._probe, self._objective, self._sample = mesh, probe, objective, sample
         self._progress, self._autocast = progress, Autocast.for_layers(mesh.device)
         self.sizes, self.most = Sizes(), sample.size  # no larger microbatch can be run
 
@@ -98,11 +103,11 @@ class Measuring:
         with (
             mesh.control.together(),
             random_state_kept(mesh.device),
-            left_as_found(self._probe.layers, self._loss_fn),
+            left_as_found(self._probe.layers, self._objective) as gradients,
             torch.inference_mode(False),
             torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
         ):
-            own = self._probe.measure(list(map(self._microbatch, sizes)), rounds)
+            own = self._probe.measure(list(map(self._microbatch, sizes)), rounds, gradients)
         found = {}
         for size, costs in zip(sizes, own, strict=True):
             tables, usable = zip(*mesh.control.gather((costs.table, costs.usable)), strict=True)
@@ -111,7 +116,9 @@ class Measuring:
 
     def _microbatch(self, size: int) -> Microbatch:
         sample, device = self._sample.cut_to(size), self._mesh.device
-        (criterion,) = Losses(Objective(self._loss_fn), [sample.targets], [1.0], None, 1.0, device).each
+        (criterion,) = Losses(
+            Objective(self._objective.loss_fn), [sample.targets], [1.0], None, 1.0, device
+        ).each
         local = frozenset(sample.side)
         ctx = StepContext(
             device, self._autocast, sample.side, (0, 0, 0, 0), criterion=criterion, local_side=local

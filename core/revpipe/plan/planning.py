@@ -81,7 +81,7 @@ class _Planning:
                 "num_microbatches='auto' cuts the sample itself, so give it a batch and no list"
             )
         probe = probe_for(layers, self._request, planner.compile, planner.chunked)
-        self._measuring = Measuring(self._mesh, probe, planner.objective.loss_fn, self._sample, self._show)
+        self._measuring = Measuring(self._mesh, probe, planner.objective, self._sample, self._show)
         self._searches: dict[int, Search] = {}
         self._trials: list[Trial] = []
 

@@ -14,8 +14,10 @@ import torch
 from revpipe.cutting.weights import usages
 from revpipe.errors import is_out_of_memory
 from revpipe.layers.activation import Activation, Gradient, GradientLayout, spec_of
+from revpipe.layers.audit import Audit
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling
+from revpipe.layers.extras import Collector
 from revpipe.layers.graph import Deferred
 from revpipe.layers.habits import Habits
 from revpipe.layers.layer import Layer
@@ -54,8 +56,11 @@ class Probe:
     splits: bool  # whether to measure a split backward too
     compile: bool
 
-    def measure(self, given: list[Microbatch], rounds: int) -> list[LayerCosts]:
-        """The costs on each microbatch. With no timed `rounds`, all their seconds are zero."""
+    def measure(self, given: list[Microbatch], rounds: int, audit: Audit) -> list[LayerCosts]:
+        """The costs on each microbatch. With no timed `rounds`, all their seconds are zero.
+
+        `audit` sees each layer's first run.
+        """
         known: dict[str, list[_Measured]] = {}
         figures = []
         for layer, lent in zip(self.layers, one_at_a_time(self.layers, given[0].ctx.device), strict=True):
@@ -64,11 +69,13 @@ class Probe:
             likeness = repr((layer.module, layer.settings(), trainable, inputs))
             if likeness not in known:
                 with lent as copy:
-                    known[likeness] = self._measure(copy.compiled() if self.compile else copy, given, rounds)
+                    measured = copy.compiled() if self.compile else copy
+                    outputs = [_output(measured, own, audit) for own in given]
+                    known[likeness] = self._measure(measured, given, outputs, rounds)
                 given = [own.output for own in known[likeness]]
             elif layer.host:  # its output also tells how far forward has come
                 with lent as copy:
-                    given = [_output(copy, own) for own in given]
+                    given = [_output(copy, own, audit) for own in given]
             else:
                 given = [own.output for own in known[likeness]]
             pairs = zip(known[likeness], given, strict=True)
@@ -87,8 +94,10 @@ class Probe:
         begins = np.array([isinstance(layer, FirstCoupling) for layer in layers])
         return LayerCosts(table, usable, invertible, begins, messages[0], messages[1], shared)
 
-    def _measure(self, layer: Layer, given: list[Microbatch], rounds: int) -> list[_Measured]:
-        outputs, splits = [_output(layer, own) for own in given], (False, True)[: 1 + self.splits]
+    def _measure(
+        self, layer: Layer, given: list[Microbatch], outputs: list[Microbatch], rounds: int
+    ) -> list[_Measured]:
+        splits = (False, True)[: 1 + self.splits]
         cases = [
             {mode: case for mode in self.modes if (case := self._warmed_up(layer, mode, own, output.x))}
             for own, output in zip(given, outputs, strict=True)
@@ -115,6 +124,7 @@ class Probe:
             if not _can_be_chunked(layer, given, chunks):
                 return None
             layer = replace(layer, chunks=chunks, decodes_ahead=False, habits=Habits())  # type: ignore[call-arg]
+            given = given._replace(ctx=replace(given.ctx, collector=Collector()))
         case = _Case(_stage(layer, mode), given, output, is_first=layer.index == 0)
         given.ctx.records.clear()
         optional = self.optional and mode not in (STORE, CHECKPOINT, REVERSE)
@@ -125,7 +135,9 @@ class Probe:
                 raise
             return None
         if chunks > 1:  # its output is not quite the one that it is given back, so the checks say nothing
-            return case if layer.habits.independent else None
+            # An extra loss, such as a router's balance, may not be a mean over the samples.
+            adds_loss = any(is_loss for _, is_loss in given.ctx.collector.values)
+            return case if layer.habits.independent and not adds_loss else None
         return None if optional and checks.read(given.ctx.records.values(), rebuilt=True)[0].fault else case
 
 
@@ -139,8 +151,8 @@ def _stage(layer: Layer, mode: int) -> Stage:
     return make_stage([layer], [MODES[mode].policy], after_inverted=False)
 
 
-def _output(layer: Layer, given: Microbatch) -> Microbatch:
-    return given._replace(x=_stage(layer, STORE).forward(given.x.clone(), given.ctx)[0])
+def _output(layer: Layer, given: Microbatch, audit: Audit) -> Microbatch:
+    return given._replace(x=_stage(layer, STORE).forward(given.x.clone(), replace(given.ctx, audit=audit))[0])
 
 
 def _message_bytes(x: Activation) -> tuple[int, int]:

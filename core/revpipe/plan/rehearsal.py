@@ -22,7 +22,7 @@ from revpipe.measure.timing import seconds
 from revpipe.plan.copies import of_one_rank
 from revpipe.plan.plan import Plan
 from revpipe.plan.sample import Given
-from revpipe.plan.untouched import left_as_found
+from revpipe.plan.untouched import Gradients, left_as_found
 from revpipe.runtime.objective import Objective
 from revpipe.runtime.step import Step
 from revpipe.runtime.worker import Worker
@@ -42,13 +42,15 @@ def rehearsed_seconds(
     compile: bool,
     progress: Callable[[str], Any],
 ) -> float | None:
-    """A step's median time. None if the copy's values are unfit, as when its weights are not yet read."""
+    """A step's median time. None if the copy has no room, or if its weights are unfit, being random."""
     owners = plan.owners(schedule)
     times: list[float] = []
     indices = [index for index, owner in enumerate(owners) if owner == mesh.pp_rank]
+    if not all(mesh.control.gather(_has_room(mesh.device, [layers[index] for index in indices], plan))):
+        return None
     with (
         random_state_kept(mesh.device),
-        left_as_found(layers, objective.loss_fn),
+        left_as_found(layers, objective) as gradients,
         torch.inference_mode(False),
     ):
         with mesh.control.together():
@@ -60,13 +62,27 @@ def rehearsed_seconds(
         try:
             while len(times) < 2 or (len(times) < _MOST_STEPS and sum(times) + times[-1] < SECONDS):
                 progress(f"timing step {len(times) + 1} of the best plan")
-                taken = seconds(mesh.device, partial(Step(worker, "step", len(times), None).run, *batch))
+                taken = _timed_step(worker, len(times), batch, gradients)
                 times.append(max(mesh.control.gather(taken)))
-                for _, parameter in worker.weights.named(parameters=True):
-                    parameter.grad = None
         except StreamError:  # raised on all ranks
             return None
         finally:
             del worker, twins, own
             gc.collect()  # the real layers are about to need the memory
-    return median(times[1:])  # the first one also looks for misuse, and allocates
+    return median(times[1:])  # the first one also allocates
+
+
+def _has_room(device: torch.device, layers: Sequence[Layer], plan: Plan) -> bool:
+    """A GPU may already hold the real layers."""
+    weights = sum(p.nbytes * (1 + p.requires_grad) for layer in layers for p in layer.whole().parameters())
+    needed = weights + 2 * max(plan.predicted_bytes or [0])  # with as much again for the allocator's gaps
+    return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[0]
+
+
+def _timed_step(worker: Worker, number: int, batch: Given, gradients: Gradients) -> float:
+    step = Step(worker, "step", number, None)
+    step.audit = step.audit and gradients
+    taken = seconds(worker.mesh.device, partial(step.run, *batch))
+    for parameter in step.parameters:
+        parameter.grad = None
+    return taken

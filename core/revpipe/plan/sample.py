@@ -15,6 +15,15 @@ from revpipe.runtime.objective import own_leaf
 Given = tuple[Any, Any, Mapping[str, Any]]  # inputs, targets and side inputs
 
 
+def checked_sample(sample: Any) -> Given:
+    match sample:
+        case (inputs, targets):
+            return inputs, targets, {}
+        case (inputs, targets, Mapping() as side):
+            return inputs, targets, side
+    raise ConfigError("sample must be (inputs, targets) or (inputs, targets, a dict of side inputs)")
+
+
 @dataclass(frozen=True)
 class Sample:
     """The largest microbatch of a batch."""
@@ -43,6 +52,8 @@ class Sample:
         sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
         offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))
         givers = {name: rank for rank in mesh.pipelines()[0] for name in offers[rank][0]}
+        if any(cut and not cut.sizes for cut in mesh.in_replica(cuts, 0)):
+            raise ConfigError("the planner needs a batch to measure, but this one is empty")
         if lacking := ({"inputs"} if hosted else {"inputs", "targets"}) - givers.keys():
             raise ConfigError(f"the planner needs a batch to measure, but no rank was given {min(lacking)}")
         if not (cut := next(filter(None, mesh.in_replica(cuts, 0)), None)):
