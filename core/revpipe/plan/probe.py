@@ -67,16 +67,15 @@ class Probe:
             trainable = [parameter.requires_grad for parameter in layer.module.parameters()]
             inputs = [(spec_of(own.x.tensors), own.x.needs_grad) for own in given]
             likeness = repr((layer.module, layer.settings(), trainable, inputs))
-            if likeness not in known:
+            if likeness not in known or layer.host:
                 with lent as copy:
-                    measured = copy.compiled() if self.compile else copy
-                    outputs = [_output(measured, own, audit) for own in given]
-                    known[likeness] = self._measure(measured, given, outputs, rounds)
-                given = [own.output for own in known[likeness]]
-            elif layer.host:  # its output also tells how far forward has come
-                with lent as copy:
-                    given = [_output(copy, own, audit) for own in given]
-            else:
+                    if likeness not in known:
+                        measured = copy.compiled() if self.compile else copy
+                        outputs = [_output(measured, own, audit) for own in given]
+                        known[likeness] = self._measure(measured, given, outputs, rounds)
+                    if layer.host:  # the output logs how far forward has come, with its caches filled
+                        given = [_output(copy, own, audit) for own in given]
+            if not layer.host:
                 given = [own.output for own in known[likeness]]
             pairs = zip(known[likeness], given, strict=True)
             figures.append([(own.rows, own.usable, *_message_bytes(output.x)) for own, output in pairs])
