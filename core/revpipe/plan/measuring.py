@@ -20,7 +20,7 @@ from revpipe.plan.plan import uniform
 from revpipe.plan.probe import Microbatch, Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
-from revpipe.plan.sizes import Sizes, sizes_to_time
+from revpipe.plan.sizes import Sizes, sizes_to_time, without_outliers
 from revpipe.plan.untouched import left_as_found
 from revpipe.runtime.objective import Losses, Objective
 
@@ -94,7 +94,7 @@ class Measuring:
             self.sizes.metered |= self._measure([size], 0)
 
     def _time(self, sizes: list[int], rounds: int) -> None:
-        self.sizes.timed = self._measure(sizes, rounds)
+        self.sizes.timed = without_outliers(self._measure(sizes, rounds))
         self.sizes.metered |= self.sizes.timed
 
     def _measure(self, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:

@@ -1,6 +1,7 @@
 """From a sample batch to one plan that all ranks share: measure, search, check, and explain."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from revpipe.plan.measuring import Measuring, probe_for
 from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Given, Sample
-from revpipe.plan.search import Search, Trial, best_trials
+from revpipe.plan.search import Search, Trial, best_trial
 from revpipe.plan.sizes import numbers_to_try
 from revpipe.runtime.batch import even_sizes
 from revpipe.runtime.objective import Objective
@@ -27,6 +28,8 @@ from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link
 
 T = TypeVar("T")
+_SECONDS = 26.0  # what measuring and searching leave of these goes to the rehearsal
+_LONGEST_REHEARSED = 6.0  # seconds of a step
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Planner:
 
 
 class _Planning:
-    """All ranks measure. Rank 0 alone searches, and it alone has trials."""
+    """All ranks measure. Rank 0 alone searches, and it alone has a trial."""
 
     def __init__(self, planner: Planner, given: Given, settled: Plan | None, bar: "tqdm[Any]") -> None:
         self._planner, self._settled, self._bar, self._tried = planner, settled, bar, 0
@@ -82,8 +85,9 @@ class _Planning:
             )
         probe = probe_for(layers, self._request, planner.compile, planner.chunked)
         self._measuring = Measuring(self._mesh, probe, planner.objective, self._sample, self._show)
+        self._began = time.perf_counter()
         self._searches: dict[int, Search] = {}
-        self._trials: list[Trial] = []
+        self._trial: Trial | None = None
 
     def _show(self, text: str) -> None:
         self._bar.set_description_str(text, refresh=False)
@@ -117,16 +121,18 @@ class _Planning:
         planner, sample = self._planner, self._sample
         if planner.link or self._ranks != self._mesh.pp_size or not planner.rehearses:
             return None
-        if (plan.predicted_seconds or 0) > rehearsal.SECONDS / 2:
+        if (plan.predicted_seconds or 0) > _LONGEST_REHEARSED:
             return None
         number = plan.microbatches(self._request.microbatches)
         schedule = resolve(plan.schedule, self._ranks, number, plan.chunks_per_rank)
         batch = sample.repeated(
             [sample.size] * number if sample.ready_made else even_sizes(sample.batch_size, number)
         )
-        return rehearsal.rehearsed_seconds(
-            self._mesh, planner.layers, planner.objective, plan, schedule, batch, planner.compile, self._show
+        steps = rehearsal.steps(
+            self._mesh, planner.layers, planner.objective, plan, schedule, batch, planner.compile
         )
+        left = _SECONDS - max(self._mesh.control.gather(time.perf_counter() - self._began))
+        return rehearsal.median_seconds(steps, left, self._show)
 
     def _size(self, microbatches: int) -> int:
         return (
@@ -150,25 +156,24 @@ class _Planning:
             )
         return self._searches[microbatches]
 
-    def _best(self, budget: float) -> list[Trial]:
+    def _best(self, budget: float, finely: bool = True) -> Trial:
         if self._request.microbatches:
-            return best_trials([self._search(self._request.microbatches)], budget)
+            return best_trial([self._search(self._request.microbatches)], budget, finely)
         sizes = self._measuring.sizes
         largest = sizes.largest_within(budget, self._measuring.most)
         numbers = numbers_to_try(self._sample.batch_size, min(sizes.metered), largest, self._ranks)
-        return best_trials(map(self._search, numbers), budget)
+        return best_trial(map(self._search, numbers), budget, finely)
 
     def _choose(self) -> int | None:
-        """Find the best trials. Returns the first one's size of microbatch, if that is not yet measured."""
-        if self._trials:
-            del self._searches[number := self._trials[0].search.microbatches]
-            self._trials[0] = self._search(number).repeated(self._trials[0])
-        if not (self._trials and self._trials[0].fits):
-            self._trials = self._best(self._budget)
-        if (size := self._size(self._trials[0].search.microbatches)) not in self._measuring.sizes.metered:
+        """Find the best trial. Returns its size of microbatch, if that is not yet measured."""
+        if trial := self._trial:
+            del self._searches[trial.search.microbatches]
+            trial = self._search(trial.search.microbatches).repeated(trial)
+        self._trial = trial = trial if trial and trial.fits else self._best(self._budget)
+        if (size := self._size(trial.search.microbatches)) not in self._measuring.sizes.metered:
             return size
-        if not self._trials[0].fits:
-            least = max(self._trials[0].peaks)
+        if not trial.fits:
+            least = max(trial.peaks)
             raise ConfigError(
                 f"memory_budget of {self._budget} bytes cannot be met; "
                 f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
@@ -176,5 +181,6 @@ class _Planning:
         return None
 
     def _explained(self) -> Plan:
-        doubled = self._best(2 * self._budget)[0] if self._request.memory_budget else None
-        return replace(self._trials[0].plan(), explanation=explain(self._trials[0], doubled))
+        assert self._trial
+        doubled = self._best(2 * self._budget, finely=False) if self._request.memory_budget else None
+        return replace(self._trial.plan(), explanation=explain(self._trial, doubled))

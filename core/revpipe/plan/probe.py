@@ -1,9 +1,10 @@
 """Measures copies of the layers on real microbatches, one layer at a time, each as a stage of its own.
 
 Layers that look alike and get inputs of one shape are measured once. Modes and sizes of microbatch take
-turns, so that noise falls on all alike.
+turns in a shuffled order, so that noise falls on all alike.
 """
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -102,8 +103,9 @@ class Probe:
             for own, output in zip(given, outputs, strict=True)
         ]
         turns = [(case, split) for own in cases for case in own.values() for split in splits]
-        for case, split in turns * rounds:
-            case.time(split)
+        for number in range(rounds):
+            for case, split in random.Random(number).sample(turns, len(turns)):
+                case.time(split)
         with Meter(given[0].ctx.device) as meter:
             for case, split in turns:
                 case.cycle(split, meter.mark)

@@ -5,9 +5,11 @@ advantage, its passes vary in length, and it has bookkeeping of its own.
 """
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
-from statistics import median
+from itertools import count, islice
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -28,11 +30,24 @@ from revpipe.runtime.step import Step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
 
-SECONDS = 12.0  # no further step begins that would end later
-_MOST_STEPS = 9
+_FEWEST_STEPS, _MOST_STEPS = 2, 9
 
 
-def rehearsed_seconds(
+def median_seconds(
+    times: Generator[float, None, None], allowance: float, progress: Callable[[str], Any]
+) -> float | None:
+    """Of as many steps as fit into the allowance. The lower median, since the first also allocates."""
+    taken: list[float] = []
+    with closing(times):
+        for latest in islice(times, _MOST_STEPS):
+            taken.append(latest)
+            progress(f"{len(taken)} steps of the best plan timed")
+            if len(taken) >= _FEWEST_STEPS and sum(taken) + latest > allowance:
+                break
+    return median_low(taken) if taken else None
+
+
+def steps(
     mesh: Mesh,
     layers: Sequence[Layer],
     objective: Objective,
@@ -40,14 +55,12 @@ def rehearsed_seconds(
     schedule: Schedule,
     batch: Given,
     compile: bool,
-    progress: Callable[[str], Any],
-) -> float | None:
-    """A step's median time. None if the copy has no room, or if its weights are unfit, being random."""
+) -> Generator[float, None, None]:
+    """Each one's seconds. There are none if the copy has no room, or if its random weights are unfit."""
     owners = plan.owners(schedule)
-    times: list[float] = []
     indices = [index for index, owner in enumerate(owners) if owner == mesh.pp_rank]
     if not all(mesh.control.gather(_has_room(mesh.device, [layers[index] for index in indices], plan))):
-        return None
+        return
     with (
         random_state_kept(mesh.device),
         left_as_found(layers, objective) as gradients,
@@ -60,16 +73,13 @@ def rehearsed_seconds(
         worker = Worker(mesh, twins, own, Weights(usages(twins), own, owners), objective)
         worker.follow(schedule, plan.bounds, plan.activations)
         try:
-            while len(times) < 2 or (len(times) < _MOST_STEPS and sum(times) + times[-1] < SECONDS):
-                progress(f"timing step {len(times) + 1} of the best plan")
-                taken = _timed_step(worker, len(times), batch, gradients)
-                times.append(max(mesh.control.gather(taken)))
+            for number in count():
+                yield max(mesh.control.gather(_timed_step(worker, number, batch, gradients)))
         except StreamError:  # raised on all ranks
-            return None
+            return
         finally:
             del worker, twins, own
             gc.collect()  # the real layers are about to need the memory
-    return median(times[1:])  # the first one also allocates
 
 
 def _has_room(device: torch.device, layers: Sequence[Layer], plan: Plan) -> bool:

@@ -25,8 +25,8 @@ _BOOKKEEPING = 8192  # bytes for a step's losses and checks, and the random stat
 _DOUBT = 0.01
 _CHUNKS = (2, 3, 4, 6, 8)
 _MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
-_REBALANCED, _REFINED = 12, 3  # how many of the best trials get a better cut, roughly and then finely
-_REFINEMENTS = 40  # single moves of a bound that are tried for each of the latter
+_REBALANCED, _REFINED = 12, 2  # how many of the best trials get a better cut, roughly and then finely
+_REFINEMENTS = 30  # single moves of a bound that are tried for each of the latter
 
 
 @dataclass(frozen=True)
@@ -197,8 +197,8 @@ class Search:
         )
 
 
-def best_trials(searches: Iterable[Search], budget: float) -> list[Trial]:
-    """The fastest that fit, in order. If none does, the one that needs least, from a cut that was not timed.
+def best_trial(searches: Iterable[Search], budget: float, finely: bool = True) -> Trial:
+    """The fastest that fits. If none does, the one that needs least, from a cut that was not timed.
 
     Asking again with that one's memory therefore succeeds.
     """
@@ -209,5 +209,6 @@ def best_trials(searches: Iterable[Search], budget: float) -> list[Trial]:
     trials = first = sorted(first, key=Trial.merit)
     if first[0].search.moves_the_cut:
         trials = sorted((own.search.rebalanced(own) for own in first[:_REBALANCED]), key=Trial.merit)
-        trials = sorted((own.search.refined(own) for own in trials[:_REFINED]), key=Trial.merit)
-    return [trial for trial in trials[:_REFINED] if trial.fits] or first[:1]
+        if finely:
+            trials = sorted((own.search.refined(own) for own in trials[:_REFINED]), key=Trial.merit)
+    return trials[0] if trials[0].fits else first[0]

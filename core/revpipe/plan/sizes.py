@@ -30,6 +30,24 @@ def _on_the_line(measured: Mapping[int, LayerCosts], size: float, name: str) -> 
     return np.maximum(line, np.minimum(first, second))
 
 
+def without_outliers(timed: Mapping[int, LayerCosts]) -> dict[int, LayerCosts]:
+    """Each case is timed only a few times, and one slow run could make a rerun look free.
+
+    A mode's time beside the others' changes little from one size to the next, so it becomes the median of
+    three sizes. That does not hold for chunks, which stay as they were measured.
+    """
+    sizes = sorted(timed)
+    tables = np.stack([timed[size].table for size in sizes])
+    seconds = np.maximum(tables[:, :, CHUNKS == 1, : len(SECONDS)], 1e-9)  # [size, layer, mode, kind]
+    cycles = seconds[..., :2].sum(-1)
+    pace = np.median(cycles / cycles.sum(0), axis=-1)[..., None, None]
+    starts = np.clip(np.arange(len(sizes)) - 1, 0, len(sizes) - 3) if len(sizes) >= 3 else ()
+    for index, start in enumerate(starts):
+        shares = np.median((seconds / pace)[start : start + 3], axis=0)
+        tables[index][:, CHUNKS == 1, : len(SECONDS)] = shares * pace[index]
+    return {size: replace(timed[size], table=table) for size, table in zip(sizes, tables, strict=True)}
+
+
 @dataclass
 class Sizes:
     timed: dict[int, LayerCosts] = field(default_factory=dict)

@@ -51,6 +51,9 @@ class Gradients(Audit):
     def note(self, layer: str, graph: Graph, first_node: int) -> None:
         self.set_aside(self.leaves_of(graph, first_node))
 
+    def escaped(self) -> None:
+        """That search is for the real first step."""
+
     def put_back(self) -> None:
         for tensor, grad in self._earlier.items():
             tensor.grad = grad
