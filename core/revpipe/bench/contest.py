@@ -23,7 +23,7 @@ from revpipe.files import read_json, write_atomically, write_json
 class Contest:
     def __init__(self, name: str, settings: dict[str, Any], ranks: int, out: Path) -> None:
         self._name, self._out, self._folder = name, out, out / name
-        self._ranks = 1 if name == "one-process" else ranks
+        self._ranks = 1 if name in setups.ONE_RANK else ranks
         self._settings = {"threads": 1, **settings}
         self._parsed = Settings.parsed({"model": "gpt-tiny", **self._settings}).resolved(self._ranks)
         self._scores: dict[str, Score] = {}
@@ -31,7 +31,9 @@ class Contest:
     def run(self) -> None:
         for phase in ("memory", "time"):
             shutil.rmtree(self._folder / phase, ignore_errors=True)
-        if self._ranks == 1:
+        if self._name == "one-gpu":
+            entries = setups.with_offloading()
+        elif self._ranks == 1:
             entries = setups.alone(self._installed("revlib"))
         elif self._name in setups.LIKE_FOR_LIKE:
             entries = setups.like_for_like()

@@ -50,7 +50,7 @@ def table(rows: list[dict[str, str]]) -> list[str]:
 def _rival(name: str, scores: dict[str, Score]) -> str | None:
     """The peer that a contestant of ours is there to be compared with."""
     peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
-    if not peers or name in peers:
+    if not peers or (name in peers and "offloaded" not in name):
         return None
     return BASELINES["store" not in name] if BASELINES[1] in peers else peers[0]
 

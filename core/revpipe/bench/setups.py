@@ -24,7 +24,13 @@ SETUPS: Entries = {
     "deep-48": {**_DEEP, "depth": 48, "steps": 5},
     "deep-96": {**_DEEP, "depth": 96},
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
+    "one-gpu": {
+        **_TRANSFORMER,
+        **{"depth": 24, "width": 768, "heads": 12, "context": 1024, "precision": "bf16"},
+        **{"microbatch_size": 16, "num_microbatches": 2, "steps": 20},
+    },
 }
+ONE_RANK = ("one-process", "one-gpu")
 LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here every policy competes, and elsewhere the frugal ones
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")  # ratios of speed are taken against these
 
@@ -55,6 +61,11 @@ def like_for_like() -> Entries:
         "revpipe-checkpoint-1f1b": {**ORDINARY, "activations": "checkpoint"},
         "revpipe-reverse": REVERSIBLE,
     }
+
+
+def with_offloading() -> Entries:
+    """Only a GPU has somewhere to offload to."""
+    return {**like_for_like(), **_peer("torch", "offloaded")}
 
 
 def frugal(deepspeed: bool) -> Entries:

@@ -31,10 +31,14 @@ def main(arguments: list[str]) -> None:
     ranks = whole("ranks", given.ranks, least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
+    import torch
+
     from revpipe.bench import overhead, unmodified
     from revpipe.bench.budgets import sweep
     from revpipe.bench.contest import Contest
 
+    if not given.setups and (changes["device"] == "cpu" or not torch.cuda.is_available()):
+        names.remove("one-gpu")
     for name in names:
         if name in SWEEPS:
             sweep.run(name, {**SWEEPS[name], **changes}, ranks, given.out)

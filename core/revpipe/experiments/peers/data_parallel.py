@@ -1,4 +1,4 @@
-"""The peers that give each rank a share of the batch: torch's DDP and FSDP2."""
+"""The peers that give each rank a share of the batch: torch's DDP and FSDP2, and its plain loop on one."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,8 +15,8 @@ from revpipe.experiments.peers.contestant import Contestant, checked_layers, pre
 from revpipe.experiments.run import Run
 
 
-def _model(run: Run, network: nn.Module) -> nn.Sequential:
-    layers = checked_layers(run, network, POLICIES, "dp")
+def _model(run: Run, network: nn.Module, par_mode: str = "dp") -> nn.Sequential:
+    layers = checked_layers(run, network, POLICIES, par_mode)
     prepare(run, layers)
     return nn.Sequential(*(under_policy(layer.module, run.settings.activations) for layer in layers))
 
@@ -37,10 +37,15 @@ def _accumulating(
             total += loss.detach()
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)  # they stay views of DDP's buckets
-        torch.distributed.all_reduce(total)
+        if run.mesh.world > 1:
+            torch.distributed.all_reduce(total)
         return total / run.mesh.world
 
     return Contestant(step, optimizer)
+
+
+def plain_loop(run: Run, network: nn.Module) -> Contestant:
+    return _accumulating(run, _model(run, network, "none"), nullcontext)
 
 
 def ddp(run: Run, network: nn.Module) -> Contestant:

@@ -12,6 +12,7 @@ from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
 from revpipe.experiments.peers.contestant import Contestant, checked_layers, imported, prepare
+from revpipe.experiments.peers.data_parallel import plain_loop
 from revpipe.experiments.run import Run
 from revpipe.plan.partition import by_cost
 
@@ -40,6 +41,8 @@ def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
 
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     settings, mesh = run.settings, run.mesh
+    if mesh.world == 1:
+        return plain_loop(run, network)
     layers = checked_layers(run, network, POLICIES, "pp")
     possible = torch_schedules(settings.activations, run.device.type, settings.compile)
     if settings.schedule not in possible:
