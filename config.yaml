@@ -11,8 +11,21 @@ claims:
   accuracy_drop: 0.02
   language_loss_rise: 0.03
   throughput_share: 0.60
+  rivals_growth: 1.0
+  budget_speedup: 1.0
 
-# Assumptions of the simulated curves in the scaling figure. A scale may override them.
+# Under `compare`, how far the two scales' values of a claim may lie apart and still agree.
+tolerances:
+  memory_growth: 0.05
+  gradient_error: 0
+  accuracy_drop: 0.02
+  language_loss_rise: 0.03
+  throughput_share: 0.15
+  rivals_growth: 0.5
+  budget_speedup: 0.5
+
+# Assumptions of the simulated curves in the figures scaling and memory_ranks.
+# A scale may override them.
 simulation:
   most_ranks: 1024
   latency: 1e-4   # seconds
@@ -25,42 +38,61 @@ methods:
   checkpoint: {ordinary: true, activations: checkpoint}
   reversible-store: {activations: store}
   reverse-float: {activations: reverse, stream: fp32}
+  reverse-stage: {activations: reverse-stage}
   reverse: {activations: reverse}
   auto: {activations: auto, schedule: auto}
   torch-store: {ordinary: true, activations: store, engine: torch}
   torch-checkpoint: {ordinary: true, activations: checkpoint, engine: torch}
   data-parallel: {ordinary: true, activations: store, par_mode: dp}
+  ddp: {ordinary: true, activations: store, par_mode: ddp}
 
 scales:
   quick:
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
-                   steps: 240, lr: 3e-3, eval_every: 40, checkpoint_every: 60, keep_checkpoints: 4}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+                   steps: 160, lr: 3e-3, eval_every: 40, checkpoint_every: 40, keep_checkpoints: 4}
+        sweep:
+          - {method: [store, reverse], seed: [0, 1, 2]}
+          - {method: [reversible-store, reverse-float], seed: 0}
         together: [method, seed]
       language:
         settings: {ranks: 2, model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 2,
-                   steps: 120, lr: 6e-3, eval_every: 30, eval_samples: 128}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+                   steps: 90, lr: 6e-3, eval_every: 30, eval_samples: 128}
+        sweep:
+          - {method: [store, reverse], seed: [0, 1, 2]}
+          - {method: [reversible-store, reverse-float], seed: 0}
         together: [method, seed]
     profiling:
       throughput:
-        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 5}
+        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 6}
         sweep:
-          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [2, 4, 8],
+          - {schedule: [1f1b, interleaved], num_microbatches: [2, 4, 8],
              method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
           - {method: data-parallel, num_microbatches: [2, 4, 8]}
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
-        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 8, num_microbatches: 6,
+        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6,
                    measure: memory}
         sweep:
           - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24]}
-          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 36]}
+          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
+      memory_scaling:
+        settings: {model: revvit-tiny, patch: 1, microbatch_size: 2, measure: memory}
+        sweep:
+          - {ranks: 4, depth: 16, num_microbatches: 4, method: &four [store, checkpoint, reverse-stage, reverse],
+             measure: "memory,prediction"}
+          - {ranks: 8, depth: 32, num_microbatches: 8, method: *four}
+          - {ranks: 16, depth: 64, num_microbatches: 16, method: *four}
+        together: [depth, num_microbatches, method]
+      memory_timeline:
+        settings: {ranks: 3, model: revvit-tiny, depth: 24, patch: 1, microbatch_size: 16, num_microbatches: 4,
+                   measure: [levels, prediction], warmup_steps: 0}
+        sweep: {method: [checkpoint, reverse]}
+        together: method
       scaling:
         settings: {model: revvit-mini, patch: 1, microbatch_size: 4, measure: [time, memory], steps: 5}
         sweep:
@@ -69,13 +101,19 @@ scales:
         together: [depth, num_microbatches, method]
         alternate: true
       frontier:
-        settings: {ranks: 2, model: revvit-mini, depth: 16, patch: 1, microbatch_size: 4, num_microbatches: 4,
-                   measure: [time, memory], steps: 5}
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 32, context: 32, batch_size: 16,
+                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 6}
         sweep:
-          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
-          - {method: auto, memory_budget: [5MiB, 12MiB, 40MiB]}
-        together: [method, memory_budget]
+          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8]}
+          - {method: [store, checkpoint], num_microbatches: 4}
+          - {method: auto, memory_budget: [1.3MiB, 4MiB]}
+        together: [method, num_microbatches, memory_budget]
         alternate: true
+      bandwidth:
+        settings: {ranks: 2, model: revvit-tiny, depth: 24, patch: 1, microbatch_size: 4, num_microbatches: 8,
+                   measure: bandwidth, warmup_steps: 0}
+        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 2.25MiB}]
+        together: [method, memory_budget]
       timeline:
         settings: {ranks: 2, model: revvit-mini, patch: 1, microbatch_size: 8, num_microbatches: 4, measure: trace}
         sweep:
@@ -87,6 +125,15 @@ scales:
         settings: {model: revvit-tiny, patch: 4, batch_size: 8, num_microbatches: 1}
         sweep: {depth: [4, 12, 48], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [depth, precision, stream]
+      large-weights:
+        settings: {model: revvit-tiny, patch: 4, batch_size: 8, num_microbatches: 1, weight_scale: 4}
+        sweep: {depth: [4, 24], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [depth, precision, stream]
+      stages:
+        settings: {ranks: 4, model: revvit-tiny, depth: 16, patch: 4, batch_size: 32, num_microbatches: 1,
+                   precision: bf16}
+        sweep: {weight_scale: [1, 4], stream: [exact, fp64, fp32, bf16]}
+        together: [weight_scale, stream]
       trained:
         settings: {model: revvit-tiny, patch: 4, batch_size: 8, num_microbatches: 1, weights_of: vision-reverse-seed0}
         sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
@@ -96,47 +143,72 @@ scales:
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: fashion-mnist, batch_size: 256, num_microbatches: 4,
-                   steps: 940, lr: 4e-3, eval_every: 235, checkpoint_every: 235, keep_checkpoints: 4}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+                   steps: 472, lr: 4e-3, eval_every: 118, checkpoint_every: 118, keep_checkpoints: 4}
+        sweep:
+          - {method: [store, reverse], seed: [0, 1, 2, 3]}
+          - {method: [reversible-store, reverse-float], seed: 0}
       language:
         settings: {ranks: 2, model: revgpt-tiny, data_dir: data/docstrings.txt, context: 64, batch_size: 32,
-                   num_microbatches: 4, steps: 400, lr: 6e-3, eval_every: 100, eval_samples: 512}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1]}
+                   num_microbatches: 4, steps: 300, lr: 6e-3, eval_every: 75, eval_samples: 512}
+        sweep:
+          - {method: [store, reverse], seed: [0, 1, 2, 3]}
+          - {method: [reversible-store, reverse-float], seed: 0}
     profiling:
       throughput:
         settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
-                   measure: time, steps: 5}
+                   measure: time, steps: 12}
         sweep:
-          - {schedule: [gpipe, 1f1b, interleaved, zb-v], num_microbatches: [2, 4, 8, 16],
-             method: [store, checkpoint, reverse, torch-store]}
-          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [2, 4, 8, 16], method: torch-checkpoint}
-          - {method: data-parallel, num_microbatches: [2, 4, 8, 16]}
+          - {schedule: [1f1b, interleaved], num_microbatches: [2, 4, 8],
+             method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {schedule: zb-v, num_microbatches: [2, 4, 8], method: [store, checkpoint, reverse, torch-store]}
+          - {method: data-parallel, num_microbatches: [2, 4, 8]}
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
-        settings: {ranks: 3, model: revvit-mini, dataset: fashion-mnist, depth: 6, patch: 4, microbatch_size: 16,
+        settings: {ranks: 3, model: revvit-mini, dataset: fashion-mnist, depth: 6, patch: 4, microbatch_size: 8,
                    num_microbatches: 6, measure: memory}
         sweep:
           - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24, 48]}
           - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24, 60]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4, 6], depth: 12}
         together: [series, method, num_microbatches, depth]
+      memory_scaling:
+        settings: {model: revvit-tiny, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
+                   measure: [memory, prediction]}
+        sweep:
+          - {ranks: 2, depth: 8, num_microbatches: 2, method: *four}
+          - {ranks: 4, depth: 16, num_microbatches: 4, method: *four}
+          - {ranks: 8, depth: 32, num_microbatches: 8, method: *four}
+          - {ranks: 16, depth: 64, num_microbatches: 16, method: *four}
+        together: [depth, num_microbatches, method]
+      memory_timeline:
+        settings: {ranks: 3, model: revvit-tiny, dataset: fashion-mnist, depth: 36, patch: 4, microbatch_size: 32,
+                   num_microbatches: 6, measure: [levels, prediction]}
+        sweep: {method: [checkpoint, reverse]}
+        together: method
       scaling:
-        settings: {model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 16,
+        settings: {model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
                    measure: [time, memory], steps: 7}
         sweep:
           - {ranks: 1, depth: [4, 8], num_microbatches: 4, method: [store, checkpoint, reverse]}
           - {ranks: 2, depth: [8, 16], num_microbatches: 8, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
-      frontier:
-        settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, depth: 48, patch: 4, microbatch_size: 16,
-                   num_microbatches: 4, measure: [time, memory], steps: 5}
+      frontier:  # the model and batch of the benchmark's budgets-48
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 48, width: 128, context: 64, batch_size: 32,
+                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 8}
         sweep:
-          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
-          - {method: auto, memory_budget: [14MiB, 28MiB, 100MiB, 320MiB]}
-        together: [method, memory_budget]
+          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8, 16, 32]}
+          - {method: torch-checkpoint, num_microbatches: [2, 8, 16], schedule: interleaved}
+          - {method: [store, checkpoint, ddp], num_microbatches: 8}
+          - {method: auto, memory_budget: [3.8MiB, 7.4MiB, 17MiB, 90MiB]}
+        together: [method, num_microbatches, schedule, memory_budget]
         alternate: true
+      bandwidth:
+        settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, depth: 32, patch: 4, microbatch_size: 4,
+                   num_microbatches: 8, measure: bandwidth, warmup_steps: 0}
+        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 4MiB}]
+        together: [method, memory_budget]
       timeline:
         settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 32,
                    num_microbatches: 6, measure: trace}
@@ -149,6 +221,15 @@ scales:
         settings: {model: revvit-tiny, dataset: fashion-mnist, batch_size: 8, num_microbatches: 1}
         sweep: {depth: [4, 12, 48, 96], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [depth, precision, stream]
+      large-weights:
+        settings: {model: revvit-tiny, dataset: fashion-mnist, batch_size: 8, num_microbatches: 1, weight_scale: 4}
+        sweep: {depth: [4, 12, 48], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [depth, precision, stream]
+      stages:
+        settings: {ranks: 8, model: revvit-tiny, dataset: fashion-mnist, depth: 24, batch_size: 64,
+                   num_microbatches: 1, precision: bf16}
+        sweep: {weight_scale: [1, 4], stream: [exact, fp64, fp32, bf16]}
+        together: [weight_scale, stream]
       trained:
         settings: {model: revvit-tiny, dataset: fashion-mnist, batch_size: 8, num_microbatches: 1,
                    weights_of: vision-reverse-seed0}
@@ -178,11 +259,12 @@ scales:
           {ranks: 8, model: revvit-b, dataset: cifar-100, patch: 2, precision: bf16, depth: 32,
            microbatch_size: 32, num_microbatches: 16, measure: [time, memory], warmup_steps: 3, steps: 20}
         sweep:
-          - {schedule: [gpipe, 1f1b, interleaved, zb-v], num_microbatches: [8, 16, 32],
+          - {schedule: [1f1b, interleaved, zb-v], num_microbatches: [8, 16, 32],
              method: [store, checkpoint, reverse, torch-store]}
-          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [8, 16, 32], method: torch-checkpoint}
+          - {schedule: [1f1b, interleaved], num_microbatches: [8, 16, 32], method: torch-checkpoint}
           - {method: data-parallel, num_microbatches: [8, 16, 32]}
-        together: [num_microbatches, method]
+        together: [schedule, method]
+        alternate: true
       memory:
         settings: {<<: *on-a-node, measure: memory}
         sweep:
@@ -190,6 +272,17 @@ scales:
           - {series: blocks, method: [store, checkpoint, reverse], depth: [16, 32, 64, 128]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4, 6, 8], depth: 48}
         together: [method, num_microbatches, depth]
+      memory_scaling:
+        settings: {<<: *on-a-node, measure: [memory, prediction]}
+        sweep:
+          - {ranks: 2, depth: 8, num_microbatches: 4, method: *four}
+          - {ranks: 4, depth: 16, num_microbatches: 8, method: *four}
+          - {ranks: 8, depth: 32, num_microbatches: 16, method: *four}
+        together: [depth, num_microbatches, method]
+      memory_timeline:
+        settings: {<<: *on-a-node, microbatch_size: 128, measure: [levels, prediction]}
+        sweep: {method: [checkpoint, reverse]}
+        together: method
       scaling:
         settings: *on-a-node
         sweep:
@@ -198,11 +291,19 @@ scales:
           - {ranks: 4, depth: [16, 32], num_microbatches: 16, method: [store, checkpoint, reverse]}
           - {ranks: 8, depth: [32, 64], num_microbatches: 32, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
+        alternate: true
       frontier:
-        settings: {<<: *on-a-node, depth: 64}
+        settings: {<<: *on-a-node, model: revvit-s, depth: 64, batch_size: 512, microbatch_size: null,
+                   num_microbatches: auto, steps: 10}
         sweep:
-          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
-          - {method: auto, memory_budget: [1GiB, 2GiB, 4GiB, 12GiB]}
+          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [8, 16, 32, 64]}
+          - {method: [store, checkpoint, ddp], num_microbatches: 16}
+          - {method: auto, memory_budget: [300MiB, 600MiB, 2GiB, 8GiB]}
+        together: [method, num_microbatches, memory_budget]
+        alternate: true
+      bandwidth:
+        settings: {<<: *on-a-node, depth: 64, measure: bandwidth}
+        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 1GiB}]
         together: [method, memory_budget]
       timeline:
         settings: {<<: *on-a-node, depth: 16, measure: trace}
@@ -215,6 +316,14 @@ scales:
         settings: &cifar-errors {model: revvit-s, dataset: cifar-100, patch: 4, batch_size: 32, num_microbatches: 4}
         sweep: {depth: [12, 48, 192], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [depth, precision, stream]
+      large-weights:
+        settings: {<<: *cifar-errors, weight_scale: 4}
+        sweep: {depth: [12, 48], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
+        together: [depth, precision, stream]
+      stages:
+        settings: {<<: *cifar-errors, ranks: 8, depth: 24, precision: bf16}
+        sweep: {weight_scale: [1, 4], stream: [exact, fp64, fp32, bf16]}
+        together: [weight_scale, stream]
       trained:
         settings: {<<: *cifar-errors, weights_of: vision-reverse-seed0}
         sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
@@ -251,10 +360,12 @@ scales:
           {ranks: 8, model: revvit-l, dataset: imagenet, workers: 0, precision: bf16, depth: 48,
            microbatch_size: 64, num_microbatches: 16, measure: [time, memory], warmup_steps: 3, steps: 20}
         sweep:
-          - {schedule: [gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-v], num_microbatches: [8, 16, 32, 64],
+          - {schedule: [1f1b, interleaved, zb-v], num_microbatches: [8, 16, 32, 64],
              method: [store, checkpoint, reverse, torch-store]}
-          - {schedule: [gpipe, 1f1b, interleaved], num_microbatches: [8, 16, 32, 64], method: torch-checkpoint}
+          - {schedule: [1f1b, interleaved], num_microbatches: [8, 16, 32, 64], method: torch-checkpoint}
           - {method: data-parallel, num_microbatches: [8, 16, 32, 64]}
+        together: [schedule, method]
+        alternate: true
       memory:
         settings: {<<: *profiled, measure: memory}
         sweep:
@@ -262,6 +373,19 @@ scales:
           - {series: blocks, method: [store, checkpoint, reverse], depth: [24, 48, 96, 192, 384]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [8, 16, 32, 64], depth: 128,
              num_microbatches: 64}
+      memory_scaling:
+        settings: {<<: *profiled, microbatch_size: 16, measure: [memory, prediction]}
+        sweep:
+          - {ranks: 4, depth: 16, num_microbatches: 8, method: *four}
+          - {ranks: 8, depth: 32, num_microbatches: 16, method: *four}
+          - {ranks: 16, depth: 64, num_microbatches: 32, method: *four}
+          - {ranks: 32, depth: 128, num_microbatches: 64, method: *four}
+          - {ranks: 64, depth: 256, num_microbatches: 128, method: *four}
+        together: [depth, num_microbatches, method]
+      memory_timeline:
+        settings: {<<: *profiled, microbatch_size: 128, measure: [levels, prediction]}
+        sweep: {method: [checkpoint, reverse]}
+        together: method
       scaling:
         settings: *profiled
         sweep:
@@ -269,11 +393,21 @@ scales:
           - {ranks: 16, depth: [32, 64], num_microbatches: 64, method: [store, checkpoint, reverse]}
           - {ranks: 32, depth: [64, 128], num_microbatches: 128, method: [store, checkpoint, reverse]}
           - {ranks: 64, depth: [128, 256], num_microbatches: 256, method: [store, checkpoint, reverse]}
+        together: method
+        alternate: true
       frontier:
-        settings: {<<: *profiled, depth: 96}
+        settings: {<<: *profiled, model: revvit-b, depth: 96, batch_size: 1024, microbatch_size: null,
+                   num_microbatches: auto}
         sweep:
-          - {method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
-          - {method: auto, memory_budget: [2GiB, 4GiB, 8GiB, 16GiB, 48GiB]}
+          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [16, 32, 64, 128]}
+          - {method: [store, checkpoint], num_microbatches: 32}
+          - {method: auto, memory_budget: [640MiB, 1280MiB, 4GiB, 16GiB]}
+        together: [method, num_microbatches, memory_budget]
+        alternate: true
+      bandwidth:
+        settings: {<<: *profiled, depth: 96, measure: bandwidth}
+        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 2GiB}]
+        together: [method, memory_budget]
       timeline:
         settings: {<<: *profiled, depth: 24, measure: trace}
         sweep:
@@ -286,6 +420,14 @@ scales:
           {model: revgpt-s, data_dir: data/docstrings.txt, context: 1024, batch_size: 8, num_microbatches: 4}
         sweep: {depth: [12, 48, 192], precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}
         together: [precision, stream]
+      large-weights:
+        settings: {<<: *errors, weight_scale: 4}
+        sweep: {depth: [12, 48], precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}
+        together: [precision, stream]
+      stages:
+        settings: {<<: *errors, ranks: 8, depth: 24, batch_size: 32, precision: bf16}
+        sweep: {weight_scale: [1, 4], stream: [exact, fp64, fp32, bf16]}
+        together: [weight_scale, stream]
       trained:
         settings: {<<: *errors, weights_of: language-reverse-seed0}
         sweep: {precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}

@@ -2,6 +2,11 @@
 tidy:
   throughput: [profiling/throughput]
   memory: [profiling/memory]
+  memory_ranks: [profiling/memory_scaling]
+  projected: [profiling/memory_scaling]
+  levels: [profiling/memory_timeline]
+  level_passes: [profiling/memory_timeline]
+  bandwidth: [profiling/bandwidth]
   scaling: [profiling/scaling]
   frontier: [profiling/frontier]
   passes: [profiling/timeline]
@@ -10,6 +15,7 @@ tidy:
   training: [training]
   curves: [training]
   errors: [actv_err]
+  sample_errors: [actv_err/stages]
   runs: [training, profiling, actv_err]
   site: [check]
   cost: [training, profiling, actv_err]
@@ -18,14 +24,19 @@ tidy:
 figures:
   throughput: [throughput]
   memory: [memory]
+  memory_ranks: [memory_ranks, projected]
+  memory_timeline: [levels, level_passes]
   scaling: [scaling, simulated]
   frontier: [frontier]
+  expansion: [frontier]
+  bandwidth: [bandwidth]
   timeline: [passes]
   breakdown: [breakdown]
   schedules: []
   training: [curves]
   activation_error: [errors]
   gradient_error: [errors]
+  stage_error: [sample_errors]
 
 # The tidy tables that scripts/tabulate_NAME.py reads. Only a rehearsal has the last two.
 tables:
@@ -37,3 +48,7 @@ tables:
   claims: [memory, errors, training, throughput]
   site: [site]
   cost: [site, cost]
+
+# Further tidy tables that an artifact reads if the scale has them.
+optional:
+  claims: [memory_ranks, frontier]

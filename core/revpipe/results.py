@@ -7,9 +7,10 @@ import pandas as pd
 
 from revpipe.errors import ConfigError
 
-FORMAT_VERSION = 1
-_LABELS = ("run", "group", "method", "series")
-_TEXT = (*_LABELS, "python", "torch", "revpipe", "revision", "source_sha256", "image_digest", "data_sha256")
+FORMAT_VERSION = 2
+_LABELS = ("run", "group", "method", "series", "alternated_in")
+_DIGESTS = ("revision", "source_sha256", "image_digest", "data_sha256")
+_TEXT = (*_LABELS, *_DIGESTS, "python", "torch", "revpipe", "step_seconds")
 
 
 def load(
@@ -38,7 +39,19 @@ def load(
             if "format_version" not in frame or (frame.pop("format_version") > FORMAT_VERSION).any():
                 raise ConfigError(f"{file} is not a tidy table of format version {FORMAT_VERSION} or older")
             frame.insert(0, "scale", scale)
+            frame = _with_later_columns(frame)
             found.setdefault(file.stem, []).append(
                 frame.fillna({name: "" for name in _LABELS if name in frame})
             )
     return {name: pd.concat(frames, ignore_index=True) for name, frames in found.items()}
+
+
+def _with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Version 1 says neither what was swept, nor how long each timed step took."""
+    if "swept" in frame:
+        return frame
+    if "samples_per_second" in frame:
+        median = (frame["batch_size"] / frame["samples_per_second"]).map(str, na_action="ignore")
+        unknown = dict.fromkeys(("state_bytes", "predicted_activation_bytes"), float("nan"))
+        frame = frame.assign(step_seconds=median, alternated_in="", **unknown)
+    return frame.assign(swept="{}")

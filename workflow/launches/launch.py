@@ -26,7 +26,7 @@ class Launch:
         self._watch(config, [run.settings for run in runs])
 
     def _size(self, config: Config, settings: list[Settings]) -> None:
-        self.timed = self.experiment == "profiling" and any(run.measure != "memory" for run in settings)
+        self.timed = any(run.is_timed for run in settings)
         self.threads = max(run.threads or 1 for run in settings)  # of a rank
         most = config["gpus_per_node" if self.gpus else "cpu_ranks_per_node"]
         self.per_node = max(n for n in range(1, most + 1) if self.ranks % n == 0)

@@ -1,5 +1,6 @@
 """Expands a scale's groups into runs."""
 
+import json
 import math
 import os
 import re
@@ -19,6 +20,7 @@ from revpipe.models.catalog import ordinary_twin
 _SHORT = {"num_microbatches": "m", "memory_budget": "", "chunks_per_rank": "chunks"}
 _KEYS = {item.name for item in fields(Settings)} | {"ranks", "method", "series", "weights_of"}
 _KEYS -= {"out", "exp_mode", "resume", "overwrite", "device"}  # the workflow sets these
+_NO_VARIANTS = ("method", "series", "measure")  # two have a column, and the last changes no result
 _DATA = {"text": "language-reference.txt", "fashion-mnist": "fashion-mnist", "cifar-100": "cifar-100.tar.gz"}
 
 
@@ -30,7 +32,7 @@ class Run:
     launch: str  # its name without the keys that are `together`
     kind: str  # its name without the swept numbers
     ranks: int
-    labels: dict[str, str]  # its group, method, series and weights_of
+    labels: dict[str, str]  # its group, method, series and weights_of, and as JSON what was swept
     flags: Config
 
     @cached_property
@@ -85,8 +87,12 @@ def _run(config: Config, experiment: str, name: str, group: Config, point: Confi
 
     clean = point | flags | {"ranks": ranks, "method": method, "memory_budget": point.get("memory_budget")}
     words = {k: clean[k] if isinstance(clean[k], str) else f"{_SHORT.get(k, k)}{clean[k]}" for k in point}
-    swept = {key for sweep in group["sweep"] for key in sweep} | set(group["settings"])
-    together = {choose("key in together:", key_of(key), swept) for key in group["together"]} - {"ranks"}
+    swept = dict.fromkeys(key for sweep in group["sweep"] for key in sweep)
+    values = labels | vars(parsed) | {"ranks": ranks}
+    own = (key for key in swept if key in point | group["settings"] and key not in _NO_VARIANTS)
+    labels["swept"] = json.dumps({key: values[key] for key in own}, separators=(",", ":"))
+    keys = {*swept, *group["settings"]}
+    together = {choose("key in together:", key_of(key), keys) for key in group["together"]} - {"ranks"}
     numbers = {"ranks", *(key for key in flags if type(flags[key]) in (int, float))}
     full, launch, kind = (
         "-".join([name, *(slug(words[key]) for key in point if key not in omitted)])

@@ -1,7 +1,8 @@
-"""Other names for targets: a run's summary, and a launch, a tidy table, a figure or a table by its name."""
+"""Other names for targets: a run's summary, and a run, a launch, a tidy table, a figure or a table by its name."""
 
 ALIASES = {
     "fashion_mnist": "data/fashion-mnist",
+    **{re.sub(r"\W", "_", f"{r.experiment}_{r.name}"): job.done for job in scale.launches.values() for r in job.runs},
     **{job.name: job.done for job in scale.launches.values()},
     **{f"{job.folder(run)}/summary.json": job.done for job in scale.launches.values() for run in job.runs},
     **{f"tidy_{name}": f"{RESULTS}/{name}.csv" for name in ARTIFACTS["tidy"]},

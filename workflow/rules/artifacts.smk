@@ -13,7 +13,7 @@ rule tidy:
     input:
         lambda wildcards: {job.done for _, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])},
         rules.source.output,
-        expand("workflow/scripts/paper/{name}.py", name=["tidy", "replays", "rehearsal"]),
+        expand("workflow/scripts/paper/{name}.py", name=["tidy", "replays", "projections", "rehearsal", "variants"]),
         script="workflow/scripts/tidy.py",
     output:
         f"{RESULTS}/{{table}}.csv",
@@ -21,13 +21,13 @@ rule tidy:
         f"{RESULTS}/logs/tidy_{{table}}.log",
     params:
         runs=lambda wildcards: [
-            json.dumps(dict(run.labels, folder=job.folder(run), kind=run.kind, launch=job.name))
+            json.dumps(dict(run.labels, folder=job.folder(run), kind=run.kind, launch=job.name, alternate=job.group["alternate"]))
             for run, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])
         ],
         # Snakemake would overlook a missing mark for as long as the table exists.
         done=lambda wildcards: all(os.path.exists(job.done) for _, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])),
         settings=lambda wildcards: json.dumps(
-            {"simulated": config["simulation"], "cost": scale.in_full()}.get(wildcards.table)
+            {"simulated": config["simulation"], "projected": config["simulation"], "cost": scale.in_full()}.get(wildcards.table)
         ),
     localrule: True
     conda:
@@ -87,7 +87,7 @@ rule tabulate:
     log:
         "results/logs/table_{name}.log",
     params:
-        settings=lambda wildcards: json.dumps(config["claims"] if wildcards.name == "claims" else {}),
+        settings=lambda wildcards: json.dumps(config["claims"] | {"tolerances": config["tolerances"]} if wildcards.name == "claims" else {}),
     localrule: True
     conda:
         ENVIRONMENT

@@ -64,18 +64,26 @@ def runs_in(*sources):
     return [(r, job) for r, job in runs if {r.experiment, f"{r.experiment}/{r.labels['group']}"} & {*sources}]
 
 
+def available(folder=None):
+    """The tidy tables for which the scale has runs, or else those that stand in the folder."""
+    if scale.launches and folder in (None, RESULTS):
+        return {name for name, sources in ARTIFACTS["tidy"].items() if runs_in(*sources)}
+    return {file.stem for file in Path(folder or RESULTS).glob("*.csv")}
+
+
 def possible(kind):
-    """The artifacts for which the scale has runs or shipped tables."""
-    made = {name for name, sources in ARTIFACTS["tidy"].items() if runs_in(*sources)}
-    have = made if scale.launches else {file.stem for file in Path(RESULTS).glob("*.csv")}
-    return [name for name, tables in ARTIFACTS[kind].items() if have.issuperset(tables)]
+    return [name for name, tables in ARTIFACTS[kind].items() if available().issuperset(tables)]
 
 
 def tidy_tables(kind, name):
     if name in ARTIFACTS[kind] and name not in possible(kind):
         raise WorkflowError(f"the scale {config['scale']} has no runs for {name}")
-    tables = ARTIFACTS[kind].get(name, [])
-    return expand("{folder}/{table}.csv", folder=[RESULTS] if "site" in tables else scale.shown, table=tables)
+    tables, optional = ARTIFACTS[kind].get(name, []), ARTIFACTS["optional"].get(name, [])
+    return [
+        f"{folder}/{table}.csv"
+        for folder in ([RESULTS] if "site" in tables else scale.shown)
+        for table in tables + [table for table in optional if table in available(folder)]
+    ]
 
 
 scale = explained(configured)

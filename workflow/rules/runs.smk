@@ -11,7 +11,7 @@ PARTS = max((-(-job.allowed // config["time_limit"]) for _, job in runs_in("trai
 RETRIES = 0 if config["rehearse"] else config["retries"] + PARTS - 1
 
 # A rehearsal tries the site, so it is made again when the site changes.
-EXPERIMENT_KEYS = ("scale", "compare", "claims", "simulation", "methods", "scales")
+EXPERIMENT_KEYS = ("scale", "compare", "claims", "tolerances", "simulation", "methods", "scales")
 REHEARSED_SITE = config["rehearse"] and {key: config[key] for key in config if key not in EXPERIMENT_KEYS}
 
 

@@ -1,22 +1,19 @@
-"""The error of rebuilt activations by layer: a column for each precision, a row for each model state."""
+"""How far is each rebuilt input from the true one? A column for each case, a row for each precision."""
 
 import pandas as pd
 from matplotlib.figure import SubFigure
 
-from paper import artifacts, style
-from paper.errors import by_layer, states
-
-SIZE = (7.2, 6.0)
+from paper import artifacts, errors
 
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
-    errors = tables["errors"]
-    panels = figure.subplots(len(states(errors)), errors["precision"].nunique(), sharey=True, squeeze=False)
-    by_layer(panels, errors, "activation_error")
-    for axes in panels[:, 0]:
-        axes.set_ylabel("relative error of\nthe rebuilt input")
-    style.legend(figure, columns=5)
+    views = []
+    for label, rows in errors.cases(tables["errors"]):
+        rows = rows[(rows["depth"] == rows["depth"].max()) & (rows["step"] == rows["step"].max())]
+        branches = rows[rows["name"] != "all"].dropna(subset="activation_error")
+        views.append((f"{label}: {rows['depth'].max()} blocks", "layer", "layer (two a block)", branches))
+    errors.draw_grid(figure, views, "activation_error", "input's relative error")
 
 
 if __name__ == "__main__":
-    artifacts.plot(draw, SIZE)
+    artifacts.plot(draw, errors.size)

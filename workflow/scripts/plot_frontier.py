@@ -1,45 +1,57 @@
-"""Throughput against peak memory: up and to the left is better."""
+"""Given a memory budget, who trains fastest? Every peer may choose its own microbatch and schedule."""
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from paper import artifacts, style
+from paper import artifacts, comparisons, intervals, style, variants
 
-SIZE = (5.4, 3.8)
+
+def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
+    return style.COLUMN * len(variants.split(tables["frontier"], comparisons.TUNED)), 3.2
+
+
+def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
+    timed = runs.dropna(subset=["rate", "need"]).sort_values("need")
+    if timed.empty:
+        style.nothing(axes, "not measurable on this hardware")
+        return
+    duels, rivals = list(comparisons.duels(timed)), comparisons.rivals(timed)
+    for method, rows in style.by_method(rivals if duels else timed):
+        axes.plot(rows["need"] / style.MIB, rows["rate"], ls="", ms=3, **style.look(method))
+    if len(rivals):
+        right = 1.3 * max(timed["need"].max(), timed["memory_budget"].fillna(0).max())
+        needs, best = pd.Series([*rivals["need"], right]) / style.MIB, rivals["rate"].cummax()
+        axes.step(
+            needs, [*best, best.max()], where="post", color="0.3", lw=0.9, label="best of those that fit"
+        )
+    if duels:
+        budgets = [duel.ours.memory_budget / style.MIB for duel in duels]
+        rates = [intervals.rate(duel.ours) for duel in duels]
+        style.estimates(axes, budgets, rates, **style.look("auto"), ms=8, zorder=4)
+        for budget, rate, duel in zip(budgets, rates, duels, strict=True):
+            words = f"{duel.ratio:.2f}".replace(" (", "×\n(").replace(" to ", "–") if duel.rival else "alone"
+            place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "fontsize": 5.5}
+            axes.annotate(words, (budget, rate.value), color=style.WINE, zorder=5, **place)
+    axes.set(xscale="log", ylim=(0, 1.3 * timed["rate"].max()))
+    axes.margins(x=0.1)
+    style.plain_log(axes.xaxis)
 
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
-    axes, runs = figure.subplots(), style.per_run(tables["frontier"])
-    timed = runs[~runs["oversubscribed"]].dropna(subset="samples_per_second")
-    for method, rows in style.by_method(timed):
-        rows, look = rows.sort_values("peak_activation_bytes"), style.look(method)
-        memory, planned = rows["peak_activation_bytes"] / style.MIB, method == "auto"
-        axes.plot(
-            memory, rows["samples_per_second"], ls="-" if planned else "", ms=9 if planned else 5.5, **look
+    contests = list(comparisons.contests(tables["frontier"]))
+    for axes, (label, runs) in zip(
+        figure.subplots(1, len(contests), squeeze=False)[0], contests, strict=True
+    ):
+        _draw_contest(axes, runs)
+        if len(failed := runs[runs["status"] != "finished"]):
+            names = ", ".join(style.look(method)["label"] for method in failed["method"].unique())
+            axes.text(0.98, 0.04, f"out of memory: {names}", ha="right", transform=axes.transAxes, fontsize=6)
+        axes.set(
+            title=style.subject(runs, label), xlabel="memory budget of a rank (MiB)", ylabel="samples / s"
         )
-        axes.vlines(
-            memory, rows["samples_per_second_q1"], rows["samples_per_second_q3"], color=look["color"], lw=0.8
-        )
-    if len(failed := runs[runs["status"] != "finished"]):
-        names = ", ".join(style.look(method)["label"] for method in failed["method"].unique())
-        axes.text(0.98, 0.04, f"out of memory: {names}", ha="right", transform=axes.transAxes, fontsize=7)
-    if timed.empty:
-        style.nothing(axes, "not measurable on this hardware")
-    else:
-        axes.set_xscale("log")
-        style.plain_log(axes.xaxis)
-        style.legend(figure, columns=3)
-    first = runs.iloc[0]
-    axes.set(
-        xlabel="peak activation memory of the fullest rank (MiB)",
-        ylabel="samples / s (median, quartiles)",
-        ylim=(0, None),
-    )
-    width = f" of width {first['width']:.0f}" if pd.notna(first["width"]) else ""
-    axes.set_title(
-        f"{first['depth']} blocks{width}, {first['ranks']} ranks, {first['num_microbatches']} microbatches"
-    )
+    style.legend(figure, columns=2)
 
 
 if __name__ == "__main__":
-    artifacts.plot(draw, SIZE)
+    artifacts.plot(draw, size)

@@ -1,53 +1,55 @@
-"""Depth growing with ranks. Measured points are filled; the simulator's curves are dashed."""
+"""How efficient and how deep can a pipeline be as ranks are added? Points are measured, dashes simulated."""
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from paper import artifacts, style
+from paper import artifacts, comparisons, intervals, style, variants
+from paper.intervals import Estimate
 
-SIZE = (7.2, 3.2)
+_PARTED = {"shown": ["ranks", "depth"], "in_step": ["num_microbatches"]}
 
 
-def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
-    left, right = figure.subplots(1, 2)
-    runs, projected = style.per_run(tables["scaling"]), tables["simulated"]
+def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
+    return style.PAGE, 0.6 + 2.0 * len(variants.split(tables["scaling"], **_PARTED))
+
+
+def _draw_variant(left: Axes, right: Axes, runs: pd.DataFrame, projected: pd.DataFrame) -> None:
     for lane, (method, rows) in enumerate(style.by_method(runs)):
         look = style.look(method)
         style.out_of_memory(left, rows, "ranks", look["color"], lane)
         rows = rows[~rows["oversubscribed"]].dropna(subset="samples_per_second")
         if len(rows := rows.sort_values(["ranks", "depth"]).drop_duplicates("ranks")):
-            work = rows["depth"] / rows["ranks"]  # blocks that a rank passes each sample through
-            rate, low, high = (rows[f"samples_per_second{end}"] * work for end in ("", "_q1", "_q3"))
-            left.plot(rows["ranks"], rate / rate.iloc[0], ls="", **look)
-            left.vlines(rows["ranks"], low / rate.iloc[0], high / rate.iloc[0], color=look["color"])
+            # A rank's work is the blocks that it passes each sample through.
+            work = [[end * r.depth / r.ranks for end in intervals.rate(r)] for r in rows.itertuples()]
+            shares = [Estimate(*(end / work[0][0] for end in own)) for own in work]
+            style.estimates(left, rows["ranks"], shares, **look | {"ls": ""})
     for method, rows in style.by_method(projected):
         look, simulated = style.look(method), rows[rows["source"] == "simulated"]
-        measured = rows[rows["source"] == "measured"]
+        measured, deepest = rows[rows["source"] == "measured"], simulated["deepest"]
         left.plot(simulated["ranks"], simulated["efficiency"], "--", color=look["color"])
-        right.plot(
-            simulated["ranks"],
-            simulated["deepest"].where(simulated["deepest"] > 0),
-            "--",
-            color=look["color"],
-        )
+        right.plot(simulated["ranks"], deepest.where(deepest > 0), "--", color=look["color"])
         right.plot(measured["ranks"], measured["deepest"], ls="", **look)
     for axes in (left, right):
-        style.counted_x(axes, projected["ranks"])
+        style.counted_x(axes, [*runs["ranks"], *projected["ranks"]])
         axes.set_xlabel("ranks")
-        axes.tick_params(axis="x", labelsize=6)
-    left.set(
-        ylabel=f"work a rank, relative to {runs['ranks'].min()} rank(s)",
-        ylim=(0, 1.15),
-        title="efficiency under 1F1B",
-    )
-    budget = projected["budget_bytes"].iloc[0] / 2**30
-    right.set(
-        ylabel="blocks", yscale="log", title=f"deepest model in {budget:g} GiB a rank, weights included"
-    )
-    style.plain_log(right.yaxis)
+    left.set(ylabel=f"work a rank, relative to {runs['ranks'].min()} rank(s)", ylim=(0, 1.15))
+    right.set_ylabel("blocks")
+    style.log_y(right, projected["deepest"])
+
+
+def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
+    parts, projected = variants.split(comparisons.per_run(tables["scaling"]), **_PARTED), tables["simulated"]
+    deepest = f"deepest model in {projected['budget_bytes'].iloc[0] / 2**30:g} GiB a rank, weights included"
+    for (left, right), (label, runs) in zip(
+        figure.subplots(len(parts), 2, squeeze=False), parts, strict=True
+    ):
+        _draw_variant(left, right, runs, projected[projected["run"].isin(runs["run"])])
+        left.set_title(style.text(variants.joined("efficiency under 1F1B", label)))
+        right.set_title(deepest)
     style.legend(figure, [Line2D([], [], ls="--", color="0.3", label="simulated")])
 
 
 if __name__ == "__main__":
-    artifacts.plot(draw, SIZE)
+    artifacts.plot(draw, size)

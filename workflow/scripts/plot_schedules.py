@@ -7,7 +7,7 @@ from paper import artifacts, style
 from revpipe.schedule.generators import LOOPED, SCHEDULES, generate
 from revpipe.schedule.simulator import Link, timeline, uniform_costs
 
-SIZE = (7.2, 7.4)
+SIZE = (style.PAGE, 6.2)
 _RANKS, _MICROBATCHES = 4, 8
 
 

@@ -11,7 +11,11 @@ from revpipe import models
 
 
 def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
-    found = tables["training"].drop_duplicates(["model", "dataset", "depth", "width"]).to_dict("records")
+    found = (
+        tables["training"]
+        .drop_duplicates(["model", "dataset", "depth", "width", "heads", "parameters"])
+        .to_dict("records")
+    )
     for name in (f"{kind}-{size}" for size in "sbl" for kind in ("revvit", "vit")):
         if not any(row["model"] == name and row["dataset"] == "imagenet" for row in found):
             with torch.device("meta"):

@@ -4,23 +4,20 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from paper import artifacts, style
+from paper import artifacts, comparisons, intervals, style
 from paper.formats import number
 
 
 def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
-    runs = style.per_run(tables["frontier"])
-    runs["rate"] = runs["samples_per_second"].mask(runs["oversubscribed"])
-    for method, own in style.by_method(runs):
-        for run in own.itertuples():
-            quartiles = f" ({run.samples_per_second_q1:.1f}–{run.samples_per_second_q3:.1f})"
-            yield {
-                "Method": style.name(method),
-                "Schedule": run.planned_schedule if isinstance(run.planned_schedule, str) else run.schedule,
-                "Budget (MiB)": number(run.memory_budget / style.MIB, ".1f"),
+    for label, runs in comparisons.contests(tables["frontier"]):
+        fastest = next(runs.sort_values("rate", ascending=False).itertuples())
+        duels = {duel.ours.run: duel.ratio for duel in comparisons.duels(runs)}
+        for run, cells in style.described(runs, label):
+            yield cells | {
                 "Peak (MiB)": number(run.peak_activation_bytes / style.MIB, ".1f"),
-                "Samples/s (quartiles)": number(run.rate, ".1f") + quartiles * pd.notna(run.rate),
-                "Of the fastest": number(run.rate / runs["rate"].max(), ".2f"),
+                "Samples/s (95% interval)": f"{intervals.rate(run):.1f}",
+                "Of the fastest": f"{intervals.speed_ratio(run, fastest):.2f}",
+                "Over the best peer in budget": f"{duels.get(run.run, intervals.Estimate()):.2f}",
                 "Status": "more ranks than cores" if run.oversubscribed else run.status,
             }
 

@@ -7,38 +7,46 @@ from pathlib import Path
 
 import pandas as pd
 
-from paper import rehearsal, replays, tidy
+from paper import projections, rehearsal, replays, tidy
 from revpipe import results
 from revpipe.errors import RevpipeError
 from revpipe.files import write_atomically
 
 OF_EACH_RUN = {
-    **dict.fromkeys(("throughput", "memory", "scaling", "frontier"), tidy.profile),
+    **dict.fromkeys(("throughput", "memory", "memory_ranks", "scaling", "frontier"), tidy.profile),
+    "levels": tidy.levels,
+    "level_passes": tidy.level_passes,
+    "bandwidth": tidy.bandwidth,
     "passes": replays.passes,
     "breakdown": replays.breakdown,
     "training": tidy.training,
     "curves": tidy.curves,
     "errors": tidy.errors,
+    "sample_errors": tidy.sample_errors,
     "runs": tidy.runs,
     "site": rehearsal.site,
 }
-OF_ALL_RUNS = {"simulated": replays.simulated, "cost": rehearsal.cost}
+OF_ALL_RUNS = {"simulated": projections.simulated, "projected": projections.projected, "cost": rehearsal.cost}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument(
-        "runs", type=json.loads, nargs="+", help="each as JSON: folder, group, method, series"
+        "runs", type=json.loads, nargs="+", help="each as JSON: folder, group, method, series, swept"
     )
-    parser.add_argument("--settings", type=json.loads, help="as JSON, for the tables simulated and cost")
+    parser.add_argument(
+        "--settings", type=json.loads, help="as JSON, for the tables simulated, projected and cost"
+    )
     given = parser.parse_args()
     name, found = given.out.stem, [tidy.Result.of(**run) for run in given.runs]
     if name in OF_ALL_RUNS:
         rows = list(OF_ALL_RUNS[name](found, given.settings))
     else:
         rows = [row for result in found for row in OF_EACH_RUN[name](result)]
-    frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", "group", "method", "hardware"])
+    frame = (
+        pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", "group", "method", "swept", "hardware"])
+    )
     frame.insert(0, "format_version", results.FORMAT_VERSION)
     write_atomically(given.out, frame.to_csv(index=False, float_format="%.10g"))
 

@@ -39,29 +39,14 @@ def main(arguments: list[str]) -> None:
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started
     from revpipe.experiments.task import Task
-    from revpipe.plan.planning import Planner
-    from revpipe.plan.request import Request
-    from revpipe.runtime.objective import Objective
     from revpipe.schedule.transfers import Link
 
-    assert settings.chunks_per_rank and settings.data_parallel
-    request = Request.checked(
-        settings.schedule,
-        settings.asked_microbatches,
-        settings.chunks_per_rank,
-        settings.activations,
-        setup.partition(settings),
-        settings.memory_budget,
-    )
+    assert settings.data_parallel
     with ranks_started(settings) as mesh:
-        task, ranks = Task(settings, mesh.control), world // settings.data_parallel
-        layers = task.layers(task.model())
-        request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
-        sample = (*setup.sample(task), {})  # type: ignore[var-annotated]
-        link = Link(latency, bandwidth, serial=True) if started == 1 else None
-        objective = Objective(task.spec.loss_fn, task.spec.loss_weight)
+        task, link = Task(settings, mesh.control), Link(latency, bandwidth, serial=True)
+        planner = setup.planner(task, mesh, world // settings.data_parallel, link if started == 1 else None)
         with setup.autocast(settings, mesh.device):
-            plan = Planner(mesh, layers, request, objective, settings.compile, ranks, link).plan(sample)
+            plan = planner.plan((*setup.sample(task), {}))
         if mesh.rank == 0:
             print(json.dumps(plan.to_dict()) if given.json else plan)
             if settings.out:

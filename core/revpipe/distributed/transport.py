@@ -50,7 +50,7 @@ class Transport:
         self._mesh, self._control, self._waiting_for = mesh, mesh.control, mesh.watchdog.waiting_for
         self._group, self._members = mesh.pipeline_group(), mesh.members
         self._wire = mesh.device if mesh.nccl else torch.device("cpu")  # gloo sends from host memory only
-        self.bytes_sent = 0
+        self.bytes_sent = self._bytes_held = 0
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
         with span("transfer"):
@@ -139,12 +139,21 @@ class Transport:
             while pending.gloo_works:
                 pending.gloo_works.pop().wait(self._control.timeout)
         tensors, pending.tensors = pending.tensors, []
+        self._note_held(tensors, -1)
         return tensors
 
     def arrived(self, pending: Pending) -> list[Tensor]:
         return [tensor.to(self._mesh.device) for tensor in self.wait(pending)]
 
+    def _note_held(self, tensors: list[Tensor], sign: int) -> None:
+        """Tells a profiler how much of the device's memory is messages."""
+        if self._wire == self._mesh.device:
+            self._bytes_held += sign * sum(tensor.nbytes for tensor in tensors)
+            with span("messages", self._bytes_held):
+                pass
+
     def _start(self, operation: Any, tensors: list[Tensor], peer: int) -> Pending:
+        self._note_held(tensors, 1)
         rank = self._mesh.rank_of(peer)
         raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         with self._waiting_for(rank, "transfer"):

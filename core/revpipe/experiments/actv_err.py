@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,15 @@ class ActivationError:
         stored = setup.pipeline(run.task, replace(settings, activations="store"), run.device, networks[0])
         plan = replace(stored.plan, activations=("reverse",) * len(stored.layer_names))
         self._pipes = [stored, setup.pipeline(run.task, settings, run.device, networks[1], plan)]
-        for pipe in self._pipes:
+        for pipe, branches in zip(self._pipes, self._branches, strict=True):
             pipe.loss_scale = _FP16_SCALE if settings.precision == "fp16" else None
+            in_branches = {id(p) for branch in branches.values() for p in branch.parameters()}
+            for matrix in (p for p in pipe.parameters() if p.dim() > 1 and id(p) in in_branches):
+                matrix.detach().mul_(settings.weight_scale)
+        # A stage's first branch is the last that it rebuilds.
+        stages = (stored.layer_names[start:end] for start, end in pairwise(plan.bounds))
+        firsts = [next((name for name in names if name in self._branches[0]), None) for names in stages]
+        self._stage_of = {name: stage for stage, name in enumerate(firsts) if name}
 
     def __call__(self) -> None:
         run, source = self.run, self.run.settings.weights
@@ -66,6 +74,7 @@ class ActivationError:
         run, (stored, rebuilt), branches = self.run, self._pipes, self._branches
         share = next(setup.batches(run.task, stored).training(range(1)))
         activations: dict[str, Difference] = defaultdict(Difference)
+        samples: dict[str, list[Difference]] = defaultdict(list)
         losses = []
         for pipe in self._pipes:
             pipe.zero_grad()
@@ -81,6 +90,8 @@ class ActivationError:
             for name, originals in true.items():
                 for original, again in zip(originals, found[name][-len(originals) :], strict=False):
                     activations[name] += Difference.between(again, original)
+                    if name in self._stage_of:
+                        samples[name] += map(Difference.between, again, original)
 
         gradients: dict[str, Difference] = defaultdict(Difference)
         for usage in stored.weights.own:
@@ -105,10 +116,20 @@ class ActivationError:
             }
             for index, name in enumerate(stored.layer_names)
         ]
+        gathered = run.control.gather(dict(samples))
+        stages = [
+            {
+                "stage": stage,
+                "name": name,
+                "sample_errors": [each.relative for part in gathered for each in part.get(name, ())],
+            }
+            for name, stage in self._stage_of.items()
+        ]
         return {
             "loss": sum(losses) / len(losses),
             "activation_error": max(difference.relative for difference in activations.values()),
             "gradient_error": whole.relative,
             "gradient_cosine": whole.cosine,
             "layers": layers,
+            "stages": stages,
         }

@@ -1,4 +1,4 @@
-"""The profiling experiment: peak memory, time and a trace, each from steps of its own.
+"""The profiling experiment: peak memory, time, a trace and memory over time, each from steps of its own.
 
 Every step trains on the same batch, which is already in memory, and includes the optimizer.
 """
@@ -18,13 +18,14 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from revpipe import tree
 from revpipe.errors import is_out_of_memory
-from revpipe.experiments import provenance, setup
+from revpipe.experiments import forecast, provenance, setup
 from revpipe.experiments.cost import timed_steps
 from revpipe.experiments.folder import write_summary
 from revpipe.experiments.peers import PEERS
 from revpipe.experiments.peers.contestant import Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
+from revpipe.measure.levels import record_levels
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now, seconds
@@ -66,11 +67,14 @@ class Profiling:
                 return loss
 
             self._contestant = Contestant(step, optimizer, pipe)
-        for group in self._contestant.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = torch.zeros_like(parameter)
+        self._zero_gradients()
         self._contestant.optimizer.step()
         gc.collect()
+
+    def _zero_gradients(self) -> list[Tensor | None]:
+        for parameter in self._contestant.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in self._contestant.parameters()]
 
     @property
     def plan(self) -> Plan | None:
@@ -93,7 +97,7 @@ class Profiling:
         self._batch = [part and _placed(part, run.device) for part in share]
         if "memory" in self.settings.measure:
             self._measure_memory()
-        for _ in range(self.settings.warmup_steps if self.settings.measure != "memory" else 0):
+        for _ in range(self.settings.warmup_steps if self.settings.is_timed else 0):
             self._step()
         return True
 
@@ -114,11 +118,11 @@ class Profiling:
             self._step()
             self._build(self.plan)
         # Held, because the CPU meter warns when it sees a tensor freed that it did not see made.
-        grads = [p.grad for group in self._contestant.optimizer.param_groups for p in group["params"]]
+        grads = [parameter.grad for parameter in self._contestant.parameters()]
         peak = peak_bytes(run.device, lambda: losses.append(self._step()))
         del grads
         self.summary["peak_activation_bytes"] = self.control.gather(peak)
-        self.summary["state_bytes"] = self.control.gather(self._contestant.state_bytes())
+        self.summary["state_bytes"] = self.control.gather(sum(self._contestant.state_by_kind().values()))
         if pipe := self._contestant.pipe:
             self.summary["bytes_sent_per_step"] = self.control.gather(pipe.bytes_sent)
         if all(self.control.gather(run.device.type == "cpu" and rss_is_meaningful())):
@@ -126,6 +130,14 @@ class Profiling:
             self.summary["peak_rss_bytes"] = self.control.gather(peak_rss_bytes(self._step))
         if not self.steps:
             self._log(losses[0])
+
+    def _measure_levels(self) -> None:
+        grads = self._zero_gradients()  # held, as above
+        self.control.gather(None)
+        own = record_levels(self.run.device, self._step)
+        del grads
+        self.summary["levels"] = self.control.gather(own | self._contestant.state_by_kind())
+        self.summary["oversubscribed"] = provenance.oversubscribed(self.run.ranks)
 
     def timed_step(self) -> float:
         now(self.run.device)
@@ -168,6 +180,14 @@ class Profiling:
         if "trace" in self.settings.measure:
             self._trace()
         summary, headline = self.summary, []
+        if "levels" in self.settings.measure:
+            self._measure_levels()
+        if "prediction" in self.settings.measure and self.plan:
+            summary |= forecast.prediction(self.run, self.plan)
+        if "bandwidth" in self.settings.measure:
+            summary |= forecast.by_bandwidth(self.run)
+        if not self._rows:
+            self._log(self._step())
         if self._seconds:
             assert self.settings.batch_size
             summary["seconds_per_step"] = median(self._seconds)
@@ -179,7 +199,7 @@ class Profiling:
             headline.append(
                 f"peak activation MiB by rank {', '.join(f'{peak / 2**20:.1f}' for peak in peaks)}"
             )
-        self.run.finish(summary, "; ".join(headline) or "traced")
+        self.run.finish(summary, "; ".join(headline) or f"measured {self.settings.measure}")
 
     @contextmanager
     def out_of_memory_recorded(self, go_on: bool = True) -> Iterator[None]:

@@ -21,7 +21,8 @@ from revpipe.schedule.generators import SCHEDULES, placement
 from revpipe.schedule.table import is_file
 
 Parser = Callable[[str, Any], Any]
-MEASURES = ("time", "memory", "trace")
+MEASURES = ("time", "memory", "trace", "levels", "prediction", "bandwidth")
+_OF_REVPIPE = MEASURES[3:]
 _EXP_MODES = ("training", "profiling", "actv_err", "check")
 _RECIPE = ("augment_magnitude", "augment_operations", "random_erasing")
 _PAR_MODES = ("none", "dp", "pp", "dp+pp", "ddp", "fsdp")
@@ -170,6 +171,9 @@ class Settings:
     weights: str | None = _flag(
         None, _text, "model", "start from a run folder, checkpoint or safetensors file"
     )
+    weight_scale: float = _flag(
+        1.0, partial(real, most=1e6), "model", "actv_err multiplies the branches' initial matrices by this"
+    )
 
     dataset: str | None = _flag(
         None,
@@ -240,7 +244,7 @@ class Settings:
         None, real, "training", "save a checkpoint and stop after this many minutes", layout=True
     )
 
-    measure: str = _flag("memory,time,trace", _measures, "profiling", "any of time, memory and trace")
+    measure: str = _flag("memory,time,trace", _measures, "profiling", f"any of {', '.join(MEASURES)}")
     warmup_steps: int = _flag(1, _count0, "profiling", "untimed steps")
     engine: str = _flag(
         "revpipe",
@@ -281,6 +285,11 @@ class Settings:
     def replica_microbatches(self) -> int:
         assert isinstance(self.num_microbatches, int) and self.data_parallel
         return -(-self.num_microbatches // self.data_parallel)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the run's results depend on the machine's speed."""
+        return self.exp_mode == "profiling" and not {*self.measure.split(",")} <= {"memory", "prediction"}
 
     @property
     def asked_microbatches(self) -> int | str:
@@ -348,6 +357,18 @@ class Settings:
             ),
             (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
             (peer and not arch, f"the engine {self.engine} takes only built-in models, not {self.model}"),
+            (
+                peer and any(name in self.measure for name in _OF_REVPIPE),
+                f"only the engine revpipe can measure {', '.join(_OF_REVPIPE)}",
+            ),
+            (
+                self.plan and any(name in self.measure for name in ("prediction", "bandwidth")),
+                "to measure prediction or bandwidth, give the settings and no --plan",
+            ),
+            (
+                self.weight_scale != 1 and (self.exp_mode != "actv_err" or self.weights),
+                "weight-scale is for actv_err on initial weights",
+            ),
             (peer and self.num_microbatches == "auto", "only revpipe can choose num-microbatches"),
             (
                 not peer and self.activations == "offloaded",

@@ -12,11 +12,16 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from revpipe.data.batches import Batches
+from revpipe.distributed.mesh import Mesh
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Task
 from revpipe.pipeline import Pipeline
 from revpipe.plan.partition import PARTITIONS
 from revpipe.plan.plan import Plan
+from revpipe.plan.planning import Planner
+from revpipe.plan.request import Request
+from revpipe.runtime.objective import Objective
+from revpipe.schedule.transfers import Link
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -94,6 +99,23 @@ def pipeline(
             blocks=task.spec.blocks,
             weights=os.fspath(task.spec.weights) if task.spec.weights else None,
         )
+
+
+def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Planner:
+    """For a pipeline of that many ranks, with a model of its own."""
+    settings, layers = task.settings, task.layers(task.model())
+    assert settings.chunks_per_rank
+    request = Request.checked(
+        settings.schedule,
+        settings.asked_microbatches,
+        settings.chunks_per_rank,
+        settings.activations,
+        partition(settings),
+        settings.memory_budget,
+    )
+    request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
+    objective = Objective(task.spec.loss_fn, task.spec.loss_weight)
+    return Planner(mesh, layers, request, objective, settings.compile, ranks, link)
 
 
 def metrics(pipe: Pipeline) -> dict[str, float]:

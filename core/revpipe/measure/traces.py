@@ -108,6 +108,7 @@ def spans(folder: Path, ranks: int) -> list[list[Span]]:
         file = folder / trace_name(rank)
         events = [e for e in _read(file)["traceEvents"] if e.get("ph") == "X"]
         ours = [e for e in events if e.get("cat") == "user_annotation" and e["name"].startswith("revpipe.")]
+        ours = [event for event in ours if not event["name"].startswith("revpipe.messages")]  # no spans
         if kernels := _kernels(events):
             ours = list(_on_device(ours, kernels))
         if not any(event["name"] == "revpipe.step" for event in ours):

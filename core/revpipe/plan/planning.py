@@ -57,6 +57,11 @@ class Planner:
         ) as bar:
             return _Planning(self, given, settled, bar).plan()
 
+    def trials(self, given: Given, links: Sequence[Link], settled: Plan | None = None) -> list[Trial]:
+        """On rank 0, the best for each kind of link, all from one measurement of the layers."""
+        with tqdm(disable=True) as bar:
+            return _Planning(self, given, settled, bar).over(links)
+
     def plan_for(
         self, microbatches: int, chunks: tuple[int, ...] | None, given: Given, settled: Plan | None
     ) -> Plan:
@@ -102,12 +107,24 @@ class _Planning:
             result = work() if self._mesh.rank == 0 else None
         return self._mesh.control.gather(result)[0]  # type: ignore[return-value]
 
+    def _measure(self) -> None:
+        if self._request.microbatches:
+            self._measuring.the_sample()
+        else:
+            self._measuring.all_sizes(self._budget)
+
+    def over(self, links: Sequence[Link]) -> list[Trial]:
+        self._measure()
+        trials = []
+        for link in links:
+            self._links, self._searches = Links([link] * self._ranks), {}
+            with self._mesh.control.together():
+                trials += [self._best(self._budget)] if self._mesh.rank == 0 else []
+        return trials
+
     def plan(self) -> Plan:
         measuring, link = self._measuring, self._planner.link
-        if self._request.microbatches:
-            measuring.the_sample()
-        else:
-            measuring.all_sizes(self._budget)
+        self._measure()
         message = int(np.median(measuring.sizes.timed[max(measuring.sizes.timed)].output_bytes))
         self._links = Links([link] * self._ranks) if link else measure_links(self._mesh, message)
         # Memory between two measured sizes is only an estimate, so the chosen size is measured too.

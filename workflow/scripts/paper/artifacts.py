@@ -17,6 +17,7 @@ from revpipe.errors import RevpipeError
 from revpipe.files import write_atomically
 
 _REHEARSAL = "rehearsal of "
+Size = tuple[float, float] | Callable[[dict[str, pd.DataFrame]], tuple[float, float]]
 
 
 class _Tables(dict[str, pd.DataFrame]):
@@ -60,27 +61,42 @@ def _given(out: str) -> tuple[argparse.Namespace, dict[str, _Tables]]:
     return given, scales or {_scale(given.results) if given.results else "none": _Tables()}
 
 
-def plot(draw: Callable[..., None], size: tuple[float, float]) -> None:
+def plot(draw: Callable[..., None], size: Size) -> None:
     """`draw(figure, tables)` fills a figure of `size` inches. Further scales are drawn below the first."""
     from paper import style  # a table need not wait for matplotlib
 
     given, scales = _given("the figure, as .pdf, .png or .svg")
-    with style.canvas(given.out, size, len(scales)) as parts:
+    # Only `projected` can be empty for another reason: it needs a run on three ranks.
+    drawn = {
+        s: own for s, own in scales.items() if not any(t.empty for n, t in own.items() if n != "projected")
+    }
+    sizes = [size(tables) if callable(size) else size for tables in drawn.values()] or [(style.COLUMN, 2)]
+    width, height = map(max, zip(*sizes, strict=True))
+    with style.canvas(given.out, (width, height), len(scales)) as parts:
         for part, (scale, tables) in zip(parts, scales.items(), strict=True):
-            if any(table.empty for table in tables.values()):
-                style.nothing(part.subplots(), "every run for this figure ran out of memory")
-            else:
+            if scale in drawn:
                 draw(part, tables)
+            else:
+                style.nothing(
+                    part.subplots(), "every run for this figure ran out of memory,\nor did not measure this"
+                )
             style.provenance(part, scale, tables.values())
             if is_rehearsal(scale):
                 style.watermark(part, "REHEARSAL")
 
 
-def tabulate(rows: Callable[..., Iterator[dict[str, str]]]) -> None:
-    """`rows(tables, **settings)` gives the cells as text."""
+def tabulate(rows: Callable[..., Iterator[dict[str, str]]], compares: bool = False) -> None:
+    """`rows(tables, **settings)` gives the cells as text. Further scales' rows follow the first's.
+
+    A table that `compares` instead gets the second scale's tables as its second argument.
+    """
     given, scales = _given("the table, which is written as .csv, .tex and .md")
-    cells = [
-        {"Scale": name, **row} for name, tables in scales.items() for row in rows(tables, **given.settings)
-    ]
+    if compares:
+        calls = {next(iter(scales)): list(scales.values())[:2]}
+    else:
+        calls = {name: [tables] for name, tables in scales.items()}
+    cells = [{"Scale": name, **row} for name, own in calls.items() for row in rows(*own, **given.settings)]
+    used = [column for column in cells[0] if any(row[column] for row in cells)]
+    cells = [{column: row[column] for column in used} for row in cells]
     for kind, render in formats.RENDERERS.items():
         write_atomically(given.out.with_suffix(f".{kind}"), render(cells))

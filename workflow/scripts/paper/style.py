@@ -1,8 +1,9 @@
 """The one style of all figures. The colours are Okabe and Ito's, and each method also has its own marker."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
+from paper import variants
+from paper.formats import number
+from paper.intervals import Estimate
+
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
     "#0072B2",
     "#E69F00",
@@ -27,6 +32,8 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
 )
 GREY, BLACK, WINE = "#999999", "#000000", "#882255"
 MIB = 2**20
+COLUMN, PAGE = 3.4, 7.0  # inches of a paper. Figures are drawn at the size at which they are printed.
+_DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 
 METHODS = {
     "store": ("ordinary, stored", ORANGE, "s"),
@@ -35,11 +42,13 @@ METHODS = {
     "reversible-checkpoint": ("reversible, checkpointed", GREEN, "<"),
     "recompute": ("ordinary, recomputed", RED, ">"),
     "reverse-float": ("float reversal", RED, "v"),
+    "reverse-stage": ("reversal by stage", RED, "d"),
     "reverse": ("exact reversal", BLUE, "o"),
     "auto": ("planner", PURPLE, "*"),
     "torch-store": ("torch, stored", GREY, "P"),
     "torch-checkpoint": ("torch, checkpointed", BLACK, "X"),
     "data-parallel": ("data parallel", WINE, "d"),
+    "ddp": ("torch, DDP", SKY, "d"),
 }
 STREAMS = {
     "exact": (BLUE, "o"),
@@ -60,13 +69,19 @@ PASSES = {
 def canvas(out: Path, size: tuple[float, float], parts: int) -> Iterator[list[SubFigure]]:
     settings = {
         **sns.axes_style("whitegrid"),
-        **sns.plotting_context("paper", font_scale=0.85),
+        **sns.plotting_context("paper"),
+        **dict.fromkeys(("font.size", "axes.labelsize", "axes.titlesize"), 7),
+        **dict.fromkeys(
+            ("xtick.labelsize", "ytick.labelsize", "legend.fontsize", "legend.title_fontsize"), 6.5
+        ),
+        "legend.columnspacing": 1.0,
+        "legend.handletextpad": 0.5,
         "font.family": "DejaVu Sans",
         "pdf.fonttype": 42,  # embedded TrueType, not Type 3
         "grid.color": "0.92",
         "legend.frameon": False,
         "lines.markersize": 4,
-        "lines.markeredgewidth": 0.4,
+        "lines.markeredgewidth": 0.6,
     }
     with mpl.rc_context(settings):
         figure = Figure((size[0], size[1] * parts), layout="constrained")
@@ -82,7 +97,7 @@ def text(value: object) -> str:
 def provenance(figure: SubFigure, scale: str, tables: Iterable[pd.DataFrame]) -> None:
     hardware = ", ".join(dict.fromkeys(name for table in tables for name in table["hardware"].unique()))
     line = f"scale: {scale}" + f"; measured on: {hardware}" * bool(hardware)
-    figure.supxlabel(text(line), x=0.995, ha="right", fontsize=6, color="0.35")
+    figure.supxlabel(text(line), x=0.995, ha="right", fontsize=5.5, color="0.35")
 
 
 def watermark(figure: SubFigure, word: str) -> None:
@@ -90,10 +105,10 @@ def watermark(figure: SubFigure, word: str) -> None:
     figure.text(0.5, 0.5, word, ha="center", va="center", **look)
 
 
-def look(method: str) -> dict[str, Any]:
+def look(method: str, variant: str = "") -> dict[str, Any]:
     spare = sns.color_palette("colorblind")[zlib.crc32(method.encode()) % 10]
     _, colour, marker = METHODS.get(method, ("", spare, "h"))
-    return {"label": text(name(method)), "color": colour, "marker": marker}
+    return {"label": text(variants.joined(name(method), variant)), "color": colour, "marker": marker}
 
 
 def name(method: str) -> str:
@@ -106,10 +121,43 @@ def by_method(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         yield method, table[table["method"] == method]
 
 
-def per_run(table: pd.DataFrame) -> pd.DataFrame:
-    """One row a run, with its fullest rank's memory."""
-    peaks = ["peak_activation_bytes", "peak_rss_bytes"]
-    return table.drop_duplicates("run").drop(columns=peaks).join(table.groupby("run")[peaks].max(), on="run")
+def lines(
+    table: pd.DataFrame, x: str, shown: Sequence[str] = (), in_step: Sequence[str] = ()
+) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """The look and the rows of a line for each method and variant. The arguments are `variants.labels`'s."""
+    table = table.assign(variant=variants.labels(table, [x, *shown], in_step))
+    for method, own in by_method(table):
+        for dashes, (variant, rows) in zip(cycle(_DASHES), own.groupby("variant", sort=False)):
+            yield look(method, variant) | {"ls": dashes}, rows.sort_values(x)
+
+
+def estimates(axes: Axes, x: Iterable[float], found: Sequence[Estimate], **look: Any) -> None:
+    """A line through the values, with a bar for each interval."""
+    values, lows, highs = np.array(found).reshape(-1, 3).T
+    axes.plot(list(x), values, **look)
+    axes.vlines(list(x), lows, highs, color=look["color"], lw=0.7)
+
+
+def subject(runs: pd.DataFrame, variant: str = "") -> str:
+    """A title of the sizes that the runs share."""
+    forms = {"depth": "{} blocks", "ranks": "{} ranks", "batch_size": "batch of {}"}
+    shared = (form.format(runs[key].iloc[0]) for key, form in forms.items() if runs[key].nunique() == 1)
+    return text(variants.joined(*shared, variant))
+
+
+def described(runs: pd.DataFrame, variant: str) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Each run, with the cells of a table that tell it from the others."""
+    runs = runs.assign(variant=variants.labels(runs, ["schedule", "num_microbatches", "memory_budget"]))
+    for method, own in by_method(runs):
+        for run in own.itertuples():
+            cells = {
+                "Method": name(method),
+                "Settings": variants.joined(variant, run.variant),
+                "Schedule": run.planned_schedule if isinstance(run.planned_schedule, str) else run.schedule,
+                "Microbatches": str(run.num_microbatches),
+                "Budget (MiB)": number(run.memory_budget / MIB, ".1f"),
+            }
+            yield run, cells
 
 
 def out_of_memory(axes: Axes, rows: pd.DataFrame, x: str, colour: Any, lane: int = 0) -> None:
@@ -137,7 +185,7 @@ def counted_x(axes: Axes, values: Iterable[float]) -> None:
     """A logarithmic axis, ticked at the counts that were tried."""
     ticks = sorted(set(values))
     axes.set_xscale("log", base=2)
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{tick:.4g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
 
 
@@ -149,6 +197,12 @@ def plain_log(axis: Any) -> None:
     )
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_formatter(NullFormatter())
+
+
+def log_y(axes: Axes, values: pd.Series) -> None:
+    if (values > 0).any():
+        axes.set_yscale("log")
+        plain_log(axes.yaxis)
 
 
 def log_with_zero(axes: Axes, values: pd.Series) -> None:
@@ -165,13 +219,18 @@ def log_with_zero(axes: Axes, values: pd.Series) -> None:
     axes.set_ylim(-0.4 * 10.0**low, 2 * 10.0**high)
 
 
-def legend(figure: SubFigure, extra: Iterable[Line2D | Patch] = (), columns: int = 4) -> None:
+def legend(
+    figure: SubFigure, extra: Iterable[Line2D | Patch] = (), columns: int = 4, title: str | None = None
+) -> None:
     handles = {}
     for axes in figure.axes:
         found, labels = axes.get_legend_handles_labels()
         handles |= dict(zip(labels, found, strict=True))
     handles |= {str(handle.get_label()): handle for handle in extra}
-    figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=columns)
+    if handles:
+        figure.legend(
+            handles.values(), handles.keys(), loc="outside upper center", ncols=columns, title=title
+        )
 
 
 def draw_passes(axes: Axes, passes: pd.DataFrame, ranks: int, numbered: bool) -> None:

@@ -1,6 +1,7 @@
 """Run folders as tidy tables. results/README.md describes the columns."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from revpipe.files import read_text, read_versioned
 
 Rows = Iterator[dict[str, Any]]
 _CURVE_POINTS = 100
+_STATE = {"parameter": "parameters", "optimizer": "optimizer", "gradient": "gradients"}
 # A user's model may have no twin. These methods' names would then call it what it is not.
 _IF_REVERSIBLE = {"store": "reversible-store", "checkpoint": "reversible-checkpoint"}
 _IF_ORDINARY = {"reversible-store": "store", "reverse": "recompute", "reverse-float": "recompute"}
@@ -25,12 +27,12 @@ _IF_ORDINARY = {"reversible-store": "store", "reverse": "recompute", "reverse-fl
 @dataclass(frozen=True)
 class Result:
     folder: Path
-    labels: dict[str, str]  # what only the configuration knows: the run's group, method and series
+    labels: dict[str, Any]  # what only the configuration knows, such as the run's group and method
     record: dict[str, Any]
     summary: dict[str, Any]
 
     @staticmethod
-    def of(folder: str, **labels: str) -> "Result":
+    def of(folder: str, **labels: Any) -> "Result":
         files = (Path(folder, f"{name}.json") for name in ("run", "summary"))
         return Result(Path(folder), labels, *(read_versioned(file, FORMAT_VERSION) for file in files))
 
@@ -57,6 +59,11 @@ class Result:
         names = _IF_REVERSIBLE if self.record["architecture"]["reversible"] else _IF_ORDINARY
         return names.get(self.labels["method"], self.labels["method"])
 
+    def predicted_bytes(self, rank: int) -> int | None:
+        plan = self.record["plan"] or {}
+        peaks = self.summary.get("predicted_activation_bytes") or plan.get("predicted_bytes")
+        return peaks[rank % len(peaks)] if peaks else None  # replicas follow one another
+
     def metrics(self) -> list[dict[str, Any]]:
         file = self.folder / "metrics.jsonl"
         try:
@@ -74,6 +81,7 @@ class Result:
             "run": self.folder.name,
             "group": self.labels["group"],
             "method": self.method,
+            "swept": self.labels.get("swept", "{}"),
             "hardware": hardware,
         }
         return {**names, **{name: known[name] for name in settings}}
@@ -83,10 +91,11 @@ def profile(result: Result) -> Rows:
     summary, plan = result.summary, result.record["plan"] or {}
     sizes = ("depth", "width", "parameters", "ranks", "num_microbatches", "batch_size", "memory_budget")
     label = result.label("model", "engine", "schedule", "activations", *sizes)
-    rates = [label["batch_size"] / row["seconds"] for row in result.metrics() if "seconds" in row]
+    seconds = [row["seconds"] for row in result.metrics() if "seconds" in row]
+    rates = [label["batch_size"] / step for step in seconds]
     low, high = np.percentile(rates, [25, 75]) if rates else (None, None)
     for rank in range(label["ranks"]):
-        by_rank = ("peak_activation_bytes", "peak_rss_bytes", "bytes_sent_per_step")
+        by_rank = ("peak_activation_bytes", "peak_rss_bytes", "bytes_sent_per_step", "state_bytes")
         yield {
             **label,
             "series": result.labels["series"],
@@ -96,8 +105,48 @@ def profile(result: Result) -> Rows:
             "samples_per_second": summary.get("samples_per_second"),
             "samples_per_second_q1": low,
             "samples_per_second_q3": high,
+            "step_seconds": " ".join(f"{step:.5g}" for step in seconds),
+            "alternated_in": result.labels["launch"] if result.labels.get("alternate") else "",
             "rank": rank,
             **{key: summary[key][rank] if key in summary else None for key in by_rank},
+            "predicted_activation_bytes": result.predicted_bytes(rank),
+        }
+
+
+def levels(result: Result) -> Rows:
+    label = result.label("schedule", "ranks")
+    label["oversubscribed"] = result.summary.get("oversubscribed")
+    for rank, own in enumerate(result.summary.get("levels", ())):
+        fixed = {f"{kind}_bytes": own[key] for kind, key in _STATE.items()}
+        fixed["predicted_activation_bytes"] = result.predicted_bytes(rank)
+        for seconds, activations, messages in own["levels"]:
+            moving = {
+                "seconds": round(seconds, 6),
+                "activation_bytes": activations,
+                "message_bytes": messages,
+            }
+            yield {**label, "rank": rank, **moving, **fixed}
+
+
+def level_passes(result: Result) -> Rows:
+    for rank, own in enumerate(result.summary.get("levels", ())):
+        for name, start, end in own["passes"]:
+            stage, kind, microbatch = re.split("([A-Z])", name)
+            action = {"stage": stage, "kind": kind, "microbatch": microbatch}
+            yield {**result.label(), "rank": rank, **action, "start": start, "end": end}
+
+
+def bandwidth(result: Result) -> Rows:
+    label = result.label("depth", "ranks", "batch_size", "memory_budget")
+    for link in result.summary.get("by_bandwidth", ()):
+        yield {
+            **label,
+            "bandwidth": link["bandwidth"],
+            "simulated_samples_per_second": label["batch_size"] / link["seconds_per_step"],
+            "unchanged_samples_per_second": label["batch_size"] / link["unchanged_seconds_per_step"],
+            **{key: link[key] for key in ("bytes_sent_per_step", "predicted_activation_bytes")},
+            "planned_schedule": link["plan"]["schedule"],
+            "stages": len(link["plan"]["bounds"]) - 1,
         }
 
 
@@ -130,6 +179,14 @@ def errors(result: Result) -> Rows:
         }
         for layer in (whole, *row["layers"]):
             yield {**label, "step": row["step"], "trained": row["trained"], **layer}
+
+
+def sample_errors(result: Result) -> Rows:
+    """With the last weights that the run measured."""
+    label = result.label("stream", "precision", "depth", "ranks")
+    for stage in result.summary.get("stages", ()):
+        for sample, error in enumerate(stage["sample_errors"]):
+            yield {**label, "stage": stage["stage"], "sample": sample, "activation_error": error}
 
 
 def runs(result: Result) -> Rows:

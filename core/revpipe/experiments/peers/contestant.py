@@ -25,11 +25,15 @@ class Contestant:
     optimizer: torch.optim.Optimizer
     pipe: Pipeline | None = None
 
-    def state_bytes(self) -> int:
-        """Of this rank's trained parameters, their gradients and the optimizer's state."""
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+    def parameters(self) -> list[Tensor]:
+        """Those that this rank trains."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def state_by_kind(self) -> dict[str, int]:
+        """In bytes."""
         moments = tree.flatten(list(zero.own_part(self.optimizer).state.values()))[0]
-        return sum(shards.local(tensor).nbytes for tensor in (*parameters, *parameters, *moments))
+        kinds = {"parameters": self.parameters(), "gradients": self.parameters(), "optimizer": moments}
+        return {kind: sum(shards.local(tensor).nbytes for tensor in own) for kind, own in kinds.items()}
 
 
 def imported(name: str) -> Any:

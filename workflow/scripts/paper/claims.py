@@ -1,0 +1,90 @@
+"""What the runs say of each claim: a value, and where it was sampled, its interval."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from paper import comparisons, intervals, variants
+from paper.comparisons import GROWING, per_run
+from paper.intervals import Estimate
+
+
+class Finding(NamedTuple):
+    key: str  # of its threshold and its tolerance in config.yaml
+    measure: str
+    estimate: Estimate = Estimate()
+    settings: str = ""
+    has_runs: bool = True
+
+
+def findings(tables: dict[str, pd.DataFrame]) -> Iterator[Finding]:
+    """At least one for each claim, in the order of the table."""
+    memory = per_run(tables["memory"])
+    for series, column in comparisons.SERIES.items():
+        parts = variants.split(memory[memory["series"] == series], [column])
+        yield from _growth("memory_growth", f"growth of the peak with {series}", parts, "reverse", column)
+    scaled = per_run(tables["memory_ranks"]) if "memory_ranks" in tables else memory[:0]
+    parts = variants.split(scaled, ["ranks"], GROWING)
+    yield from _growth("memory_growth", "growth with ranks and depth together", parts, "reverse", "ranks")
+    for method, name in (("store", "stored"), ("checkpoint", "checkpointed")):
+        yield from _growth("rivals_growth", f"the same growth, {name}", parts, method, "ranks")
+
+    whole = tables["errors"].query("stream == 'exact' and name == 'all'")
+    worst = whole["gradient_error"].fillna(math.inf).max()  # an error that was not finite is an empty cell
+    measure = "largest error against stored activations"
+    yield Finding("gradient_error", measure, Estimate.exactly(worst), has_runs=bool(len(whole)))
+
+    for key, measure, found in (
+        ("accuracy_drop", "test accuracy below the ordinary model's", _scores(tables, "test_accuracy")),
+        (
+            "language_loss_rise",
+            "language loss above the ordinary model's",
+            _scores(tables, "test_perplexity"),
+        ),
+        ("throughput_share", "share of the stored model's speed under 1F1B", _shares(tables)),
+        ("budget_speedup", "speed over the best peer's, in the tightest budget", _speedups(tables)),
+    ):
+        yield from [Finding(key, measure, *each) for each in found] or [Finding(key, measure, has_runs=False)]
+
+
+def _growth(
+    key: str, measure: str, parts: list[tuple[str, pd.DataFrame]], method: str, column: str
+) -> Iterator[Finding]:
+    """Of the peak, from the first run to the fullest."""
+    parts = [(label, runs[runs["method"] == method]) for label, runs in parts]
+    parts = [(label, runs) for label, runs in parts if len(runs)]
+    if not parts:
+        yield Finding(key, measure, has_runs=False)
+    for label, runs in parts:
+        if column == "ranks":  # a rank between two others has the most messages, and needs three ranks
+            runs = runs[runs["ranks"] >= 3]
+        peaks = runs.sort_values(column)["peak_activation_bytes"]
+        # Running out of memory is growth without bound.
+        growth = peaks.fillna(math.inf).max() / peaks.iloc[0] - 1 if len(peaks) > 1 else math.nan
+        yield Finding(key, measure, Estimate.exactly(growth), label)
+
+
+def _scores(tables: dict[str, pd.DataFrame], kind: str) -> Iterator[tuple[Estimate, str]]:
+    """For each task that has a score of that kind."""
+    score = "test_loss" if kind == "test_perplexity" else kind
+    for label, task in variants.by_group(tables["training"], ["seed"]):
+        estimate, seeds = comparisons.against_ordinary(task, "reverse", score)
+        if seeds and task[kind].notna().any():
+            yield estimate, label
+
+
+def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
+    runs = per_run(tables["throughput"]).query("schedule == '1f1b'")
+    for label, own in variants.split(runs, ["schedule", "num_microbatches"]):
+        for number, pair in own.groupby("num_microbatches"):
+            ours = pair[pair["method"] == "reverse"]
+            for run, other in zip(ours.itertuples(), comparisons.stored(pair).itertuples(), strict=False):
+                yield intervals.speed_ratio(run, other), variants.joined(f"{number} microbatches", label)
+
+
+def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
+    for label, runs in comparisons.contests(tables["frontier"]) if "frontier" in tables else ():
+        if duel := comparisons.tightest(runs):
+            yield duel.ratio, label

@@ -1,0 +1,82 @@
+"""Which runs are set against which. The figures and the claims share these choices."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from paper import intervals, variants
+from paper.intervals import Estimate
+
+# Within a budget, each method may choose these as suits it best.
+TUNED = (
+    *("num_microbatches", "microbatch_size", "schedule", "chunks_per_rank"),
+    *("memory_budget", "activations", "branch_chunks", "partition"),
+)
+GROWING = ("depth", "num_microbatches")  # with the ranks
+SERIES = {"microbatches": "num_microbatches", "blocks": "depth", "ranks": "ranks"}  # of the memory group
+
+
+def per_run(table: pd.DataFrame) -> pd.DataFrame:
+    """One row a run, with its fullest rank's memory."""
+    peaks = ["peak_activation_bytes", "peak_rss_bytes", "state_bytes", "predicted_activation_bytes"]
+    return table.drop_duplicates("run").drop(columns=peaks).join(table.groupby("run")[peaks].max(), on="run")
+
+
+def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The runs on each model and batch, with their `rate` and the least budget that they `need`.
+
+    Replicas are charged for the weights and optimizer state that they hold beyond a pipeline's rank.
+    """
+    for label, runs in variants.split(per_run(frontier), TUNED):
+        replicated = runs["engine"].isin(["ddp", "fsdp"]) | (runs["method"] == "data-parallel")
+        further = (runs["state_bytes"] - runs.loc[~replicated, "state_bytes"].max()).clip(lower=0).fillna(0)
+        rates = [intervals.rate(run).value for run in runs.itertuples()]
+        yield label, runs.assign(need=runs["peak_activation_bytes"] + further, rate=rates)
+
+
+def rivals(runs: pd.DataFrame) -> pd.DataFrame:
+    """The peers. Where there are none, as for a user's model, revpipe's methods that do not reverse."""
+    peers = runs[runs["engine"] != "revpipe"]
+    return peers if len(peers) else runs[~runs["activations"].isin(["auto", "reverse"])]
+
+
+class Duel(NamedTuple):
+    ours: Any
+    rival: Any  # the fastest that fits the same budget, or None
+    ratio: Estimate
+
+
+def duels(runs: pd.DataFrame) -> Iterator[Duel]:
+    """Of one contest, from the smallest budget up. A plan that breaks its budget counts as standing still."""
+    planned = runs[runs["activations"] == "auto"].dropna(subset="memory_budget")
+    for ours in planned.sort_values("memory_budget").itertuples():
+        fitting = rivals(runs)[lambda rows, budget=ours.memory_budget: rows["need"] <= budget]
+        rival = next(fitting.sort_values("rate", ascending=False).itertuples(), None)
+        ratio = intervals.speed_ratio(ours, rival) if rival else Estimate()
+        yield Duel(ours, rival, ratio if ours.need <= ours.memory_budget else Estimate.exactly(0))
+
+
+def tightest(runs: pd.DataFrame) -> Duel | None:
+    """The duel within the smallest budget that a rival fits."""
+    return next((duel for duel in duels(runs) if duel.rival), None)
+
+
+def stored(runs: pd.DataFrame) -> pd.DataFrame:
+    """The ordinary model's runs with stored activations, or if it has no such twin, the reversible one's."""
+    ordinary = runs[runs["method"] == "store"]
+    return ordinary if len(ordinary) else runs[runs["method"] == "reversible-store"]
+
+
+def against_ordinary(task: pd.DataFrame, method: str, score: str) -> tuple[Estimate, int]:
+    """How far a method falls behind the ordinary model, seed by seed, and the number of those seeds.
+
+    Accuracy is compared by its difference, and a loss by its ratio.
+    """
+    scores = task.drop_duplicates(["method", "seed"]).set_index(["method", "seed"])[score]
+    if not {method, "store"} <= set(task["method"]):
+        return Estimate(), 0
+    ours, ordinary = scores[method].align(scores["store"], join="inner")
+    behind = ordinary - ours if score == "test_accuracy" else ours / ordinary - 1
+    diverged = ours.isna().any() and ordinary.notna().all()
+    return Estimate.exactly(float("inf")) if diverged else intervals.mean(behind), len(behind)
