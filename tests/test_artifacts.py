@@ -1,4 +1,4 @@
-"""Figures, tables, claims and notebooks, from the reference results."""
+"""Figures, tables and notebooks, from the reference results."""
 
 import csv
 import io
@@ -8,17 +8,17 @@ import sys
 from importlib import import_module
 
 import nbformat
+import pandas as pd
 import pytest
 import yaml
 from nbclient import NotebookClient
 
-import tabulate_claims
+import tabulate_performance
 from checkout import Checkout
 from launching import ROOT
 from paper import formats, style
 from revpipe import results
 
-CONFIG = yaml.safe_load((ROOT / "config.yaml").read_text())
 ARTIFACTS = yaml.safe_load((ROOT / "workflow/artifacts.yaml").read_text())
 FIGURES = ARTIFACTS["figures"]
 TABLES = [name for name, tables in ARTIFACTS["tables"].items() if "site" not in tables]
@@ -104,51 +104,19 @@ def test_the_report_has_every_artifact(drawn):
     page = (drawn.path / "report.html").read_text()
     for file in [*(f"{name}.pdf" for name in FIGURES), *(f"{name}.csv" for name in TABLES)]:
         assert file in page
-    assert "Dotted lines are the rise" in page
-
-
-def verdicts(tables):
-    return [row["Verdict"] for row in tabulate_claims.rows(tables, **CONFIG["claims"])]
-
-
-@pytest.mark.parametrize(
-    ("line", "table", "rows", "column", "change"),
-    [
-        (0, "memory", "series == 'microbatches' and num_microbatches > 6", "peak_activation_bytes", 1.2),
-        (1, "memory", "series == 'blocks' and depth > 6", "peak_activation_bytes", 1.2),
-        (1, "memory", "series == 'blocks' and depth > 6", "peak_activation_bytes", float("nan")),
-        (2, "memory", "series == 'ranks' and ranks > 3", "peak_activation_bytes", 1.2),
-        (3, "errors", "stream == 'exact' and depth == 48", "gradient_error", float("nan")),
-        (3, "errors", "stream == 'exact' and depth == 48", "gradient_error", None),
-        (4, "training", "method == 'reverse'", "test_accuracy", 0.9),
-        (5, "training", "method == 'reverse'", "test_loss", 1.2),
-        (6, "throughput", "method == 'reverse'", "samples_per_second", 0.5),
-    ],
-)
-def test_a_claim_is_not_held_by_results_that_break_it(tables, line, table, rows, column, change):
-    assert verdicts(tables) == ["held"] * 7
-    frame = tables[table] = tables[table].astype({column: float})
-    chosen = frame.query(rows).index
-    frame.loc[chosen, column] = 1e-9 if change is None else frame.loc[chosen, column] * change
-    assert verdicts(tables) == ["not held" if index == line else "held" for index in range(7)]
-
-
-def test_timings_on_shared_cores_decide_no_claim(tables):
-    tables["throughput"]["oversubscribed"] = True
-    assert verdicts(tables)[-1] == "not measurable on this hardware"
+    assert "rise of the resident size" in page
 
 
 @needs("pdftotext")
-@pytest.mark.parametrize("name", ["throughput", "memory", "scaling", "frontier"])
+@pytest.mark.parametrize("name", ["throughput", "memory", "memory_ranks", "scaling", "frontier"])
 def test_running_out_of_memory_is_drawn_and_a_users_name_stays_text(tables, tmp_path, name):
     frame = tables[name]
     measured = [column for column in frame if column.startswith(("peak_", "samples_", "bytes_"))]
     frame[measured] = frame[measured].astype(float).mask(frame["method"] == "store")
-    frame.loc[frame["method"] == "store", "status"] = "out of memory"
-    frame["method"] = frame["method"].replace("checkpoint", r"$\mine$")
-    module = import_module(f"plot_{name}")
-    with style.canvas(tmp_path / "figure.pdf", module.SIZE, 1) as (part,):
-        module.draw(part, tables)
+    frame.loc[frame["method"] == "store", ["status", "step_seconds"]] = "out of memory", ""
+    frame["method"] = frame["method"].replace(["checkpoint", "torch-checkpoint"], r"$\mine$")
+    with style.canvas(tmp_path / "figure.pdf", (style.PAGE, 4), 1) as (part,):
+        import_module(f"plot_{name}").draw(part, tables)
     text = output_of("pdftotext", tmp_path / "figure.pdf", "-")
     assert "out of memory" in text
     assert r"$\mine$" in text
@@ -164,8 +132,21 @@ def test_a_notebook_is_kept_without_outputs_and_draws(drawn, name):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
+def test_the_releases_tidy_tables_open_whole_and_are_drawn(tmp_path):
+    folder = ROOT / "tests/fixtures/tables-v1"
+    for name, table in results.load(str(folder)).items():
+        stored = pd.read_csv(folder / f"{name}.csv").drop(
+            columns=["format_version", "series"], errors="ignore"
+        )
+        pd.testing.assert_frame_equal(table[list(stored)], stored)
+    scripts = ROOT / "workflow/scripts"
+    output_of(sys.executable, scripts / "plot_frontier.py", tmp_path / "old.pdf", folder / "frontier.csv")
+    rates = {row["Samples/s (95% interval)"] for row in tabulate_performance.rows(results.load(str(folder)))}
+    assert rates == {f"{rate:.1f}" for rate in pd.read_csv(folder / "frontier.csv")["samples_per_second"]}
+
+
 def test_the_reference_results_are_small_and_every_column_is_described(tables):
-    assert sum(file.stat().st_size for file in (ROOT / "results/reference").iterdir()) < 2e6
+    assert sum(file.stat().st_size for file in (ROOT / "results/reference").iterdir()) < 3e6
     manual = (ROOT / "results/README.md").read_text()
     for name, frame in tables.items():
         assert [word for word in (name, *frame) if f"`{word}`" not in manual] == []

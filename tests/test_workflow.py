@@ -172,7 +172,7 @@ def test_the_releases_results_and_targets_go_on_working(tmp_path):
     table, record = (
         tmp_path / "results/quick" / name for name in ("training.csv", "training/vision-store/run.json")
     )
-    before = table.read_text(), record.read_text()
+    before, started = results.load(str(table.parent))["training"].drop(columns="swept"), record.read_text()
 
     shutil.rmtree(tmp_path / "workflow")
     shutil.copytree(ROOT / "workflow", tmp_path / "workflow")
@@ -182,7 +182,8 @@ def test_the_releases_results_and_targets_go_on_working(tmp_path):
     output = old.snakemake(*targets, "table_accuracy")
     assert "rule train" not in output
     assert "rule tidy" in output
-    assert (table.read_text(), record.read_text()) == before
+    assert results.load(str(table.parent))["training"].drop(columns="swept").equals(before)
+    assert record.read_text() == started
     old.edit(
         "config.yaml", lambda config: config["scales"]["quick"]["training"]["vision"]["settings"].update(lr=1)
     )
@@ -218,7 +219,7 @@ def test_one_figure_needs_only_its_own_runs(tmp_path):
 def test_the_paper_scale_is_planned_without_data_and_refused_before_it_starts(tmp_path):
     checkout = Checkout(tmp_path, small=False)
     pending = checkout.pending("all", "--config", "scale=paper")
-    assert len([rule for rule in pending if rule.startswith(("figure_", "table_"))]) == 16
+    assert len([rule for rule in pending if rule.startswith(("figure_", "table_"))]) == 21
     for folder in ("train/n01", "val"):
         (tmp_path / "flat" / folder).mkdir(parents=True)
     (tmp_path / "flat/val/ILSVRC2012_val_00000001.JPEG").touch()
@@ -234,7 +235,7 @@ def test_the_paper_scale_is_planned_without_data_and_refused_before_it_starts(tm
 
 
 def test_only_the_paper_scales_training_artifacts_wait_for_imagenets_training(tmp_path):
-    names = ("throughput", "memory", "scaling", "frontier", "timeline", "activation_error", "gradient_error")
+    names = yaml.safe_load((ROOT / "workflow/artifacts.yaml").read_text())["figures"].keys() - {"training"}
     pending = Checkout(tmp_path, small=False).pending(
         *(f"figures/{n}.pdf" for n in names), "--config", "scale=paper"
     )
@@ -246,7 +247,7 @@ def test_a_dry_run_shows_every_jobs_command_and_the_cost(tmp_path, scale):
     output = Checkout(tmp_path, small=False).snakemake("-np", "all", "--config", f"scale={scale}")
     jobs = re.findall(r"^(?:local)?rule (\w+):", output, re.M)
     assert len(re.findall(r"^Shell command: (?!None)", output, re.M)) == len(jobs) - 1  # `all` has none
-    assert (jobs.count("plot"), jobs.count("tabulate")) == (10, 6)
+    assert (jobs.count("plot"), jobs.count("tabulate")) == (15, 6)
     bill = output.partition("Estimated cost")[2]
     assert ("GPU-hours" if scale in ("gpu", "paper") else "core-hours") in bill
     billed = dict(re.findall(r"^(\w+) +(\d+) ", bill, re.M))
@@ -277,7 +278,7 @@ def test_a_profile_sets_one_kind_of_jobs_resources_and_the_command_follows(tmp_p
             f"'-r{home}'",
             f"'--data-dir={home}'",
         ],
-        "profiling_scaling_ranks64_depth128_m256_store": ["=quiet", "gres=gpu:8", "mpi=srun", "--nnodes=8"],
+        "profiling_scaling_ranks64_depth128_m256": ["=quiet", "gres=gpu:8", "mpi=srun", "--nnodes=8"],
     }
     for name, words in wanted.items():
         assert [

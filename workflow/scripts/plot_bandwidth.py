@@ -2,6 +2,7 @@
 
 import pandas as pd
 from matplotlib.figure import SubFigure
+from matplotlib.ticker import EngFormatter
 
 from paper import artifacts, style
 
@@ -13,20 +14,26 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     table = tables["bandwidth"]
     for look, rows in style.lines(table, "bandwidth"):
-        speeds, rates = rows["bandwidth"] / 1e6, rows["simulated_samples_per_second"]
+        # Each run measured its passes at another time, so only its own curves compare in absolute terms.
+        unhindered = rows["simulated_samples_per_second"].iloc[-1]
+        speeds, rates = rows["bandwidth"], rows["simulated_samples_per_second"] / unhindered
         look |= {"ms": 5 if look["marker"] == "*" else 2.5, "lw": 1}
         top.plot(speeds, rates, **look)
         bottom.plot(speeds, rows["bytes_sent_per_step"] / style.MIB, drawstyle="steps-mid", **look)
         if rows["bytes_sent_per_step"].nunique() > 1:
-            unchanged = rows["unchanged_samples_per_second"]
+            unchanged = rows["unchanged_samples_per_second"] / unhindered
             top.plot(speeds, unchanged, ":", color=look["color"], label="its fast-link plan, unchanged")
-        slowed = speeds[rates < _NOTICEABLE * rates.iloc[-1]].tail(1)
+        slowed = speeds[rates < _NOTICEABLE].tail(1)
         mark = {"color": look["color"], "transform": top.get_xaxis_transform(), "clip_on": False}
         top.plot(slowed, [0.03] * len(slowed), "^", mfc="white", ms=5, mew=0.9, **mark)
     top.plot([], [], "^", color="0.3", mfc="white", ms=5, mew=0.9, label="a tenth slower from here down")
-    top.set(title=style.subject(table), ylabel="simulated samples / s", ylim=(0, None))
-    bottom.set(ylabel="MiB sent a step", xlabel="speed of the link (MB / s)", xscale="log", ylim=(0, None))
-    style.plain_log(bottom.xaxis)
+    top.set(
+        title=style.subject(table),
+        ylabel="simulated throughput, over\nits own on the fastest link",
+        ylim=(0, None),
+    )
+    bottom.set(ylabel="MiB sent a step", xlabel="speed of the link (bytes / s)", xscale="log", ylim=(0, None))
+    bottom.xaxis.set_major_formatter(EngFormatter(sep=" "))
     style.legend(figure, columns=2)
 
 

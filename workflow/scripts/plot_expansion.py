@@ -15,7 +15,7 @@ def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
 
 
 def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
-    duel = comparisons.tightest(runs)
+    duel = next(iter(comparisons.tightest(runs).values()), None)
     budget = duel.ours.memory_budget if duel else float("inf")
     fixed = runs[runs["activations"] != "auto"].assign(size=lambda t: t["batch_size"] / t["num_microbatches"])
     lines = list(style.lines(fixed, "size", ["num_microbatches", "microbatch_size", "memory_budget"]))

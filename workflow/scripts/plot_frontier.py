@@ -1,5 +1,7 @@
 """Given a memory budget, who trains fastest? Every peer may choose its own microbatch and schedule."""
 
+from itertools import cycle
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -16,8 +18,8 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
     if timed.empty:
         style.nothing(axes, "not measurable on this hardware")
         return
-    duels, rivals = list(comparisons.duels(timed)), comparisons.rivals(timed)
-    for method, rows in style.by_method(rivals if duels else timed):
+    planned, rivals = comparisons.duels(timed), comparisons.rivals(timed)
+    for method, rows in style.by_method(rivals if planned else timed):
         axes.plot(rows["need"] / style.MIB, rows["rate"], ls="", ms=3, **style.look(method))
     if len(rivals):
         right = 1.3 * max(timed["need"].max(), timed["memory_budget"].fillna(0).max())
@@ -25,10 +27,10 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         axes.step(
             needs, [*best, best.max()], where="post", color="0.3", lw=0.9, label="best of those that fit"
         )
-    if duels:
+    for dashes, (variant, duels) in zip(cycle(style.DASHES), planned.items()):
         budgets = [duel.ours.memory_budget / style.MIB for duel in duels]
         rates = [intervals.rate(duel.ours) for duel in duels]
-        style.estimates(axes, budgets, rates, **style.look("auto"), ms=8, zorder=4)
+        style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
         for budget, rate, duel in zip(budgets, rates, duels, strict=True):
             words = f"{duel.ratio:.2f}".replace(" (", "×\n(").replace(" to ", "–") if duel.rival else "alone"
             place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "fontsize": 5.5}

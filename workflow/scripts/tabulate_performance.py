@@ -11,7 +11,7 @@ from paper.formats import number
 def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
     for label, runs in comparisons.contests(tables["frontier"]):
         fastest = next(runs.sort_values("rate", ascending=False).itertuples())
-        duels = {duel.ours.run: duel.ratio for duel in comparisons.duels(runs)}
+        duels = {duel.ours.run: duel.ratio for own in comparisons.duels(runs).values() for duel in own}
         for run, cells in style.described(runs, label):
             yield cells | {
                 "Peak (MiB)": number(run.peak_activation_bytes / style.MIB, ".1f"),

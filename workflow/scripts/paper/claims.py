@@ -86,5 +86,5 @@ def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
 
 def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
     for label, runs in comparisons.contests(tables["frontier"]) if "frontier" in tables else ():
-        if duel := comparisons.tightest(runs):
-            yield duel.ratio, label
+        for variant, duel in comparisons.tightest(runs).items():
+            yield duel.ratio, variants.joined(label, variant)

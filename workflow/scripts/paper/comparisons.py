@@ -47,19 +47,25 @@ class Duel(NamedTuple):
     ratio: Estimate
 
 
-def duels(runs: pd.DataFrame) -> Iterator[Duel]:
-    """Of one contest, from the smallest budget up. A plan that breaks its budget counts as standing still."""
-    planned = runs[runs["activations"] == "auto"].dropna(subset="memory_budget")
-    for ours in planned.sort_values("memory_budget").itertuples():
-        fitting = rivals(runs)[lambda rows, budget=ours.memory_budget: rows["need"] <= budget]
-        rival = next(fitting.sort_values("rate", ascending=False).itertuples(), None)
+def duels(runs: pd.DataFrame) -> dict[str, list[Duel]]:
+    """Of one contest: for each variant of the planner's runs, from the smallest budget up."""
+    planned = runs[runs["activations"] == "auto"].dropna(subset="memory_budget").sort_values("memory_budget")
+    fastest_first = rivals(runs).sort_values("rate", ascending=False)
+
+    def duel(ours: Any) -> Duel:
+        rival = next(fastest_first[fastest_first["need"] <= ours.memory_budget].itertuples(), None)
         ratio = intervals.speed_ratio(ours, rival) if rival else Estimate()
-        yield Duel(ours, rival, ratio if ours.need <= ours.memory_budget else Estimate.exactly(0))
+        # A plan that breaks its budget counts as standing still.
+        return Duel(ours, rival, ratio if ours.need <= ours.memory_budget else Estimate.exactly(0))
+
+    return {
+        label: list(map(duel, own.itertuples())) for label, own in variants.split(planned, ["memory_budget"])
+    }
 
 
-def tightest(runs: pd.DataFrame) -> Duel | None:
-    """The duel within the smallest budget that a rival fits."""
-    return next((duel for duel in duels(runs) if duel.rival), None)
+def tightest(runs: pd.DataFrame) -> dict[str, Duel]:
+    """For each such variant, the duel within the smallest budget that a rival fits."""
+    return {label: duel for label, own in duels(runs).items() for duel in reversed(own) if duel.rival}
 
 
 def stored(runs: pd.DataFrame) -> pd.DataFrame:

@@ -33,7 +33,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
 GREY, BLACK, WINE = "#999999", "#000000", "#882255"
 MIB = 2**20
 COLUMN, PAGE = 3.4, 7.0  # inches of a paper. Figures are drawn at the size at which they are printed.
-_DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
+DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 2)))
 
 METHODS = {
     "store": ("ordinary, stored", ORANGE, "s"),
@@ -127,7 +127,7 @@ def lines(
     """The look and the rows of a line for each method and variant. The arguments are `variants.labels`'s."""
     table = table.assign(variant=variants.labels(table, [x, *shown], in_step))
     for method, own in by_method(table):
-        for dashes, (variant, rows) in zip(cycle(_DASHES), own.groupby("variant", sort=False)):
+        for dashes, (variant, rows) in zip(cycle(DASHES), own.groupby("variant", sort=False)):
             yield look(method, variant) | {"ls": dashes}, rows.sort_values(x)
 
 

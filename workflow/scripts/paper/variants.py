@@ -9,7 +9,8 @@ import pandas as pd
 
 def _text(key: str, value: Any) -> str:
     if key == "memory_budget":
-        return f"budget {value / 2**20:.4g} MiB"
+        rounded = round(value / 2**20, 2)
+        return f"budget {rounded:g} MiB" if abs(rounded * 2**20 - value) < 1 else f"budget {value} bytes"
     return f"{key} {value:.12g}" if isinstance(value, float) else f"{key} {value}"
 
 
