@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 SNAKEMAKE := "$(BIN)/snakemake"
 
-.PHONY: all install install-peers test test-mock-gpu test-slow test-cluster lint bench reference-figures report notebook tensorboard constraints
+.PHONY: all install install-peers test test-mock-gpu test-slow test-cluster lint bench reference-figures pictures report notebook tensorboard constraints
 
 all: .venv/workflow
 	$(SNAKEMAKE) all $(ARGS)
@@ -69,8 +69,11 @@ bench: install
 	-$(MAKE) install-peers
 	"$(BIN)/revpipe" bench $(ARGS)
 
-reference-figures: install
+reference-figures: .venv/workflow
 	$(SNAKEMAKE) all --config scale=reference
+
+pictures: reference-figures
+	for name in memory_ranks frontier gradient_error bandwidth; do pdftoppm -r 130 -png -singlefile figures/$$name.pdf docs/$$name; done
 
 report: all
 	$(SNAKEMAKE) --report report.html $(ARGS)

@@ -79,9 +79,11 @@ def tidy_tables(kind, name):
     if name in ARTIFACTS[kind] and name not in possible(kind):
         raise WorkflowError(f"the scale {config['scale']} has no runs for {name}")
     tables, optional = ARTIFACTS[kind].get(name, []), ARTIFACTS["optional"].get(name, [])
+    # A compared scale is left out of an artifact that it has no tables for, unless it has none at all.
+    shown = [folder for folder in scale.shown if available(folder).issuperset(tables) or not available(folder)]
     return [
         f"{folder}/{table}.csv"
-        for folder in ([RESULTS] if "site" in tables else scale.shown)
+        for folder in ([RESULTS] if "site" in tables else shown)
         for table in tables + [table for table in optional if table in available(folder)]
     ]
 
