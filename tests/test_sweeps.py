@@ -66,11 +66,11 @@ def swept(single):
         scaled = ("peak_", "predicted_", "simulated_", "test_", "loss", "seconds", "end", "efficiency")
         scaled += ("activation_", "gradient_error", "deepest")
         table = table.assign(**{c: table[c] * factor for c in table if c.startswith(scaled)})
-        if "step_seconds" in table:
-            table["step_seconds"] = table["step_seconds"].map(
-                lambda text: " ".join(str(float(s) * factor**i) for i, s in enumerate(text.split())),
-                na_action="ignore",
-            )
+        if "step_seconds" in table:  # by another factor for each method, or ratios would stay as they were
+            table["step_seconds"] = [
+                " ".join(str(float(seconds) * factor ** len(method)) for seconds in text.split())
+                for text, method in zip(table["step_seconds"].fillna(""), table["method"], strict=True)
+            ]
         settings = table["swept"].map(lambda text: json.dumps(json.loads(text) | {"dropout": dropout}))
         return table.assign(swept=settings, run=table["run"] + str(dropout))
 

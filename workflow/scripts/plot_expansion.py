@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 
 from paper import artifacts, comparisons, intervals, style, variants
 
-_RING = {"marker": "o", "ms": 10, "mfc": "none", "mew": 0.9, "ls": ""}
+_RING = {"marker": "o", "ms": 10, "mfc": "none", "mew": 1.1, "ls": ""}
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
@@ -27,7 +27,10 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
         top.plot(fits["size"], fits["rate"], zorder=4, **filled)
         bottom.plot(fits["size"], fits["need"] / style.MIB, **filled)
         best = fits.dropna(subset="rate").nlargest(1, "rate")
-        top.plot(best["size"], best["rate"], color=look["color"], **_RING)
+        top.plot(best["size"], best["rate"], color=look["color"], zorder=5, **_RING)
+        for run in best.itertuples():
+            place = {"xytext": (6, -12), "textcoords": "offset points", "weight": "bold"}
+            top.annotate(f"{run.rate:.3g}", (run.size, run.rate), color=look["color"], **place)
         style.out_of_memory(bottom, rows, "size", look["color"], lane)
     if fixed["rate"].isna().all():
         style.nothing(top, "not measurable on this hardware")

@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
@@ -32,9 +33,10 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         rates = [intervals.rate(duel.ours) for duel in duels]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
         for budget, rate, duel in zip(budgets, rates, duels, strict=True):
-            words = f"{duel.ratio:.2f}".replace(" (", "×\n(").replace(" to ", "–") if duel.rival else "alone"
-            place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center", "fontsize": 5.5}
-            axes.annotate(words, (budget, rate.value), color=style.WINE, zorder=5, **place)
+            reach = f"\n±{duel.ratio.high / duel.ratio.value - 1:.0%}" if duel.ratio.high > 0 else ""
+            words = f"{duel.ratio.value:.2f}×{reach}" if duel.rival else "no peer\nfits"
+            place = {"xytext": (0, 3), "textcoords": "offset points", "ha": "center", "fontsize": 6}
+            axes.annotate(words, (budget, np.nanmax(rate)), color=style.WINE, zorder=5, **place)
     axes.set(xscale="log", ylim=(0, 1.3 * timed["rate"].max()))
     axes.margins(x=0.1)
     style.plain_log(axes.xaxis)

@@ -8,6 +8,8 @@ import pandas as pd
 
 
 def _text(key: str, value: Any) -> str:
+    if key == "schedule":
+        return value
     if key == "memory_budget":
         rounded = round(value / 2**20, 2)
         return f"budget {rounded:g} MiB" if abs(rounded * 2**20 - value) < 1 else f"budget {value} bytes"
