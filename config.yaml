@@ -11,7 +11,7 @@ claims:
   accuracy_drop: 0.02
   language_loss_rise: 0.03
   throughput_share: 0.60
-  rivals_growth: 1.0
+  rivals_growth: 0.25
   budget_speedup: 1.0
 
 # Under `compare`, how far the two scales' values of a claim may lie apart and still agree.
@@ -21,7 +21,7 @@ tolerances:
   accuracy_drop: 0.02
   language_loss_rise: 0.03
   throughput_share: 0.15
-  rivals_growth: 0.5
+  rivals_growth: 0.15
   budget_speedup: 0.5
 
 # Assumptions of the simulated curves in the figures scaling and memory_ranks.
@@ -48,6 +48,7 @@ methods:
 
 scales:
   quick:
+    simulation: {most_ranks: 256}
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
@@ -78,15 +79,15 @@ scales:
         sweep:
           - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24]}
           - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24]}
-          - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4], depth: 12}
+          - {series: ranks, method: [store, checkpoint, reverse], ranks: [3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       memory_scaling:
         settings: {model: revvit-tiny, patch: 1, microbatch_size: 2, measure: memory}
         sweep:
-          - {ranks: 4, depth: 16, num_microbatches: 4, method: &four [store, checkpoint, reverse-stage, reverse],
+          - {ranks: 4, depth: 12, num_microbatches: 4, method: &four [store, checkpoint, reverse-stage, reverse],
              measure: "memory,prediction"}
-          - {ranks: 8, depth: 32, num_microbatches: 8, method: *four}
-          - {ranks: 16, depth: 64, num_microbatches: 16, method: *four}
+          - {ranks: 8, depth: 24, num_microbatches: 8, method: *four}
+          - {ranks: 16, depth: 48, num_microbatches: 16, method: *four}
         together: [depth, num_microbatches, method]
       memory_timeline:
         settings: {ranks: 3, model: revvit-tiny, depth: 24, patch: 1, microbatch_size: 16, num_microbatches: 4,

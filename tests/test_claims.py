@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from launching import ROOT
-from paper import intervals
+from paper import comparisons, intervals
 from paper.claims import Finding
 from paper.intervals import Estimate
 from revpipe import results
@@ -87,7 +87,7 @@ PEAK, NAN = "peak_activation_bytes", float("nan")
     [
         ("with microbatches", "memory", "series == 'microbatches' and num_microbatches > 6", PEAK, 1.2),
         ("with blocks", "memory", "series == 'blocks' and depth > 6", PEAK, 1.2),
-        ("with blocks", "memory", "series == 'blocks' and depth > 6", PEAK, NAN),
+        ("with blocks", "memory", "series == 'blocks' and depth > 6", "status", lambda _: "out of memory"),
         ("peak with ranks", "memory", "series == 'ranks' and ranks > 3", PEAK, 1.2),
         ("together", "memory_ranks", "method == 'reverse' and ranks == 16", PEAK, 1.2),
         ("checkpointed", "memory_ranks", "method == 'checkpoint' and ranks == 4", PEAK, 2),
@@ -119,6 +119,56 @@ def test_one_seed_gives_no_interval_and_says_so(tables):
     tables["training"] = tables["training"].query("seed == 0")
     found = {verdict for (measure, _), verdict in verdicts(tables).items() if "ordinary" in measure}
     assert found == {"inconclusive: one seed, so no interval"}
+
+
+def narrower(tables):
+    tables["memory_ranks"] = tables["memory_ranks"].query("ranks <= 8")
+
+
+def without_a_twin(tables):
+    names = {"store": "reversible-store", "checkpoint": "reversible-checkpoint"}
+    for name in ("memory_ranks", "throughput"):
+        tables[name]["method"] = tables[name]["method"].replace(names)
+
+
+def swept_for_reversal_alone(tables):
+    for name in ("training", "throughput", "frontier"):
+        ours = tables[name]["method"].isin(["reverse", "auto"])
+        tables[name].loc[ours, "swept"] = tables[name]["swept"].str.replace("{", '{"compile":true,')
+
+
+def with_depth_out_of_step(tables):
+    tables["memory_ranks"]["swept"] = tables["memory_ranks"]["swept"].str.replace('"depth":64', '"depth":65')
+
+
+def with_a_diverged_ordinary_model(tables):
+    training = tables["training"]
+    training.loc[training.eval("method == 'store' and seed == 3 and group == 'vision'"), "test_accuracy"] = (
+        NAN
+    )
+
+
+def with_no_peer_that_fits(tables):
+    tables["frontier"].loc[tables["frontier"]["engine"] != "revpipe", PEAK] *= 1000
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(narrower, without_a_twin, swept_for_reversal_alone),
+        *(with_depth_out_of_step, with_a_diverged_ordinary_model, with_no_peer_that_fits),
+    ],
+)
+def test_other_shapes_of_experiment_give_the_same_verdicts(tables, change):
+    before = list(verdicts(tables).values())
+    change(tables)
+    assert list(verdicts(tables).values()) == before
+
+
+def test_runs_on_another_batch_are_no_rivals(tables):
+    frontier = tables["frontier"]
+    frontier.loc[frontier["method"] == "torch-store", "batch_size"] *= 2
+    assert [set(runs["batch_size"]) for _, runs in comparisons.contests(frontier)] == [{64}, {32}]
 
 
 def test_a_comparison_names_the_claim_that_moved(tables):

@@ -16,7 +16,7 @@ properties:
       accuracy_drop: {type: number, default: 0.02}
       language_loss_rise: {type: number, default: 0.03}
       throughput_share: {type: number, minimum: 0, default: 0.6}
-      rivals_growth: {type: number, default: 1.0}
+      rivals_growth: {type: number, default: 0.25}
       budget_speedup: {type: number, minimum: 0, default: 1.0}
   tolerances:
     type: object
@@ -27,7 +27,7 @@ properties:
       accuracy_drop: {type: number, minimum: 0, default: 0.02}
       language_loss_rise: {type: number, minimum: 0, default: 0.03}
       throughput_share: {type: number, minimum: 0, default: 0.15}
-      rivals_growth: {type: number, minimum: 0, default: 0.5}
+      rivals_growth: {type: number, minimum: 0, default: 0.15}
       budget_speedup: {type: number, minimum: 0, default: 0.5}
   simulation:
     type: object

@@ -5,13 +5,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from paper import artifacts, comparisons, intervals, style, variants
+from paper import artifacts, comparisons, intervals, style
 
 _RING = {"marker": "o", "ms": 10, "mfc": "none", "mew": 1.1, "ls": ""}
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
-    return style.COLUMN * len(variants.split(tables["frontier"], comparisons.TUNED)), 4.1
+    return style.COLUMN * len(list(comparisons.contests(tables["frontier"]))), 4.1
 
 
 def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:

@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from paper import artifacts, comparisons, intervals, style, variants
+from paper import artifacts, comparisons, intervals, style
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
-    return style.COLUMN * len(variants.split(tables["frontier"], comparisons.TUNED)), 3.2
+    return style.COLUMN * len(list(comparisons.contests(tables["frontier"]))), 3.2
 
 
 def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:

@@ -46,7 +46,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         figure.subplots(len(parts), 2, squeeze=False), parts, strict=True
     ):
         _draw_variant(left, right, runs, projected[projected["run"].isin(runs["run"])])
-        left.set_title(style.text(variants.joined("efficiency under 1F1B", label)))
+        left.set_title(style.text(variants.joined("efficiency", label)))
         right.set_title(deepest)
     style.legend(figure, [Line2D([], [], ls="--", color="0.3", label="simulated")])
 

@@ -9,13 +9,15 @@ _SHOWN = ["schedule", "num_microbatches"]
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
-    return style.PAGE, 0.7 + 1.9 * len(variants.split(tables["throughput"], _SHOWN))
+    return style.PAGE, 0.7 + 1.9 * len(variants.comparable(tables["throughput"], _SHOWN))
 
 
 def _baselines(runs: pd.DataFrame) -> pd.DataFrame:
     """For each number of microbatches, the stored model under 1F1B, or else the nearest that was timed."""
     timed = runs.dropna(subset="samples_per_second")
-    unlike = 2 * ~timed["run"].isin(comparisons.stored(timed)["run"]) + (timed["schedule"] != "1f1b")
+    unlike = 2 * ~timed["run"].isin(comparisons.keeping(timed, "store")["run"]) + (
+        timed["schedule"] != "1f1b"
+    )
     return timed.loc[unlike.sort_values(kind="stable").index].drop_duplicates("num_microbatches")
 
 
@@ -23,7 +25,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     table = comparisons.per_run(tables["throughput"])
     replicated = table["method"] == "data-parallel"  # it has no schedule, so it stands in every panel
     schedules = table.loc[~replicated if (~replicated).any() else replicated, "schedule"].unique()
-    parts = variants.split(table, _SHOWN)
+    parts = variants.comparable(table, _SHOWN)
     grid = figure.subplots(len(parts), len(schedules), sharey=True, squeeze=False)
     for panels, (label, runs) in zip(grid, parts, strict=True):
         bases = {base.num_microbatches: base for base in _baselines(runs).itertuples()}

@@ -29,7 +29,9 @@ def findings(tables: dict[str, pd.DataFrame]) -> Iterator[Finding]:
     parts = variants.split(scaled, ["ranks"], GROWING)
     yield from _growth("memory_growth", "growth with ranks and depth together", parts, "reverse", "ranks")
     for method, name in (("store", "stored"), ("checkpoint", "checkpointed")):
-        yield from _growth("rivals_growth", f"the same growth, {name}", parts, method, "ranks")
+        yield from _growth(
+            "rivals_growth", f"growth for each doubling of the ranks, {name}", parts, method, "ranks"
+        )
 
     whole = tables["errors"].query("stream == 'exact' and name == 'all'")
     worst = whole["gradient_error"].fillna(math.inf).max()  # an error that was not finite is an empty cell
@@ -53,16 +55,21 @@ def _growth(
     key: str, measure: str, parts: list[tuple[str, pd.DataFrame]], method: str, column: str
 ) -> Iterator[Finding]:
     """Of the peak, from the first run to the fullest."""
-    parts = [(label, runs[runs["method"] == method]) for label, runs in parts]
+    parts = [(label, comparisons.keeping(runs, method)) for label, runs in parts]
     parts = [(label, runs) for label, runs in parts if len(runs)]
     if not parts:
         yield Finding(key, measure, has_runs=False)
     for label, runs in parts:
         if column == "ranks":  # a rank between two others has the most messages, and needs three ranks
             runs = runs[runs["ranks"] >= 3]
-        peaks = runs.sort_values(column)["peak_activation_bytes"]
+        runs = runs.sort_values(column)
         # Running out of memory is growth without bound.
-        growth = peaks.fillna(math.inf).max() / peaks.iloc[0] - 1 if len(peaks) > 1 else math.nan
+        peaks = runs["peak_activation_bytes"].mask(runs["status"] != "finished", math.inf).dropna()
+        growth = math.nan
+        if len(peaks) > 1 and math.isfinite(peaks.iloc[0]):
+            sizes = runs.loc[peaks.index, column]
+            doublings = math.log2(sizes.max() / sizes.min()) if key == "rivals_growth" else 1
+            growth = (peaks.max() / peaks.iloc[0]) ** (1 / doublings) - 1
         yield Finding(key, measure, Estimate.exactly(growth), label)
 
 
@@ -77,14 +84,21 @@ def _scores(tables: dict[str, pd.DataFrame], kind: str) -> Iterator[tuple[Estima
 
 def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
     runs = per_run(tables["throughput"]).query("schedule == '1f1b'")
-    for label, own in variants.split(runs, ["schedule", "num_microbatches"]):
+    for label, own in variants.comparable(runs, ["schedule", "num_microbatches"]):
         for number, pair in own.groupby("num_microbatches"):
             ours = pair[pair["method"] == "reverse"]
-            for run, other in zip(ours.itertuples(), comparisons.stored(pair).itertuples(), strict=False):
+            for run, other in zip(
+                ours.itertuples(), comparisons.keeping(pair, "store").itertuples(), strict=False
+            ):
                 yield intervals.speed_ratio(run, other), variants.joined(f"{number} microbatches", label)
 
 
 def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
     for label, runs in comparisons.contests(tables["frontier"]) if "frontier" in tables else ():
-        for variant, duel in comparisons.tightest(runs).items():
-            yield duel.ratio, variants.joined(label, variant)
+        tightest, rivals = comparisons.tightest(runs), comparisons.rivals(runs)
+        all_too_large = len(rivals) and (rivals["need"].notna() | (rivals["status"] != "finished")).all()
+        for variant, duels in comparisons.duels(runs).items():
+            if variant in tightest:
+                yield tightest[variant].ratio, variants.joined(label, variant)
+            elif all_too_large and any(duel.ours.need <= duel.ours.memory_budget for duel in duels):
+                yield Estimate.exactly(math.inf), variants.joined(label, variant, "no peer fits")

@@ -1,5 +1,6 @@
 """Which runs are set against which. The figures and the claims share these choices."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,8 +29,12 @@ def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 
     Replicas are charged for the weights and optimizer state that they hold beyond a pipeline's rank.
     """
-    for label, runs in variants.split(per_run(frontier), TUNED):
-        replicated = runs["engine"].isin(["ddp", "fsdp"]) | (runs["method"] == "data-parallel")
+    table = per_run(frontier)
+    table["swept"] = [  # the batch's size may follow from two others that are tuned
+        json.dumps(json.loads(run.swept) | {"batch_size": run.batch_size}) for run in table.itertuples()
+    ]
+    for label, runs in variants.comparable(table, TUNED):
+        replicated = runs.get("data_parallel", 0 * runs["ranks"]) > 1  # format version 1 does not say
         further = (runs["state_bytes"] - runs.loc[~replicated, "state_bytes"].max()).clip(lower=0).fillna(0)
         rates = [intervals.rate(run).value for run in runs.itertuples()]
         yield label, runs.assign(need=runs["peak_activation_bytes"] + further, rate=rates)
@@ -38,7 +43,7 @@ def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def rivals(runs: pd.DataFrame) -> pd.DataFrame:
     """The peers. Where there are none, as for a user's model, revpipe's methods that do not reverse."""
     peers = runs[runs["engine"] != "revpipe"]
-    return peers if len(peers) else runs[~runs["activations"].isin(["auto", "reverse"])]
+    return peers if len(peers) else runs[runs["activations"].isin(["store", "selective", "checkpoint"])]
 
 
 class Duel(NamedTuple):
@@ -54,9 +59,9 @@ def duels(runs: pd.DataFrame) -> dict[str, list[Duel]]:
 
     def duel(ours: Any) -> Duel:
         rival = next(fastest_first[fastest_first["need"] <= ours.memory_budget].itertuples(), None)
-        ratio = intervals.speed_ratio(ours, rival) if rival else Estimate()
-        # A plan that breaks its budget counts as standing still.
-        return Duel(ours, rival, ratio if ours.need <= ours.memory_budget else Estimate.exactly(0))
+        if ours.status != "finished" or ours.need > ours.memory_budget:  # it counts as standing still
+            return Duel(ours, rival, Estimate.exactly(0))
+        return Duel(ours, rival, intervals.speed_ratio(ours, rival) if rival else Estimate())
 
     return {
         label: list(map(duel, own.itertuples())) for label, own in variants.split(planned, ["memory_budget"])
@@ -68,21 +73,22 @@ def tightest(runs: pd.DataFrame) -> dict[str, Duel]:
     return {label: duel for label, own in duels(runs).items() for duel in reversed(own) if duel.rival}
 
 
-def stored(runs: pd.DataFrame) -> pd.DataFrame:
-    """The ordinary model's runs with stored activations, or if it has no such twin, the reversible one's."""
-    ordinary = runs[runs["method"] == "store"]
-    return ordinary if len(ordinary) else runs[runs["method"] == "reversible-store"]
+def keeping(runs: pd.DataFrame, method: str) -> pd.DataFrame:
+    """The ordinary model's runs under that method, or if it has no such twin, the reversible one's."""
+    ordinary = runs[runs["method"] == method]
+    return ordinary if len(ordinary) else runs[runs["method"] == f"reversible-{method}"]
 
 
 def against_ordinary(task: pd.DataFrame, method: str, score: str) -> tuple[Estimate, int]:
     """How far a method falls behind the ordinary model, seed by seed, and the number of those seeds.
 
-    Accuracy is compared by its difference, and a loss by its ratio.
+    Accuracy is compared by its difference, and a loss by its ratio. Seeds on which the ordinary model
+    diverged are left out.
     """
     scores = task.drop_duplicates(["method", "seed"]).set_index(["method", "seed"])[score]
     if not {method, "store"} <= set(task["method"]):
         return Estimate(), 0
-    ours, ordinary = scores[method].align(scores["store"], join="inner")
+    ours, ordinary = scores[method].align(scores["store"].dropna(), join="inner")
     behind = ordinary - ours if score == "test_accuracy" else ours / ordinary - 1
-    diverged = ours.isna().any() and ordinary.notna().all()
+    diverged = ours.isna().any()
     return Estimate.exactly(float("inf")) if diverged else intervals.mean(behind), len(behind)

@@ -78,8 +78,10 @@ def _scaling(done: list[Result], settings: dict[str, Any]) -> Rows:
     bases: dict[str, Result] = {}
     slopes: dict[str, float] = {}
     for (method, ranks), group in groups.items():
-        if group[0].record["architecture"]["reversible"] or group[0].settings.activations != "reverse":
-            bases.setdefault(method, group[0])  # the simulator's `reverse` is that of invertible blocks
+        # The simulator's costs are for these policies under 1F1B, and its `reverse` for invertible blocks.
+        known = ["store", "checkpoint", *["reverse"] * group[0].record["architecture"]["reversible"]]
+        if group[0].settings.activations in known and group[0].settings.schedule == "1f1b":
+            bases.setdefault(method, group[0])
         blocks = [result.record["architecture"]["depth"] / ranks for result in group]
         if len(set(blocks)) > 1:
             slope, fixed = np.polyfit(blocks, [max(r.summary["peak_activation_bytes"]) for r in group], 1)

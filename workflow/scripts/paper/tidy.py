@@ -90,7 +90,7 @@ class Result:
 def profile(result: Result) -> Rows:
     summary, plan = result.summary, result.record["plan"] or {}
     sizes = ("depth", "width", "parameters", "ranks", "num_microbatches", "batch_size", "memory_budget")
-    label = result.label("model", "engine", "schedule", "activations", *sizes)
+    label = result.label("model", "engine", "schedule", "activations", "data_parallel", *sizes)
     seconds = [row["seconds"] for row in result.metrics() if "seconds" in row]
     rates = [label["batch_size"] / step for step in seconds]
     low, high = np.percentile(rates, [25, 75]) if rates else (None, None)

@@ -16,22 +16,26 @@ def _text(key: str, value: Any) -> str:
     return f"{key} {value:.12g}" if isinstance(value, float) else f"{key} {value}"
 
 
-def _settings(swept: str, shown: Sequence[str], in_step: Sequence[str]) -> dict[str, Any]:
-    given = json.loads(swept)
-    settings = {key: value for key, value in given.items() if key not in shown and value is not None}
+def _settings(
+    swept: Sequence[str], shown: Sequence[str], in_step: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    given = {text: {k: v for k, v in json.loads(text).items() if v is not None} for text in swept}
     for key in in_step:
-        if "ranks" in given and isinstance(settings.get(key), int):
-            settings[f"{key} a rank"] = settings.pop(key) / given["ranks"]
-    return settings
+        runs = [own for own in given.values() if "ranks" in own and isinstance(own.get(key), int)]
+        follows = len({(own["ranks"], own[key]) for own in runs}) == len({own["ranks"] for own in runs})
+        for own in runs:
+            value = own.pop(key)
+            own |= {} if follows else {f"{key} a rank": value / own["ranks"]}
+    return {text: {k: v for k, v in own.items() if k not in shown} for text, own in given.items()}
 
 
 def labels(table: pd.DataFrame, shown: Sequence[str] = (), in_step: Sequence[str] = ()) -> pd.Series:
     """For each row, the swept settings in which the table's runs differ, as text.
 
-    The `shown` ones are left out, since an axis or a column has them. Those `in_step` grow with the ranks,
-    and so count by their value for one rank.
+    The `shown` ones are left out, since an axis or a column has them. Those `in_step` grow with the ranks.
+    They count only if one number of ranks has several values, and then by their value for one rank.
     """
-    found = {swept: _settings(swept, shown, in_step) for swept in table["swept"].unique()}
+    found = _settings(table["swept"].unique(), shown, in_step)
     keys = dict.fromkeys(key for settings in found.values() for key in settings)
     differing = [key for key in keys if len({str(own.get(key)) for own in found.values()}) > 1]
     texts = {
@@ -48,10 +52,22 @@ def split(
     return list(table.groupby(labels(table, shown, in_step), sort=False))
 
 
+def comparable(table: pd.DataFrame, shown: Sequence[str] = ()) -> list[tuple[str, pd.DataFrame]]:
+    """As `split`. But a method for which a setting was not swept joins each of that setting's values."""
+    parts, joined_parts, lent = split(table, shown), [], set()
+    for label, rows in parts:
+        for other_label, other in parts:
+            if set(other_label.split(", ")) - {""} < set(label.split(", ")) - {""}:
+                lacking = other[~other["method"].isin(rows["method"])]
+                rows, lent = pd.concat([rows, lacking]), lent | set(lacking.index)
+        joined_parts.append((label, rows))
+    return [(label, rows) for label, rows in joined_parts if not lent.issuperset(rows.index)]
+
+
 def by_group(table: pd.DataFrame, shown: Sequence[str] = ()) -> Iterator[tuple[str, pd.DataFrame]]:
-    """As `split`, for a table with several groups. A label begins with its group's name."""
+    """As `comparable`, for a table with several groups. A label begins with its group's name."""
     for group, rows in table.groupby("group", sort=False):
-        for label, own in split(rows, shown):
+        for label, own in comparable(rows, shown):
             yield joined(group, label), own
 
 
