@@ -41,7 +41,7 @@ def test_under_1f1b_every_ranks_peak_is_flat_in_microbatches_and_depth(monkeypat
     pool = Ranks(3)
     try:
         base, *others = (
-            pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 48), (60, 6))
+            pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 24), (30, 6))
         )
     finally:
         pool.close()

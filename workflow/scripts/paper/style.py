@@ -7,10 +7,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
+import matplotlib.style
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
@@ -68,8 +67,6 @@ PASSES = {
 @contextmanager
 def canvas(out: Path, size: tuple[float, float], parts: int) -> Iterator[list[SubFigure]]:
     settings = {
-        **sns.axes_style("whitegrid"),
-        **sns.plotting_context("paper"),
         **dict.fromkeys(("font.size", "axes.labelsize", "axes.titlesize"), 7),
         **dict.fromkeys(
             ("xtick.labelsize", "ytick.labelsize", "legend.fontsize", "legend.title_fontsize"), 6.5
@@ -78,12 +75,16 @@ def canvas(out: Path, size: tuple[float, float], parts: int) -> Iterator[list[Su
         "legend.handletextpad": 0.5,
         "font.family": "DejaVu Sans",
         "pdf.fonttype": 42,  # embedded TrueType, not Type 3
+        "axes.linewidth": 0.8,
+        "lines.linewidth": 1.2,
+        "xtick.major.pad": 3,
+        "ytick.major.pad": 3,
         "grid.color": "0.92",
         "legend.frameon": False,
         "lines.markersize": 4,
         "lines.markeredgewidth": 0.6,
     }
-    with mpl.rc_context(settings):
+    with matplotlib.style.context(["seaborn-v0_8-whitegrid", "seaborn-v0_8-paper", settings]):
         figure = Figure((size[0], size[1] * parts), layout="constrained")
         yield list(np.atleast_1d(figure.subfigures(parts)))
         figure.savefig(out, metadata={"CreationDate": None} if out.suffix == ".pdf" else None, dpi=200)
@@ -106,7 +107,7 @@ def watermark(figure: SubFigure, word: str) -> None:
 
 
 def look(method: str, variant: str = "") -> dict[str, Any]:
-    spare = sns.color_palette("colorblind")[zlib.crc32(method.encode()) % 10]
+    spare = f"C{zlib.crc32(method.encode()) % 10}"
     _, colour, marker = METHODS.get(method, ("", spare, "h"))
     return {"label": text(variants.joined(name(method), variant)), "color": colour, "marker": marker}
 
