@@ -4,19 +4,22 @@ BIN := $(CURDIR)/.venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 SNAKEMAKE := "$(BIN)/snakemake"
+BRIEFLY := PYTHONPATH="workflow$${PYTHONPATH:+:$$PYTHONPATH}" $(SNAKEMAKE) --logger=brief
 
-.PHONY: all install install-peers test test-mock-gpu test-slow test-cluster lint bench reference-figures pictures report notebook tensorboard constraints
+.PHONY: all install install-peers test test-mock-gpu test-slow test-cluster gpu-check lint bench reference-figures pictures report notebook tensorboard constraints
 
 all: .venv/workflow
-	$(SNAKEMAKE) all $(ARGS)
+	@$(BRIEFLY) all $(ARGS)
+	@"$(BIN)/python" workflow/scripts/conclude.py
 
 install: .venv/installed
 
 .venv/workflow: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("revpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[workflow]'
-	touch $@
+	@echo "Installing into .venv; pip's log is .venv/install.log."
+	@$(PYTHON) -m venv .venv
+	@$(PIP) --editable '.[workflow]' >.venv/install.log 2>&1 || { tail -n 20 .venv/install.log >&2; exit 1; }
+	@touch $@
 
 .venv/installed: .venv/workflow
 	$(PIP) --editable '.[dev]'
@@ -39,9 +42,10 @@ test: install
 	"$(BIN)/pytest" --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Triton stands apart, since torch would otherwise load it in every process. It is pinned here, since
-# among the constraints it would contradict the version that a GPU build of torch asks for.
+# among the constraints it would contradict the version that a GPU build of torch asks for. The pin is the
+# version that the constraints' torch brings.
 .venv/triton: .venv/installed
-	$(PIP) --no-deps --upgrade --target $@ triton==3.9.0
+	$(PIP) --no-deps --upgrade --target $@ triton==3.7.1
 	touch $@
 
 .venv/mock_cuda.so: tests/mock_cuda/device.cpp .venv/installed
@@ -51,13 +55,20 @@ test: install
 test-mock-gpu: .venv/triton .venv/mock_cuda.so
 	PYTHONPATH=.venv/triton "$(BIN)/pytest" tests/test_triton.py
 	PYTHONPATH=.venv/triton:tests/mock_cuda MOCK_CUDA_LIBRARY=.venv/mock_cuda.so TRITON_INTERPRET=1 \
-		"$(BIN)/pytest" tests/test_gpu.py $(ARGS)
+		"$(BIN)/pytest" -m gpu tests/test_gpu*.py $(ARGS)
 
 test-slow: install
 	"$(BIN)/pytest" -m slow $(ARGS)
 
-test-cluster: install
+test-cluster: install .venv/triton
 	tests/cluster/run $(ARGS)
+
+# It installs nothing, and takes .venv only if this machine's Python has no torch. Status 77 means no GPU.
+gpu-check:
+	@python="$(PYTHON)"; \
+	"$$python" -c 'from importlib.util import find_spec; exit(not find_spec("torch"))' || \
+		[ ! -x "$(BIN)/python" ] || python="$(BIN)/python"; \
+	PYTHONPATH="core$${PYTHONPATH:+:$$PYTHONPATH}" "$$python" -m revpipe gpu-check $(ARGS) || [ $$? = 77 ]
 
 lint: install
 	"$(BIN)/ruff" check .
@@ -70,7 +81,8 @@ bench: install
 	"$(BIN)/revpipe" bench $(ARGS)
 
 reference-figures: .venv/workflow
-	$(SNAKEMAKE) all --config scale=reference
+	@$(BRIEFLY) all --config scale=reference
+	@"$(BIN)/python" workflow/scripts/conclude.py
 
 pictures: reference-figures
 	for name in memory_ranks frontier gradient_error bandwidth; do pdftoppm -r 130 -png -singlefile figures/$$name.pdf docs/$$name; done

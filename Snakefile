@@ -5,7 +5,7 @@ import sys
 
 from snakemake.utils import min_version
 
-min_version("9.0")
+min_version("9.27")
 sys.path.insert(0, f"{workflow.basedir}/workflow")
 
 # --configfile and --config apply on top. workflow/launches/config.py says why these are no `configfile:`.

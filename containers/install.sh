@@ -7,6 +7,8 @@ shift
 cd /opt/source
 python3 -m venv /opt/venv
 install="/opt/venv/bin/pip install --no-cache-dir --disable-pip-version-check"
+# The pip 23 of Debian 12 and Python 3.11 rejects typing_extensions on torch's index, for its underscore.
+$install "$@" --upgrade pip
 
 # Alone and unconstrained: torch's index need not have the pinned versions of what torch depends on.
 torch=$(grep '^torch==' constraints.txt)

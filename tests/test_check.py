@@ -22,10 +22,9 @@ def test_each_transport_in_nccls_log_is_named_once():
 def on_a_counting_clock(out, workers):
     """Each reading of the clock is a second, so that the rate is the samples between two readings."""
     from itertools import count
-    from types import SimpleNamespace
     from unittest import mock
 
-    with mock.patch("revpipe.experiments.check.time", SimpleNamespace(perf_counter=count().__next__)):
+    with mock.patch("revpipe.experiments.check.now", side_effect=count()):
         run_here(out=out, exp_mode="check", workers=workers, **TINY)
 
 

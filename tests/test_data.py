@@ -26,6 +26,8 @@ from revpipe.data.folder import ImageFolder
 from revpipe.data.text import text
 from revpipe.distributed.mesh import Mesh
 
+CPU = torch.device("cpu")
+
 
 def test_the_digits_are_scikit_learns():
     from sklearn.datasets import load_digits
@@ -125,7 +127,7 @@ def images(tmp_path):
 
 def test_every_kind_of_imagenet_file_decodes_to_the_same_colour(images):
     data = ImageFolder(images, 224)
-    pixels = data.inputs("test", np.arange(8), None)
+    pixels = data.inputs("test", np.arange(8), None).normalised(CPU)
     assert pixels.shape == (8, 3, 224, 224)
     assert data.targets("test", np.arange(8)).tolist() == [0] * 4 + [1] * 4
     red = pixels[:, 0].mean((1, 2)) * 58.395 + 123.675
@@ -205,7 +207,7 @@ def test_every_image_is_found_and_the_rest_is_counted(images):
     data = ImageFolder(images, 8)
     everything = np.arange(data.size("train"))
     assert (data.classes, data.targets("train", everything).tolist()) == (2, [0] * 11 + [1] * 4)
-    red = data.inputs("train", everything, None)[:, 0].mean((1, 2)) * 58.395 + 123.675
+    red = data.inputs("train", everything, None).normalised(CPU)[:, 0].mean((1, 2)) * 58.395 + 123.675
     assert red.tolist() == pytest.approx([40] * 11 + [200] * 4, abs=2)
     assert sorted(message.partition(",")[0] for message in data.skipped) == [
         "skipped 1 file(s) outside the class folders",
@@ -215,7 +217,7 @@ def test_every_image_is_found_and_the_rest_is_counted(images):
     ]
     Image.fromarray(np.full((8, 8), -3, np.float32)).save(dark / "floats.tif")
     with pytest.raises(ConfigError, match=r"floats\.tif: its values run from -3"):
-        data.inputs("train", everything, None)
+        data.inputs("train", everything, None).normalised(CPU)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,9 @@ def test_floats_and_drawings_keep_their_contrast(tmp_path, pixels, expected):
     for split in ("train", "val"):
         (tmp_path / split / "a").mkdir(parents=True)
         Image.fromarray(pixels.repeat(16, 0).repeat(8, 1)).save(tmp_path / split / "a/1.tif")
-    red = ImageFolder(tmp_path, 16).inputs("test", np.arange(1), None)[0, 0] * 58.395 + 123.675
+    red = (
+        ImageFolder(tmp_path, 16).inputs("test", np.arange(1), None).normalised(CPU)[0, 0] * 58.395 + 123.675
+    )
     assert red[8, [1, -2]].tolist() == pytest.approx(expected, abs=1)
 
 
@@ -273,3 +277,21 @@ def test_a_corpus_is_mapped_once_for_all_ranks(ranks, tmp_path):
     assert first[2:] == (line.encode(), 2**20 - 1)
     assert max(first[0], second[0]) < 2**26 / 3
     assert not os.path.exists(first[1])
+
+
+def listed(images, out):
+    from unittest import mock
+
+    from revpipe.data.folder import Listing
+    from revpipe.experiments.launch import run_all
+    from revpipe.experiments.settings import Settings
+
+    options = {**TINY, "patch": 16, "dataset": "imagenet", "data_dir": images, "steps": 1, "workers": 0}
+    runs = [Settings.parsed({**options, "out": out / str(seed), "seed": seed}).resolved(2) for seed in (0, 1)]
+    with mock.patch.object(Listing, "of", wraps=Listing.of) as listing:
+        run_all(runs, Mesh(1, CPU, 60))
+    return listing.call_count
+
+
+def test_one_rank_lists_a_folder_once_for_all_ranks_and_runs(ranks, images, tmp_path):
+    assert ranks(2).run(listed, images, tmp_path) == [1, 0]

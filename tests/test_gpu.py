@@ -3,8 +3,9 @@
 `make test-mock-gpu` runs them on the device in mock_cuda/, with Triton's interpreter.
 """
 
+import json
 import warnings
-from contextlib import nullcontext
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -13,7 +14,8 @@ import torch.distributed as dist
 
 import oracle
 import parts
-from launching import summary
+from gpus import MOCK, NEEDS_A_GPU, device, needs_two, synchronisations
+from launching import TINY, summary
 from ranks import Ranks
 from reference import (
     MODES,
@@ -27,16 +29,11 @@ from reference import (
     pipeline,
     reference,
 )
-from revpipe import LossScaler, load_checkpoint, save_checkpoint
+from revpipe import ConfigError, LossScaler, load_checkpoint, save_checkpoint
 from revpipe.distributed.mesh import Mesh
 from revpipe.measure.memory import peak_bytes
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-MOCK = hasattr(torch.cuda, "mock_synchronisations")
-
-
-def device():
-    return torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+pytestmark = NEEDS_A_GPU
 
 
 @pytest.mark.parametrize("dtype", oracle.FORMATS, ids=str)
@@ -56,20 +53,6 @@ def test_a_sequence_alone_matches_autograd(mode):
     expected = reference(model, x, y)[1]
     torch.nn.functional.cross_entropy(model.cuda()(x.cuda()), y.cuda()).backward()
     torch.testing.assert_close(gradients(model), expected, rtol=2e-3, atol=1e-4, check_device=False)
-
-
-def synchronisations(work):
-    if MOCK:
-        before = torch.cuda.mock_synchronisations()
-        work()
-        return torch.cuda.mock_synchronisations() - before
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            work()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("synchronizing" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -118,16 +101,13 @@ def test_gradients_over_gloo(ranks, world, schedule):
     ranks(world).run(against_autograd, schedule)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_gradients_over_nccl():
-    pool = Ranks(2, "nccl")
-    try:
-        for schedule in SCHEDULES:
-            pool.run(against_autograd, schedule)
-        pool.run(against_autograd, ("1f1b", 1), replicas=2)
-        pool.run(ignored_output)
-    finally:
-        pool.close()
+@needs_two
+def test_gradients_over_nccl(ranks):
+    pool = ranks(2, "nccl")
+    for schedule in SCHEDULES:
+        pool.run(against_autograd, schedule)
+    pool.run(against_autograd, ("1f1b", 1), replicas=2)
+    pool.run(ignored_output)
 
 
 def same_bits(compiled):
@@ -154,16 +134,13 @@ def test_reverse_gives_stores_bits_under_bf16_with_dropout(ranks, compiled):
 
 
 def experiment(**settings):
-    from revpipe.experiments import provenance
     from revpipe.experiments.launch import run_all
     from revpipe.experiments.settings import Settings
 
-    hardware = mock.patch.object(provenance, "hardware", str)  # the mock device has no name
-    with hardware if MOCK else nullcontext():
-        try:
-            run_all([Settings.parsed(settings).resolved(dist.get_world_size())], Mesh(1, device(), 60))
-        finally:
-            torch.use_deterministic_algorithms(False)
+    try:
+        run_all([Settings.parsed(settings).resolved(dist.get_world_size())], Mesh(1, device(), 60))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def checked_site(out):
@@ -173,7 +150,7 @@ def checked_site(out):
         experiment(exp_mode="check", out=out)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two
 def test_the_check_measures_nccls_link_and_names_its_transport(tmp_path):
     pool = Ranks(2, "nccl")
     try:
@@ -182,6 +159,30 @@ def test_the_check_measures_nccls_link_and_names_its_transport(tmp_path):
         pool.close()
     assert min(summary(tmp_path)["bytes_per_second"]) > 0
     assert bool(summary(tmp_path)["transports"]) != MOCK  # the mock writes no log
+    assert json.loads((tmp_path / "run.json").read_text())["kernels"] == "triton"
+
+
+def checked_without_triton(out):
+    from revpipe.streams import kernels
+    from revpipe.streams.kernels import gpu
+
+    failure = OSError(30, "Read-only file system", "/home/me/.triton") if dist.get_rank() else None
+    with (
+        mock.patch.object(gpu, "couple", wraps=gpu.couple, side_effect=failure),
+        mock.patch.multiple(
+            kernels, **{n: cache(getattr(kernels, n).__wrapped__) for n in ("fault", "backend")}
+        ),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        with pytest.raises(ConfigError, match=r"fused kernels do not run on cuda .*Read-only"):
+            experiment(exp_mode="check", out=out / "check")
+        experiment(out=out / "training", steps=1, **TINY)
+
+
+def test_eager_kernels_on_any_rank_fail_the_check_and_are_recorded_by_a_run(ranks, tmp_path):
+    ranks(2).run(checked_without_triton, tmp_path)
+    assert not (tmp_path / "check/summary.json").exists()
+    assert json.loads((tmp_path / "training/run.json").read_text())["kernels"] == "eager"
 
 
 def with_attention(out):

@@ -15,6 +15,7 @@ from revpipe import ConfigError
 from revpipe.data.augment import Recipe
 from revpipe.data.folder import ImageFolder
 
+CPU = torch.device("cpu")
 CLASSES = {
     "ILSVRC2012_val_00000001": "n02",
     "ILSVRC2012_val_00000002": "n01",
@@ -58,7 +59,10 @@ def test_a_flat_val_gives_the_samples_of_class_folders(tmp_path, distribute):
     flat, sorted_out = ImageFolder(tmp_path / "flat", 16), ImageFolder(saved(tmp_path / "tidy", False), 16)
     everything = np.arange(flat.size("test"))
     assert flat.targets("test", everything).tolist() == [0, 1, 1]
-    assert torch.equal(flat.inputs("test", everything, None), sorted_out.inputs("test", everything, None))
+    assert torch.equal(
+        flat.inputs("test", everything, None).normalised(CPU),
+        sorted_out.inputs("test", everything, None).normalised(CPU),
+    )
 
 
 def test_what_a_download_lacks_is_named(tmp_path):
@@ -79,7 +83,7 @@ def test_what_a_download_lacks_is_named(tmp_path):
 
 def views(root, recipe, samples=400):
     keys = [(0, number) for number in range(samples)]
-    return ImageFolder(root, 32, recipe).inputs("train", np.zeros(samples, int), keys)
+    return ImageFolder(root, 32, recipe).inputs("train", np.zeros(samples, int), keys).normalised(CPU)
 
 
 def test_erasing_puts_one_rectangle_of_noise_into_its_share_of_the_images(tmp_path):

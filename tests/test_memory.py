@@ -1,13 +1,15 @@
 """Memory is flat, by two meters."""
 
+import gc
 import os
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from ranks import Ranks
-from reference import SCHEDULES, pipeline
+from reference import SCHEDULES, batch, classifier, pipeline
 from revpipe import ChunkedCrossEntropy, ReversibleBlock, ReversibleSequence
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.resident import peak_rss_bytes
@@ -84,3 +86,16 @@ def test_the_meter_sees_a_known_allocation():
     assert peak_bytes(CPU, lambda: [torch.empty(1000).sum().item() for _ in range(5)]) == pytest.approx(
         4000, abs=8
     )
+
+
+def test_a_step_lets_go_of_its_targets_without_the_garbage_collector():
+    pipe, (x, y) = pipeline(classifier(), 1), batch(8)
+    pipe.step(x, y)
+    gc.disable()
+    try:
+        target = weakref.ref(y := y.clone())
+        pipe.step([x], [y])
+        del y
+        assert target() is None
+    finally:
+        gc.enable()

@@ -195,3 +195,26 @@ def test_a_branch_that_differs_when_rerun_is_named(mode):
 def test_bad_input_is_named(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+class SelfAttending(nn.Linear):
+    def forward(self, x):
+        heads = super().forward(x)[:, None]
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads)[:, 0]
+
+
+@pytest.mark.parametrize("mode", ["reverse", "checkpoint"])
+def test_a_rerun_takes_the_attention_kernel_that_was_chosen_around_forward_alone(mode):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    found = []
+    for activations in ("store", mode):
+        torch.manual_seed(0)
+        blocks = [ReversibleBlock(SelfAttending(8, 8), SelfAttending(8, 8)) for _ in range(4)]
+        model = ReversibleSequence(blocks, activations=activations)
+        with sdpa_kernel(SDPBackend.MATH):
+            output = model(torch.randn(4, 32, 8))
+        output.square().mean().backward()
+        found.append(gradients(model))
+    assert_same_bits(*found)
+    assert torch.backends.cuda.flash_sdp_enabled()

@@ -162,3 +162,10 @@ def test_a_step_waits_for_the_slowest_link_that_its_cut_crosses():
     schedule = generate("1f1b", 3, 1)
     costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 3
     assert max(Replay(schedule, lower(schedule), costs, links.along(schedule.placement)).ends) == 2 * (1 + 10)
+
+
+def test_a_ranks_two_links_carry_messages_at_once():
+    # On one stream, the middle rank's 4 messages for each microbatch would take 4 × 8 seconds.
+    schedule = generate("gpipe", 3, 8)
+    costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 3
+    assert max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=True)] * 2).ends) == 2 * 9

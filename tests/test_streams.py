@@ -95,9 +95,11 @@ def test_kernels_that_fail_their_trial_give_way_to_torchs_operators(monkeypatch)
 
     fused = step()
     monkeypatch.setattr(cpu, "couple", lambda *arguments: None)
-    monkeypatch.setattr(kernels, "backend", kernels.cache(kernels.backend.__wrapped__))
+    for name in ("fault", "backend"):
+        monkeypatch.setattr(kernels, name, kernels.cache(getattr(kernels, name).__wrapped__))
     with pytest.warns(UserWarning, match="fused kernels do not run on cpu .*other bits"):
         assert_same_bits(step(), fused)
+    assert kernels.name("cpu") == "eager"
 
 
 ODD_UPDATES = {

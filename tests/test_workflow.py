@@ -114,10 +114,10 @@ def test_no_artifact_of_another_scale_stays_and_its_results_do(made):
     (figures / "mine.pdf").unlink()
 
 
-def test_the_printed_torchrun_line_can_be_pasted_and_gives_the_same_run(made, tmp_path):
+def test_the_printed_launch_line_can_be_pasted_and_gives_the_same_run(made, tmp_path):
     printed = Checkout(tmp_path).commands("all")["training_vision"]
     path = f"{tmp_path}/.venv/bin:{os.environ['PATH']}"
-    line = printed[printed.index("torchrun") :]
+    line = printed[printed.index("python3 -m revpipe") :]
     subprocess.run(["bash", "-c", line], cwd=tmp_path, env={**os.environ, "PATH": path}, check=True)
     run = "results/quick/training/vision-reverse"
     assert rows(tmp_path / run) == rows(made.path / run)
@@ -130,7 +130,7 @@ def test_a_retry_keeps_the_failed_attempts_log(tmp_path):
     assert "do not tile" in checkout.snakemake("runs", "--config", "retries=1", check=False)
     logs = [file.read_text() for file in tmp_path.glob("results/quick/logs/attempts/training_odd-*")]
     assert len(logs) == 2
-    assert all("torchrun" in log.splitlines()[0] and "do not tile" in log for log in logs)
+    assert all("revpipe fork" in log.splitlines()[0] and "do not tile" in log for log in logs)
 
 
 def test_a_launch_goes_on_after_a_run_that_is_out_of_memory_ends_it(tmp_path):
@@ -253,7 +253,7 @@ def test_a_dry_run_shows_every_jobs_command_and_the_cost(tmp_path, scale):
     billed = dict(re.findall(r"^(\w+) +(\d+) ", bill, re.M))
     for experiment, rule in (("training", "train"), ("profiling", "profile"), ("actv_err", "measure_error")):
         assert int(billed.get(experiment, 0)) == jobs.count(rule)
-    assert int(billed["total"]) == output.count("torchrun ")
+    assert int(billed["total"]) == output.count(" --exp-mode=")
 
 
 def test_a_profile_sets_one_kind_of_jobs_resources_and_the_command_follows(tmp_path):

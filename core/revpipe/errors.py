@@ -51,5 +51,5 @@ class PrecisionWarning(RevpipeWarning):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Also for another rank's error, which arrives as text."""
-    signs = ("OutOfMemoryError", "MemoryError", "can't allocate memory", "out of memory", "bad_alloc")
+    signs = ("MemoryError", "can't allocate memory", "out of memory", "bad_alloc", "Failed to CUDA calloc")
     return any(sign in f"{type(error).__name__}: {error}" for sign in signs)

@@ -8,6 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from revpipe.tree import without_repeats
+
 _WIDTH = 64
 _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,7 +29,7 @@ def _real(tensor: Tensor) -> Tensor:
 def projection(tensor: Tensor) -> Tensor:
     """Weighted sums of the elements. Two tensors' projections are about as far apart as the tensors are."""
     if not (tensor.dtype in _FLOATS and tensor.is_contiguous()):
-        real = _real(tensor)
+        real = _real(without_repeats(tensor))
         tensor = (real if real.dtype in _FLOATS else real.float()).contiguous()
     elif tensor.requires_grad:
         tensor = tensor.data
@@ -69,5 +71,8 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def sample(tensor: Tensor) -> Tensor:
     """Some evenly spaced elements."""
-    flat = _real(tensor).reshape(-1)
-    return flat[:: (flat.numel() // _WIDTH) | 1]
+    real = _real(tensor)
+    step = (real.numel() // _WIDTH) | 1
+    if 0 in real.stride():  # it is expanded, and flattening would copy it at its full size
+        return real.take(torch.arange(0, real.numel(), step, device=real.device))
+    return real.reshape(-1)[::step]

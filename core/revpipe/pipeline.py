@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revpipe import shards
 from revpipe.checkpoint.gather import gathered_state
 from revpipe.checkpoint.pretrained import save_pretrained
 from revpipe.cutting.foreign import take_over
@@ -21,7 +20,7 @@ from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights, usages
 from revpipe.distributed.launch import default_device
 from revpipe.distributed.mesh import Mesh
-from revpipe.distributed.norm import grad_norm
+from revpipe.distributed.norm import grad_norm, multiply_gradients
 from revpipe.errors import ConfigError, RevpipeWarning
 from revpipe.layers.layer import Layer
 from revpipe.layers.modules import sequences_within
@@ -73,7 +72,8 @@ class Pipeline:
             layers, or the names of the layers that begin the second and later stages.
         sample: `(inputs, targets)` or `(inputs, targets, side inputs)`, for the planner to measure.
         plan: A Plan or its file, in place of `schedule`, `partition` and `activations`.
-        device: By default the model's, or this rank's GPU if the process group is NCCL.
+        device: By default the model's GPU, or else the device of `init_distributed`, or else this rank's
+            GPU if the process group is NCCL.
         compile: Whether to `torch.compile` each layer.
         blocks: The dotted path of the model's list of blocks, or several. It is found if there is no doubt.
         weights: A folder of safetensors files, from which each rank reads its own tensors.
@@ -314,10 +314,7 @@ class Pipeline:
         if not max_norm > 0:
             raise ConfigError(f"max_norm must be positive, not {max_norm}")
         norm = grad_norm(self.mesh, self.weights)
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                shards.local(parameter.grad).mul_(factor)
+        multiply_gradients(self.parameters(), (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm.to(torch.get_default_dtype())
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from revpipe.errors import ConfigError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LABELS = ("run", "group", "method", "series", "alternated_in")
 _DIGESTS = ("revision", "source_sha256", "image_digest", "data_sha256")
 _TEXT = (*_LABELS, *_DIGESTS, "python", "torch", "revpipe", "step_seconds")
@@ -40,6 +40,8 @@ def load(
                 raise ConfigError(f"{file} is not a tidy table of format version {FORMAT_VERSION} or older")
             frame.insert(0, "scale", scale)
             frame = _with_later_columns(frame)
+            if file.stem in ("runs", "site") and "kernels" not in frame:  # before version 3
+                frame["kernels"] = None
             found.setdefault(file.stem, []).append(
                 frame.fillna({name: "" for name in _LABELS if name in frame})
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from revpipe.distributed.norm import divide_gradients
 from revpipe.errors import ConfigError, StreamError
 from revpipe.pipeline import Pipeline
 
@@ -46,9 +47,7 @@ class LossScaler:
     def step(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> bool:
         """Unscale, clip and step. If any rank's gradient is not finite, all skip and False is returned."""
         pipe = self._pipe
-        for parameter in pipe.parameters():
-            if parameter.grad is not None:
-                parameter.grad.div_(self.scale)
+        divide_gradients(pipe.parameters(), self.scale)
         norm = pipe.clip_grad_norm_(math.inf if max_norm is None else max_norm)
         if all(pipe.mesh.control.gather(bool(norm.isfinite()))):
             optimizer.step()

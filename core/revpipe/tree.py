@@ -44,7 +44,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=True))
+    """A copy to a GPU is queued before its use. One to the host has to block, since the host has no queue."""
+    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"))
 
 
 def is_per_sample(value: list[Any] | tuple[Any, ...], samples: int) -> bool:
@@ -111,3 +112,8 @@ def foreign_type(skeleton: Any) -> type | None:
 def as_bytes(contiguous: Tensor) -> Tensor:
     """A view, in a type that NCCL has. `reshape` would keep the odd stride of a single element."""
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view in which each expanded dimension has one entry, so that a copy is no larger than its memory."""
+    return tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -93,6 +93,7 @@ def test_the_headline_command_builds_the_image_runs_in_it_and_draws(reproduced):
     assert {record["settings"]["exp_mode"] for record in records} == {"training", "profiling", "actv_err"}
     for record in records:
         assert record["image_digest"] == f"sha256:{digest}"
+        assert record["kernels"] == "llvm"
         assert record["source"]["path"].startswith("/opt/venv/")
         if record["settings"]["exp_mode"] == "training":
             assert [rank["slurm_node"] for rank in record["ranks"]] == ["n1", "n1", "n2", "n2"]
@@ -227,12 +228,53 @@ def test_a_users_spec_runs_in_the_container_with_the_files_that_it_needs(with_im
     assert record["architecture"]["depth"] == 4
 
 
+COMPILING = """
+import json, os, pathlib, sys
+from my_model import spec
+
+sys.path.append("/mnt/input")
+import triton
+from triton.backends.compiler import GPUTarget
+from revpipe.streams.kernels import gpu
+
+types = dict(state="*i32", update="*bf16", total="*i32", decoded="*fp32", record="*i32", size="i32")
+constants = {"SCALE": 2.0**16, "SUBTRACT": False, "CHECKSUM": 2, "BLOCK": gpu.BLOCK}
+types |= dict.fromkeys(constants, "constexpr")
+source = triton.compiler.ASTSource(gpu.couple_kernel, types, constants)
+binary = triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+cache = pathlib.Path(triton.knobs.cache.dir)
+seen = {
+    "cache": str(cache),
+    "cached": [file.read_bytes() == binary for file in cache.rglob("couple_kernel.cubin")],
+    "compilers": [name for name in ("CC", "CXX") if name in os.environ],
+    "MIOpen can write": os.access(os.environ["MIOPEN_USER_DB_PATH"], os.W_OK),
+}
+pathlib.Path("results/triton.json").write_text(json.dumps(seen))
+"""
+
+
+def test_triton_compiles_the_streams_kernel_in_the_container_and_caches_it(with_image, monkeypatch):
+    """The CPU image has no Triton, so the mock device's is bound into it."""
+    for name in ("CC", "CXX", "TRITON_CACHE_DIR", "TRITON_PTXAS_PATH"):
+        monkeypatch.setenv(name, "/opt/only/on/the/host")
+    with_image.follow_the_guide()
+    (with_image.path / "compiling.py").write_text(COMPILING)
+    with_image.edit(SITE, lambda settings: settings.update(binds=[f"{ROOT}/.venv/triton:/mnt/input:ro"]))
+    scale = {"actv_err": {"triton": {"settings": {"model": "compiling:spec"}}}}
+    with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    with_image.snakemake("--profile", "profiles/slurm", "results/quick/errors.csv")
+    seen = json.loads((with_image.path / "results/triton.json").read_text())
+    assert not os.path.exists(seen.pop("cache"))
+    assert seen == {"cached": [True], "compilers": [], "MIOpen can write": True}
+
+
 def test_a_rehearsal_checks_the_link_between_two_nodes(with_image):
     with_image.edit(SITE, lambda settings: settings.update(cpu_ranks_per_node=1))
     output = with_image.snakemake(
         "--profile", "profiles/slurm", "figures/site.md", "--config", "rehearse=true"
     )
     assert "| rehearsal of quick | Ranks and nodes | 2 on 2 |" in output
+    assert "| rehearsal of quick | Stream kernels | llvm |" in output
 
 
 def test_the_local_profile_can_use_the_container(with_image):

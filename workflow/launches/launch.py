@@ -1,4 +1,4 @@
-"""A launch is one start of torchrun, and so one job: its size, its flags and the files that it reads."""
+"""A launch is one start of the ranks, and so one job: its size, its flags and the files that it reads."""
 
 import json
 import math

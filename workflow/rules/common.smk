@@ -41,6 +41,14 @@ def on_nodes(job, resources):
     return ["workflow/bin/on-nodes", str(job.ranks), *options, "--"] if resources.nodes > 1 else []
 
 
+def launcher(job, nodes):
+    """Small runs on this machine's CPUs would spend most of their time loading torch on every rank."""
+    if nodes == 1 and config["accelerator"] == "cpu" and not IMAGE:
+        return f"python3 -m revpipe fork {job.ranks}"
+    alone = " --standalone --local-addr=127.0.0.1" if nodes == 1 else ""
+    return f"torchrun --nnodes={nodes}{alone} --nproc_per_node={job.ranks // nodes} -m revpipe"
+
+
 def in_container(job):
     """`container:` would bind the whole project, take no option for one job, and swallow a launch's srun."""
     tops = (m.folders[0] if m.folders else m.file for name, m in job.modules.items() if "." not in name)

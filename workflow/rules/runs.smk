@@ -1,4 +1,4 @@
-"""The experiments. A job is one start of torchrun, which makes one or more runs.
+"""The experiments. A job is one start of the ranks, which makes one or more runs.
 
 A job's output only marks it as done. Snakemake deletes the outputs of a failed job, and the retry needs the
 runs' checkpoints. Parameters that take `resources` hold the site's details, and a change to them reruns nothing.
@@ -36,9 +36,7 @@ rule train:
         variables=lambda wildcards: f"OMP_NUM_THREADS={launch(wildcards).threads}",
         on_nodes=lambda wildcards, resources: on_nodes(launch(wildcards), resources),
         container=lambda wildcards, resources: in_container(launch(wildcards)) if IMAGE else "",
-        ranks=lambda wildcards, resources: launch(wildcards).ranks // resources.nodes,
-        nodes=lambda wildcards, resources: f"--nnodes={resources.nodes}"
-        + (" --standalone --local-addr=127.0.0.1" if resources.nodes == 1 else ""),
+        launcher=lambda wildcards, resources: launcher(launch(wildcards), resources.nodes),
         device="cpu" if config["accelerator"] == "cpu" else "cuda",
         resume="" if config["rehearse"] else "--resume",
         # A lone run stops in good time, since a signal would leave it only seconds to save.
@@ -66,7 +64,7 @@ rule train:
         ENVIRONMENT
     shell:
         "workflow/bin/logged {log} {params.guard} env {params.variables} {params.on_nodes:q} {params.container} \\\n"
-        "  torchrun {params.nodes} --nproc_per_node={params.ranks} -m revpipe --exp-mode={wildcards.experiment}"
+        "  {params.launcher} --exp-mode={wildcards.experiment}"
         " --device={params.device} --overwrite {params.resume} {params.stop} {params.flags}"
 
 

@@ -12,6 +12,7 @@ _ITEMS = {
     "ranks": "Ranks",
     "nodes": "Nodes",
     "backend": "Backend",
+    "kernels": "Stream kernels",
     "python": "Python",
     "torch": "PyTorch",
     "revpipe": "revpipe",
@@ -30,7 +31,7 @@ def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
             value.removeprefix("sha256:")[:12] + "-dirty" * value.endswith("-dirty") if digest else str(value)
             for value in values
         )
-        yield {"Item": item, "Value": ", ".join(shown) or "none"}
+        yield {"Item": item, "Value": ", ".join(shown) or ("not recorded" if column == "kernels" else "none")}
     yield {
         "Item": "Runs",
         "Value": f"{len(runs)}, of which {(runs['status'] != 'finished').sum()} ran out of memory",

@@ -1,4 +1,4 @@
-"""What a rehearsal found of the site: the GPUs, NCCL's transports, the links and the data loaders."""
+"""What a rehearsal found of the site: the GPUs, the kernels, NCCL's transports, the links and the loaders."""
 
 from collections.abc import Iterator
 
@@ -15,6 +15,7 @@ def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
     found = {
         "GPUs": f"{first['gpus']} × {first['hardware']}" if first["gpus"] else f"none; {first['hardware']}",
         "Ranks and nodes": f"{first['ranks']} on {first['nodes']}",
+        "Stream kernels": ", ".join(checks["kernels"].dropna().unique()) or "not recorded",
         "NCCL's transports": transports + " (Socket is TCP, and slow)" * ("Socket" in transports),
         "Slowest link (GB/s)": number(checks["slowest_link"].median() / 1e9, ".2f"),
         "Fastest link (GB/s)": number(checks["fastest_link"].median() / 1e9, ".2f"),

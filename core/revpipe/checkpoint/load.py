@@ -54,6 +54,8 @@ def load_checkpoint(
         pipe.repeat_microbatches(plan, share.replicas or 1)
     pipe.steps = share.steps
     torch.set_rng_state(share.random.clone())
+    if share.gpu_random is not None and pipe.mesh.device.type == "cuda":
+        torch.cuda.set_rng_state(share.gpu_random.clone(), pipe.mesh.device)
     return extra
 
 

@@ -7,7 +7,7 @@ from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.files import read_versioned
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 PLAN = "plan.json"  # there only if the planner chose the number of microbatches
 

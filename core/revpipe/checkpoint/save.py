@@ -81,6 +81,8 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
     """And the tensors that are saved by name."""
     names = [name for usage in pipe.weights.own for name in usage.names]
     share = shares.Share(pipe.steps, torch.get_rng_state(), extra, {}, {}, pipe.mesh.replicas, names)
+    if pipe.mesh.device.type == "cuda":
+        share.gpu_random = torch.cuda.get_rng_state(pipe.mesh.device)
     state, tensors = pipe.model_state.state_dict(), {}
     share.versions = dict(state._metadata)  # type: ignore[attr-defined]
     for key, value in state.items():

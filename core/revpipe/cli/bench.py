@@ -1,16 +1,17 @@
 """`revpipe bench`: revpipe beside its peers, on the CPU or on GPUs."""
 
+import sys
 from pathlib import Path
 
+from revpipe.bench.setups import ONE_RANK, SETUPS, SWEEPS
 from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
+from revpipe.errors import ConfigError
 from revpipe.experiments.values import whole
 
 
 def main(arguments: list[str]) -> None:
-    from revpipe.bench.setups import SETUPS, SWEEPS
-
     known = [*SWEEPS, "overhead", "unmodified", *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
@@ -37,8 +38,8 @@ def main(arguments: list[str]) -> None:
     from revpipe.bench.budgets import sweep
     from revpipe.bench.contest import Contest
 
-    if not given.setups and (changes["device"] == "cpu" or not torch.cuda.is_available()):
-        names.remove("one-gpu")
+    gpus = torch.cuda.device_count() if changes["device"] != "cpu" and torch.cuda.is_available() else 0
+    names = _possible(names, bool(given.setups), gpus, ranks)
     for name in names:
         if name in SWEEPS:
             sweep.run(name, {**SWEEPS[name], **changes}, ranks, given.out)
@@ -50,3 +51,19 @@ def main(arguments: list[str]) -> None:
             )
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
+
+
+def _possible(names: list[str], named: bool, gpus: int, ranks: int) -> list[str]:
+    """Keep the set-ups that this machine can run. Those that the user has `named` are refused instead.
+
+    Ranks that share a GPU talk over gloo, on which torch's pipeline cannot send, and time nothing useful.
+    """
+    if not gpus:
+        return [name for name in names if named or name != "one-gpu"]
+    unfit = [name for name in names if gpus < ranks and name not in ("overhead", *ONE_RANK)]
+    if unfit:
+        reason = f"{ranks} ranks need {ranks} GPUs, and this machine has {gpus}"
+        if named:
+            raise ConfigError(f"cannot run {unfit[0]}: {reason}; pass --device=cpu, or choose one-gpu")
+        print(f"leaving out {', '.join(unfit)}: {reason}", file=sys.stderr)
+    return sorted((name for name in names if name not in unfit), key=lambda name: name != "one-gpu")

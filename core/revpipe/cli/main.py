@@ -13,10 +13,12 @@ from revpipe.errors import ConfigError, RevpipeError, Stopped, is_out_of_memory
 from revpipe.files import ERROR_FILE, leave_for_torchrun
 
 COMMANDS = {
+    "fork": "make a run on several ranks of this machine's CPUs; they start sooner than under torchrun",
     "simulate": "predict a schedule's step time, idle share and memory",
     "plan": "measure a model and choose schedule, cut and modes for a memory budget",
     "export": "write a checkpoint's weights as safetensors",
     "bench": "compare revpipe with its peers on this machine",
+    "gpu-check": "try revpipe's bits, memory and speed on this machine's GPUs, and write a report",
     "data": "put Fashion-MNIST, a built-in text or stand-in images into a folder or file",
 }
 _SMALLER = "use a smaller model or microbatch, or more ranks"
@@ -28,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     command = arguments[0] if arguments and arguments[0] in COMMANDS else "run"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     try:
-        import_module(f"revpipe.cli.{command}").main(arguments[command != "run" :])
+        import_module(f"revpipe.cli.{command.replace('-', '_')}").main(arguments[command != "run" :])
     except BrokenPipeError:
         os._exit(1)
     except (RevpipeError, OSError) as error:

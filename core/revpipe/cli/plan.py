@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
 
     assert settings.data_parallel
     with ranks_started(settings) as mesh:
-        task, link = Task(settings, mesh.control), Link(latency, bandwidth, serial=True)
+        task, link = Task(settings, mesh.control, {}), Link(latency, bandwidth, serial=True)
         planner = setup.planner(task, mesh, world // settings.data_parallel, link if started == 1 else None)
         with setup.autocast(settings, mesh.device):
             plan = planner.plan((*setup.sample(task), {}))

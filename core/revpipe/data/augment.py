@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.random import Generator
 from PIL import Image, ImageEnhance, ImageOps
-from torch import Tensor
 
 _BICUBIC, _GREY = Image.Resampling.BICUBIC, (124, 116, 104)
 
@@ -67,39 +65,12 @@ def training_view(image: Image.Image, side: int, recipe: Recipe, rng: Generator)
     return view
 
 
-def erase(pixels: np.ndarray, rng: Generator) -> None:
-    """Random erasing (Zhong et al.): noise replaces 2 to 33% of a normalised image, channels first."""
-    side = pixels.shape[-1]
+def erasure(channels: int, side: int, rng: Generator) -> tuple[int, int, np.ndarray] | None:
+    """Random erasing (Zhong et al.): the top, the left and the noise of 2 to 33% of a normalised image."""
     for _ in range(10):
         area, aspect = rng.uniform(0.02, 1 / 3) * side**2, 0.3 ** rng.uniform(-1, 1)
         height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if max(height, width) < side:
             top, left = rng.integers(side - height + 1), rng.integers(side - width + 1)
-            noise = rng.standard_normal((len(pixels), height, width), np.float32)
-            pixels[:, top : top + height, left : left + width] = noise
-            return
-
-
-def mix(
-    images: Tensor | None,
-    labels: Tensor,
-    classes: int,
-    side: int,
-    mixup: float,
-    cutmix: float,
-    rng: Generator,
-) -> tuple[Tensor | None, Tensor]:
-    """Blend each sample with its mirror in the batch. The soft labels do not depend on the images."""
-    pasting = cutmix > 0 and (mixup == 0 or rng.random() < 0.5)
-    alpha = cutmix if pasting else mixup
-    own = float(rng.beta(alpha, alpha))
-    if pasting:
-        patch = round(side * math.sqrt(1 - own))
-        rows, columns = (slice(start, start + patch) for start in rng.integers(side - patch + 1, size=2))
-        own = 1 - (patch / side) ** 2
-        if images is not None:
-            images[..., rows, columns] = images[..., rows, columns].flip(0)
-    elif images is not None:
-        images = images.flip(0).lerp_(images, own)
-    soft = F.one_hot(labels, classes).float()
-    return images, own * soft + (1 - own) * soft.flip(0)
+            return int(top), int(left), rng.standard_normal((channels, height, width), np.float32)
+    return None

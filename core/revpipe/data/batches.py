@@ -4,6 +4,7 @@ Training reads an endless chain of shuffled epochs. A batch is shared out among 
 share comes as a list of microbatches, which are also what worker processes make.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -12,20 +13,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from revpipe.data.augment import mix
 from revpipe.data.dataset import Dataset, Split
+from revpipe.data.mixing import Mix
 from revpipe.data.pairs import Pairs
+from revpipe.data.pixels import Pixels
 from revpipe.errors import ConfigError
 
 Data = Dataset | Pairs
-Microbatch = tuple[Any, Any]  # tensors, or a user's nests of them; inputs may be None
 Share = tuple[list[Any] | None, list[Any] | None]
+
+
+class _Microbatch(NamedTuple):
+    """As a worker makes it. It holds tensors, or a user's nests of them."""
+
+    inputs: Any  # None if this rank needs none
+    targets: Any
+    mix: Mix | None = None  # that the inputs still need
+
+    def finished(self, device: torch.device) -> "_Microbatch":
+        """Do the arithmetic on the inputs. Pixels go to the device for it."""
+        inputs = self.inputs.normalised(device) if isinstance(self.inputs, Pixels) else self.inputs
+        return _Microbatch(self.mix.images(inputs) if self.mix else inputs, self.targets)
 
 
 @lru_cache(maxsize=2)
@@ -51,7 +65,7 @@ class Batches:
     augment: bool = False
     mixup: float = 0.0
     cutmix: float = 0.0
-    pin: bool = False
+    device: torch.device = torch.device("cpu")  # that will take the batches  # noqa: RUF009
 
     def training(self, numbers: range) -> Iterator[Share]:
         size = self.batch_size
@@ -71,7 +85,7 @@ class Batches:
             yield from ((None, None) for _ in self._cut(positions))
             return
         keys = ((split, part) for parts in self._cut(positions) for part in parts)
-        made: Iterator[Microbatch | ConfigError] = map(self.__getitem__, keys)
+        made: Iterator[_Microbatch | ConfigError] = map(self.__getitem__, keys)
         if self.with_inputs and self.workers:
             loader: DataLoader = DataLoader(
                 self,  # type: ignore[arg-type]
@@ -79,23 +93,27 @@ class Batches:
                 sampler=keys,
                 num_workers=self.workers,
                 prefetch_factor=max(2, -(-2 * self.microbatches // self.workers)),
-                pin_memory=self.pin,
+                pin_memory=self.device.type == "cuda",
                 # A forked worker starts with one thread, so it can block a signal in all.
                 multiprocessing_context="fork" if sys.platform == "linux" else None,
                 worker_init_fn=_outlive_sigterm if sys.platform == "linux" else None,
                 generator=torch.Generator(),
             )
+            # A forked worker would collect this process's garbage too. Freeing a pinned tensor calls CUDA,
+            # which aborts a forked process.
+            gc.collect()
             made = iter(loader)
         for parts in self._cut(positions):
             inputs, targets = [], []
             for item in islice(made, len(parts)):
                 if isinstance(item, ConfigError):
                     raise item
-                inputs += [] if item[0] is None else [item[0]]
-                targets.append(item[1])
+                if item.inputs is not None:
+                    inputs.append(item.finished(self.device).inputs)
+                targets.append(item.targets)
             yield inputs if self.with_inputs else None, targets
 
-    def __getitem__(self, key: tuple[Split, range]) -> Microbatch | ConfigError:
+    def __getitem__(self, key: tuple[Split, range]) -> _Microbatch | ConfigError:
         """An error is returned, since one raised in a worker arrives wrapped in a traceback."""
         (split, positions), data = key, self.dataset
         indices = np.array(positions)
@@ -105,7 +123,7 @@ class Batches:
         if isinstance(data, Pairs):
             seed = self.seed if split == "train" else 0  # all runs are scored on the same samples
             try:
-                return data.microbatch(split, indices, [(seed, p) for p in positions])
+                return _Microbatch(*data.microbatch(split, indices, [(seed, p) for p in positions]))
             except ConfigError as error:
                 return error
         keys = [(self.seed, p + 2**40) for p in positions] if self.augment and split == "train" else None
@@ -113,11 +131,16 @@ class Batches:
             inputs = data.inputs(split, indices, keys) if self.with_inputs else None
         except ConfigError as error:
             return error
-        targets = data.targets(split, indices)
+        made = _Microbatch(inputs, data.targets(split, indices))
         if split == "train" and (self.mixup or self.cutmix):
             rng = np.random.default_rng((self.seed, positions.start, 1))
-            return mix(inputs, targets, data.classes, data.shape[-1], self.mixup, self.cutmix, rng)
-        return inputs, targets
+            mix = Mix.drawn(data.shape[-1], self.mixup, self.cutmix, rng)
+            made = _Microbatch(
+                inputs, mix.labels(made.targets, data.classes), mix if self.with_inputs else None
+            )
+        if isinstance(inputs, Pixels) and self.device.type != "cpu":
+            return made
+        return made.finished(torch.device("cpu"))
 
 
 def _outlive_sigterm(worker: int) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revpipe.data.pixels import Pixels
+
 Split = Literal["train", "test"]
 
 
@@ -25,7 +27,9 @@ class Dataset(Protocol):
     def size(self, split: Split) -> int: ...
     def targets(self, split: Split, indices: np.ndarray) -> Tensor: ...
 
-    def inputs(self, split: Split, indices: np.ndarray, keys: list[tuple[int, int]] | None) -> Tensor:
+    def inputs(
+        self, split: Split, indices: np.ndarray, keys: list[tuple[int, int]] | None
+    ) -> Tensor | Pixels:
         """`keys` seed each sample's augmentation; None asks for none."""
 
 

@@ -1,6 +1,7 @@
 """Class folders of images, laid out like ImageNet: `train/CLASS/FILE` and `val/CLASS/FILE`."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +9,14 @@ import torch
 from PIL import Image, ImageFile
 from torch import Tensor
 
-from revpipe.data.augment import Recipe, centre_crop, erase, training_view
+from revpipe.data.augment import Recipe, centre_crop, erasure, training_view
 from revpipe.data.dataset import Split, sha256
+from revpipe.data.pixels import Pixels
 from revpipe.data.splits import splits
 from revpipe.data.walk import Skipped, files_below, visible
 from revpipe.errors import ConfigError
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
-_MEAN = np.array([123.675, 116.28, 103.53], np.float32).reshape(3, 1, 1)
-_DEVIATION = np.array([58.395, 57.12, 57.375], np.float32).reshape(3, 1, 1)
 
 
 def _is_image(file: str) -> bool:
@@ -65,47 +65,67 @@ def _flat_classes(folder: Path, names: dict[str, str], skipped: Skipped) -> dict
     return dict(sorted(classes.items()))
 
 
-class ImageFolder:
-    def __init__(self, root: Path, side: int, recipe: Recipe | None = None) -> None:
+@dataclass(frozen=True)
+class Listing:
+    """The files of both splits, and their classes. ImageNet has 1.3 million, so a launch lists them once.
+
+    They are arrays and not lists, since forked workers would each copy a million strings by touching them.
+    """
+
+    folders: dict[Split, Path]
+    files: dict[Split, np.ndarray]
+    labels: dict[Split, np.ndarray]
+    classes: int
+    skipped: tuple[str, ...]
+    digest: str  # of the names alone
+
+    @staticmethod
+    def of(root: Path) -> "Listing":
         (train, held_out, names), skipped = splits(root), Skipped()
-        self._folders: dict[Split, Path] = {"train": train, "test": held_out}
-        self._recipe = recipe or Recipe()
         found: dict[Split, dict[str, list[bytes]]] = {
             "train": _classes(train, skipped),
             "test": _classes(held_out, skipped) if names is None else _flat_classes(held_out, names, skipped),
         }
-        labels = {name: label for label, name in enumerate(found["train"])}
-        self.shape, self.classes, self.skipped = (3, side, side), len(labels), skipped.messages()
-        if unknown := found["test"].keys() - labels.keys():
+        numbers = {name: label for label, name in enumerate(found["train"])}
+        if unknown := found["test"].keys() - numbers.keys():
             raise ConfigError(f"{held_out / min(unknown)} is not one of the classes with images in {train}")
-        # Arrays, not lists: forked workers would each copy a million strings by touching them.
-        self._files: dict[Split, np.ndarray] = {}
-        self._labels: dict[Split, np.ndarray] = {}
+        files, labels = {}, {}
         for split, classes in found.items():
-            self._files[split] = np.array([file for files in classes.values() for file in files])
-            own = np.array([labels[name] for name in classes], np.int64)
-            self._labels[split] = own.repeat([len(files) for files in classes.values()])
-        self.digest = sha256(*(files.tobytes() for files in self._files.values()))  # of the names alone
+            files[split] = np.array([file for own in classes.values() for file in own])
+            each = np.array([numbers[name] for name in classes], np.int64)
+            labels[split] = each.repeat([len(own) for own in classes.values()])
+        digest = sha256(*(own.tobytes() for own in files.values()))
+        folders: dict[Split, Path] = {"train": train, "test": held_out}
+        return Listing(folders, files, labels, len(numbers), skipped.messages(), digest)
+
+
+class ImageFolder:
+    """`source` is the folder, or its listing if that is at hand."""
+
+    def __init__(self, source: Path | Listing, side: int, recipe: Recipe | None = None) -> None:
+        self._listing = listing = source if isinstance(source, Listing) else Listing.of(source)
+        self._recipe, self.shape = recipe or Recipe(), (3, side, side)
+        self.classes, self.skipped, self.digest = listing.classes, listing.skipped, listing.digest
 
     def size(self, split: Split) -> int:
-        return len(self._files[split])
+        return len(self._listing.files[split])
 
     def targets(self, split: Split, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._labels[split][indices])
+        return torch.from_numpy(self._listing.labels[split][indices])
 
-    def inputs(self, split: Split, indices: np.ndarray, keys: list[tuple[int, int]] | None) -> Tensor:
-        side, pixels = self.shape[1], np.empty((len(indices), *self.shape), np.float32)
-        # Each image is finished while it is in the cache, which is quicker than passes over the batch.
-        for place, (index, own) in enumerate(zip(indices, pixels, strict=True)):
-            image = _decoded(self._folders[split] / os.fsdecode(self._files[split][index]))
+    def inputs(self, split: Split, indices: np.ndarray, keys: list[tuple[int, int]] | None) -> Pixels:
+        side, images = self.shape[1], np.empty((len(indices), *self.shape), np.uint8)
+        erased, noises = [], [np.empty(0, np.float32)]
+        for place, index in enumerate(indices):
+            image = _decoded(self._listing.folders[split] / os.fsdecode(self._listing.files[split][index]))
             rng = np.random.default_rng(keys[place]) if keys else None
             view = training_view(image, side, self._recipe, rng) if rng else centre_crop(image, side)
-            own[:] = np.asarray(view).transpose(2, 0, 1)
-            own -= _MEAN
-            own /= _DEVIATION
-            if rng and rng.random() < self._recipe.erasing:
-                erase(own, rng)
-        return torch.from_numpy(pixels)
+            images[place] = np.asarray(view).transpose(2, 0, 1)
+            if rng and rng.random() < self._recipe.erasing and (rectangle := erasure(3, side, rng)):
+                top, left, noise = rectangle
+                erased.append((place, top, left, *noise.shape[1:]))
+                noises.append(noise.ravel())
+        return Pixels(torch.from_numpy(images), erased, torch.from_numpy(np.concatenate(noises)))
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:

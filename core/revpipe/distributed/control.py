@@ -86,6 +86,14 @@ class ControlPlane:
                 work.wait(self.timeout)
             return parts
 
+    def broadcast(self, item: T | None, rank: int) -> T:
+        """That rank's `item`, on every rank. It suits a large one, of which `gather` would make copies."""
+        items: list[Any] = [item]
+        if self.world > 1:
+            with self.watchdog.waiting_for(rank):
+                dist.broadcast_object_list(items, self.members[rank], self.group, torch.device("cpu"))
+        return items[0]
+
     def send(self, item: Any, rank: int) -> None:
         """To one rank, which calls `receive`."""
         with self.watchdog.waiting_for(rank):

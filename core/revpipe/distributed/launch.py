@@ -15,13 +15,16 @@ from revpipe.choices import choose
 from revpipe.errors import ConfigError
 
 DEVICES = ("auto", "cpu", "cuda")
+_chosen: torch.device | None = None  # by the last call of `init_distributed`
 
 
 def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.device:
     """Join the ranks that torchrun started, if it did, and return this rank's device.
 
-    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise.
+    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise. The device
+    becomes the default of every Pipeline in this process.
     """
+    global _chosen
     device = choose("device", device, DEVICES)
     # Slurm sets CUDA_VISIBLE_DEVICES even where there is no GPU, so only torch is asked.
     gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
@@ -40,14 +43,17 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
             # The other nodes would wait for this one on NCCL.
             raise ConfigError(f"this node has {gpus} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks")
         dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timedelta(seconds=max(timeout, 60)))
+    _chosen = chosen
     return chosen
 
 
 def default_device(model: nn.Module) -> torch.device:
-    """Where the model already is, unless that is the CPU and the process group uses NCCL."""
+    """The model's GPU, or else the device of `init_distributed`, or else this rank's GPU under NCCL."""
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
+    if _chosen is not None:
+        return _chosen
     started = dist.is_available() and dist.is_initialized()
     if started and "cuda:nccl" in dist.get_backend_config() and torch.cuda.is_available():
         index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))

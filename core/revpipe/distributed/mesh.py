@@ -5,7 +5,7 @@ are all, and rank r has the pipeline rank `r % pp_size` in replica `r // pp_size
 each shard has a pipeline of its own. Those of one replica meet only in their modules' own collectives.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import product
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from revpipe import shards
+from revpipe.distributed.communicators import communicators
 from revpipe.distributed.control import ControlPlane
 from revpipe.distributed.launch import new_group
 from revpipe.distributed.layout import grid_of
@@ -37,7 +38,8 @@ class Mesh:
         self.nccl = started and device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()
         self.control = ControlPlane(self.rank, self.members, timeout)
         self.watchdog = self.control.watchdog
-        self._groups: dict[tuple[int, ...], Any] = {}
+        self._shared = communicators(self.control) if self.nccl else None
+        self._groups: dict[tuple[int, ...], Any] = self._shared.groups if self._shared else {}
         self.tp_group = device_mesh.get_group("tp") if self.tp_size > 1 else None
         if self.tp_group and not self.nccl:
             self.watchdog.users_groups.append(self.tp_group)
@@ -78,6 +80,21 @@ class Mesh:
         members = range(self.pp_size) if pp_ranks is None else pp_ranks
         return self._own_among([[pipeline[p] for p in members] for pipeline in self.pipelines()])
 
+    def link_groups(self, links: Iterable[tuple[int, int]]) -> dict[int, Any]:
+        """The group on which this rank talks to each pipeline rank that it has a link with.
+
+        On NCCL each link has a group of its own. A communicator gives every peer as few channels as its
+        slowest gets, so one link between nodes would slow those within a node. Every rank must ask.
+        """
+        pairs = {(min(link), max(link)) for link in links if link[0] != link[1]}
+        groups = {}
+        # Every second pair comes first, so that the ranks connect side by side and not in a chain.
+        for pair in sorted(pairs, key=lambda pair: (pair[0] % 2, pair)):
+            group = self.pipeline_group(pair if self.nccl else None)
+            if self.pp_rank in pair:
+                groups[sum(pair) - self.pp_rank] = group
+        return groups
+
     def replica_group(self) -> Any:
         """The ranks that hold copies of this one's layers. Every rank must ask, in the same order."""
         places = product(range(self.tp_size), range(self.pp_size))
@@ -100,6 +117,8 @@ class Mesh:
             return None
         if len(ranks) == self.world and not self.nccl:
             return self.control.group
+        if self._shared:
+            self.watchdog.failure = self._shared.failure
         if (key := tuple(ranks)) not in self._groups:
             # NCCL's own watchdog aborts the process, so it must not fire before a culprit is named.
             timeout = self.control.timeout + timedelta(seconds=8 if self.nccl else 0)

@@ -1,4 +1,8 @@
-"""The gradient norm of the whole model."""
+"""The gradient norm of the whole model, and scaling gradients, in a few launches for all parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,20 +10,46 @@ from torch import Tensor
 from revpipe import shards
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
+from revpipe.fingerprints import is_dense
 
 
 def grad_norm(mesh: Mesh, weights: Weights) -> Tensor:
     """Each parameter has its own entry in the sum over ranks, so the order of addition is fixed."""
-    zero = torch.zeros((), dtype=torch.float64, device=mesh.device)
-    norms = [zero]
-    for usage in weights.usages:
-        if usage.is_parameter:
-            grad = weights[usage].grad if weights.leads(usage) else None
-            norms.append(zero if grad is None else _norm(grad))
+    usages = [usage for usage in weights.usages if usage.is_parameter]
+    grads = [weights[usage].grad if weights.leads(usage) else None for usage in usages]
+    norms = [torch.zeros((), dtype=torch.float64, device=mesh.device)] * (1 + len(grads))
+    for (dtype, is_plain), places in _alike(grads).items():
+        own: list[Any] = [grads[place] for place in places]
+        wide = torch.promote_types(dtype, torch.float32)
+        found = torch._foreach_norm(own, 2, wide) if is_plain else [_norm(grad, wide) for grad in own]
+        for place, norm in zip(places, torch.stack(found).double().unbind(), strict=True):
+            norms[1 + place] = norm
     return torch.linalg.vector_norm(mesh.all_reduce(torch.stack(norms), mesh.pipeline_group()))
 
 
-def _norm(grad: Tensor) -> Tensor:
+def _norm(grad: Tensor, dtype: torch.dtype) -> Tensor:
     values = grad.coalesce().values() if grad.is_sparse else grad
-    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(grad.dtype, torch.float32))
-    return shards.whole(norm).double()
+    return shards.whole(torch.linalg.vector_norm(values, dtype=dtype))
+
+
+def multiply_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    grads = [shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    for (dtype, _), places in _alike(grads).items():
+        # One kernel serves all of them only if the factor has their type.
+        own = factor.to(dtype) if dtype == torch.float32 else factor
+        torch._foreach_mul_([grads[place] for place in places], own)
+
+
+def divide_gradients(parameters: Iterable[Tensor], divisor: float) -> None:
+    grads = [shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    for places in _alike(grads).values():
+        torch._foreach_div_([grads[place] for place in places], divisor)
+
+
+def _alike(grads: Iterable[Tensor | None]) -> dict[tuple[torch.dtype, bool], list[int]]:
+    """Group the gradients' places by their type, and by whether they are plain dense tensors."""
+    places = defaultdict(list)
+    for place, grad in enumerate(grads):
+        if grad is not None:
+            places[grad.dtype, is_dense(grad)].append(place)
+    return places

@@ -49,7 +49,8 @@ class RollCall:
             self._store.set(str(self._rank), json.dumps(status))
             self._store.set("alarm", "")
 
-    def blame(self, peer: int, symptom: str) -> RankError:
+    def blame(self, peer: int, symptom: str, hint: str) -> RankError:
+        """Name the rank that is at fault. The `hint` is for when there is none."""
         statuses: dict[int, int | str] = {self._rank: peer}
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         with suppress(RuntimeError):
@@ -71,8 +72,6 @@ class RollCall:
         silent = [suspect] if suspect != EVERYONE and suspect not in statuses else []
         silent = silent or [rank for rank in range(self._world) if rank not in statuses]
         if not silent:
-            return RankError(
-                f"rank {self._rank} {symptom}, though all ranks answer; is the timeout too short?"
-            )
+            return RankError(f"rank {self._rank} {symptom}, though all ranks answer; {hint}")
         who = ", ".join(f"rank {rank}" for rank in silent[:8])
         return RankError(f"{who} stopped answering (rank {self._rank} {symptom})", tuple(silent))

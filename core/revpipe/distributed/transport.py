@@ -1,11 +1,13 @@
 """The only point-to-point calls. The program decides their order; nothing here reorders them.
 
 An activation is announced by a header with its shapes, so they may change at any microbatch. Each tensor
-travels as it is, without packing, and a buffer lives no longer than its message. A `peer` is a pipeline rank.
+travels as it is, without packing, and a buffer lives no longer than its message. A tensor that a model on a
+GPU keeps on the host stays there, and travels by gloo. A `peer` is a pipeline rank.
 """
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,13 +27,14 @@ from revpipe.distributed.frames import (
     unframed,
 )
 from revpipe.distributed.mesh import Mesh
-from revpipe.layers.activation import Activation, Spec, spec_of
+from revpipe.layers.activation import Activation, Buffer, buffers_of
 from revpipe.spans import span
 from revpipe.tree import as_bytes
 
 # In every byte of a gradient that is None. In fp16 that is a NaN, and in the other types about −4e37 or
 # beyond.
 _NONE = 0xFD
+_HOST = torch.device("cpu")
 
 
 @dataclass
@@ -43,27 +46,42 @@ class Pending:
     nccl_works: list[Any]
     gloo_works: list[Any]
     flags: bytearray | None = None  # of gradients from NCCL: which of them are not None
+    homes: list[torch.device] = field(default_factory=list)  # of received tensors: where each belongs
 
 
 class Transport:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._control, self._waiting_for = mesh, mesh.control, mesh.watchdog.waiting_for
-        self._group, self._members = mesh.pipeline_group(), mesh.members
-        self._wire = mesh.device if mesh.nccl else torch.device("cpu")  # gloo sends from host memory only
+        self._members = mesh.members
+        self._groups: dict[int, Any] = {}  # by peer
+        self._wire = mesh.device if mesh.nccl else _HOST  # gloo sends from host memory only
         self.bytes_sent = self._bytes_held = 0
+
+    def connect(self, links: Iterable[tuple[int, int]]) -> None:
+        """Prepare for transfers between those pairs of pipeline ranks. Every rank must call this."""
+        self._groups |= self._mesh.link_groups(links)
 
     def send(self, tensors: list[Tensor], peer: int) -> Pending:
         with span("transfer"):
-            payload = [shards.settled(tensor).contiguous().to(self._wire) for tensor in tensors]
+            payload = [shards.settled(tensor).contiguous() for tensor in tensors]
+            payload = [tensor if tensor.is_cpu else tensor.to(self._wire) for tensor in payload]
         self.bytes_sent += sum(tensor.nbytes for tensor in payload)
         return self._start(dist.isend, payload, peer)
 
-    def receive(self, spec: Spec, peer: int) -> Pending:
-        return self._start(dist.irecv, [torch.empty(s, dtype=d, device=self._wire) for s, d in spec], peer)
+    def receive(self, spec: list[Buffer], peer: int) -> Pending:
+        pending = self._start(dist.irecv, list(map(self._allocated, spec)), peer)
+        pending.homes = [_HOST if buffer.on_host else self._mesh.device for buffer in spec]
+        return pending
+
+    def _allocated(self, buffer: Buffer) -> Tensor:
+        return torch.empty(buffer.shape, dtype=buffer.dtype, device=_HOST if buffer.on_host else self._wire)
 
     def send_activation(self, x: Activation, peer: int) -> Pending:
         rank = self._mesh.rank_of(peer)
-        header = framed((spec_of(x.tensors), x.needs_grad, x.skeleton, x.working_dtype), HEADER_BYTES)
+        # If this rank has no GPU, its tensors go to whatever device the next rank has.
+        has_gpu = self._mesh.device.type != "cpu"
+        spec = [(shape, dtype, on_host and has_gpu) for shape, dtype, on_host in buffers_of(x.tensors)]
+        header = framed((spec, x.needs_grad, x.skeleton, x.working_dtype), HEADER_BYTES)
         with self._waiting_for(rank, "transfer"):
             parts = ((header[:HEADER_BYTES], HEADER_TAG), (header[HEADER_BYTES:], OVERFLOW_TAG))
             works = [
@@ -75,15 +93,13 @@ class Transport:
         pending.gloo_works += works
         return pending
 
-    def send_gradients(self, grads: list[Tensor | None], spec: Spec, peer: int) -> Pending:
+    def send_gradients(self, grads: list[Tensor | None], spec: list[Buffer], peer: int) -> Pending:
         """The receiver posts its buffers ahead, so a gradient that is None has to travel as something.
 
         On gloo that is a tensor full of a mark. On NCCL, reading it would stall the GPU, so flags go to the
         host.
         """
-        tensors = [
-            self._marked(*own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)
-        ]
+        tensors = [self._marked(own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)]
         rank, pending = self._mesh.rank_of(peer), self.send(tensors, peer)
         if grads and self._mesh.nccl:
             flags = as_tensor(bytearray(grad is not None for grad in grads))
@@ -93,12 +109,12 @@ class Transport:
                 )
         return pending
 
-    def _marked(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._wire)
+    def _marked(self, buffer: Buffer) -> Tensor:
+        tensor = self._allocated(buffer)
         as_bytes(tensor).fill_(_NONE)
         return tensor
 
-    def receive_gradients(self, spec: Spec, peer: int) -> Pending:
+    def receive_gradients(self, spec: list[Buffer], peer: int) -> Pending:
         rank, pending = self._mesh.rank_of(peer), self.receive(spec, peer)
         if spec and self._mesh.nccl:
             pending.flags = bytearray(len(spec))
@@ -112,7 +128,8 @@ class Transport:
     def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
         tensors = self.wait(pending)
         flags = pending.flags or [not _is_marked(tensor) for tensor in tensors]
-        return [t.to(self._mesh.device) if real else None for t, real in zip(tensors, flags, strict=True)]
+        arrivals = zip(tensors, pending.homes, flags, strict=True)
+        return [tensor.to(home) if real else None for tensor, home, real in arrivals]
 
     def expect_header(self, peer: int) -> Incoming:
         """For the next activation from that peer that is not yet expected."""
@@ -130,7 +147,7 @@ class Transport:
                     control.timeout
                 )
         spec, *rest = unframed(header)
-        return Activation([], *rest), self.receive(spec, peer)
+        return Activation([], *rest), self.receive([Buffer(*own) for own in spec], peer)
 
     def wait(self, pending: Pending) -> list[Tensor]:
         with self._waiting_for(pending.rank):
@@ -143,7 +160,7 @@ class Transport:
         return tensors
 
     def arrived(self, pending: Pending) -> list[Tensor]:
-        return [tensor.to(self._mesh.device) for tensor in self.wait(pending)]
+        return [tensor.to(home) for tensor, home in zip(self.wait(pending), pending.homes, strict=True)]
 
     def _note_held(self, tensors: list[Tensor], sign: int) -> None:
         """Tells a profiler how much of the device's memory is messages."""
@@ -155,14 +172,13 @@ class Transport:
     def _start(self, operation: Any, tensors: list[Tensor], peer: int) -> Pending:
         self._note_held(tensors, 1)
         rank = self._mesh.rank_of(peer)
+        member, group = self._members[rank], self._groups[peer]
+        gloo_group = self._control.group if self._mesh.nccl else group
         raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         with self._waiting_for(rank, "transfer"):
-            if not (self._mesh.nccl and raw):
-                return Pending(
-                    rank, tensors, [], [operation(tensor, self._members[rank], self._group) for tensor in raw]
-                )
-            batch = [dist.P2POp(operation, tensor, self._members[rank], self._group) for tensor in raw]
-            return Pending(rank, tensors, dist.batch_isend_irecv(batch), [])
+            gloo_works = [operation(tensor, member, gloo_group) for tensor in raw if tensor.is_cpu]
+            batch = [dist.P2POp(operation, tensor, member, group) for tensor in raw if not tensor.is_cpu]
+            return Pending(rank, tensors, dist.batch_isend_irecv(batch) if batch else [], gloo_works)
 
 
 def _is_marked(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -16,15 +17,35 @@ from revpipe.errors import RankError
 from revpipe.spans import span
 
 _NEVER_SENT = 2**20  # a tag
-# Gloo raises plain RuntimeErrors. Any other in the midst of a transfer is this rank's own failure.
-_NETWORK = re.compile(r"gloo/|NCCL|[Cc]onnection|[Ss]ocket|[Tt]imed out|[Tt]imeout|did not finish")
+_GLOO_LOST_PEER = re.compile(r"gloo/|[Cc]onnection|[Ss]ocket|[Tt]imed out|[Tt]imeout|did not finish")
+_NCCL_LOST_PEER = re.compile(r"ncclRemoteError|remote process exited|was aborted|[Tt]imed out|[Tt]imeout")
+
+
+def _lost_a_peer(error: RuntimeError) -> bool:
+    """Whether the error points to another rank. Any other error of a transfer is this rank's own failure.
+
+    Only the text tells. Gloo raises plain RuntimeErrors, and NCCL raises one class for a lost peer and for
+    local failures, such as a lack of memory.
+    """
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    text = str(error)
+    return bool((_NCCL_LOST_PEER if "NCCL" in text else _GLOO_LOST_PEER).search(text))
+
+
+@dataclass
+class Failure:
+    """What broke a set of process groups, if anything has. Watchdogs that share groups share this."""
+
+    text: str = ""
 
 
 class Watchdog:
     """`group` is a gloo group of all ranks, or None if there is only one."""
 
     def __init__(self, group: Any, timeout: timedelta) -> None:
-        self._timeout, self._failure = timeout, ""
+        self._timeout = timeout
+        self.failure = Failure()
         self._roll_call: RollCall | None = None
         self.gloo_groups: list[Any] = []  # to hang up on after a failure, and to destroy in the end
         self.users_groups: list[Any] = []  # on which layers wait for each other; only to hang up on
@@ -39,8 +60,8 @@ class Watchdog:
         if not (roll_call := self._roll_call):
             yield
             return
-        if self._failure:
-            raise RankError(f"this pipeline is closed after an earlier failure: {self._failure}")
+        if self.failure.text:
+            raise RankError(f"this pipeline is closed after an earlier failure: {self.failure.text}")
         began = time.monotonic()
         roll_call.waiting = (peer, began)
         try:
@@ -49,15 +70,16 @@ class Watchdog:
         except RuntimeError as error:
             waited = time.monotonic() - began
             timed_out = waited > 0.95 * self._timeout.total_seconds()
-            if not (timed_out or isinstance(error, dist.DistError) or _NETWORK.search(str(error))):
+            if not (timed_out or _lost_a_peer(error)):
                 self._announce(error)
                 raise
             roll_call.report(peer)
             self._hang_up()
-            blame = roll_call.blame(
-                peer, f"timed out after {waited:.0f} s" if timed_out else "lost a connection"
-            )
-            self._failure = str(blame)
+            if timed_out:
+                blame = roll_call.blame(peer, f"timed out after {waited:.0f} s", "is the timeout too short?")
+            else:
+                blame = roll_call.blame(peer, "lost a connection", f"its error was: {error}")
+            self.failure.text = str(blame)
             raise blame from error
         finally:
             roll_call.waiting = None
@@ -68,24 +90,23 @@ class Watchdog:
         try:
             yield
         except BaseException as error:
-            if self.users_groups and type(error) is RuntimeError and _NETWORK.search(str(error)):
+            if self.users_groups and type(error) is RuntimeError and _lost_a_peer(error):
                 with self.waiting_for():  # a layer's own collective broke, so another rank is to blame
                     raise
             self._announce(error)
             raise
 
     def _announce(self, error: BaseException) -> None:
-        if self._roll_call and not self._failure:
-            self._failure = f"{type(error).__name__}: {error}"
-            self._roll_call.report(self._failure)
+        if self._roll_call and not self.failure.text:
+            self.failure.text = f"{type(error).__name__}: {error}"
+            self._roll_call.report(self.failure.text)
             self._hang_up()
 
-    def await_gpu(self) -> None:
-        """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost peer."""
-        if not self._roll_call:
+    def await_gpu(self, done: torch.cuda.Event) -> None:
+        """Wait for the event in a way that can time out: a plain synchronisation hangs with a lost peer."""
+        if not self._roll_call or done.query():
             return
-        done, deadline = torch.cuda.Event(), time.monotonic() + self._timeout.total_seconds()
-        done.record()
+        deadline = time.monotonic() + self._timeout.total_seconds()
         with self.waiting_for():
             while not done.query():
                 if time.monotonic() > deadline or self._roll_call.alarmed:
@@ -103,7 +124,6 @@ class Watchdog:
 
 
 def _close(roll_call: RollCall, gloo_groups: list[Any]) -> None:
-    # NCCL groups stay: destroying one is collective, and garbage collection is not.
     roll_call.close()
     for group in gloo_groups:
         with suppress(ValueError, RuntimeError, AssertionError):  # already gone with the default group

@@ -1,21 +1,24 @@
 """`--exp-mode=check`: what a site offers a run, found without training.
 
-The summary has the transports that NCCL chose, the speed of each link, and the data loader's rate.
+The summary has the transports that NCCL chose, the speed of each link, and the data loader's rate. On GPUs
+the check fails unless the stream's fused kernels run, since every timing would be that of the eager ones.
 """
 
 import os
 import re
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run
+from revpipe.measure.timing import now
 from revpipe.plan.links import measure_links
+from revpipe.streams import kernels
 
 _MESSAGE_BYTES = 2**24
 _BATCHES = 20
@@ -43,6 +46,12 @@ class Check:
 
     def __call__(self) -> None:
         run, mesh = self.run, self.run.mesh
+        with run.control.together():
+            if run.device.type == "cuda" and (cause := kernels.fault("cuda")):
+                raise ConfigError(
+                    f"on {run.ranks[mesh.rank]['host']}, {cause}; Triton needs a C compiler, Python's "
+                    "headers and a TRITON_CACHE_DIR that it can write to"
+                )
         if run.open(run.task.describe(run.task.model())) == "finished":
             return
         links = measure_links(mesh, _MESSAGE_BYTES).ring
@@ -51,16 +60,18 @@ class Check:
         with run.control.together():
             rate = self._loader_rate() if mesh.rank == 0 else 0.0
         speeds = [link.bandwidth for link in links]
-        findings = [f"the loader makes {rate:.0f} samples/s", *(f"NCCL uses {name}" for name in chosen)]
+        findings = [f"the kernels are {run.kernels}", f"the loader makes {rate:.0f} samples/s"]
+        findings += [f"NCCL uses {name}" for name in chosen]
         findings += [f"the slowest link carries {min(speeds) / 1e9:.2f} GB/s"] if speeds else []
         summary = {"transports": chosen, "bytes_per_second": speeds, "loader_samples_per_second": rate}
         run.finish(summary, "; ".join(findings))
 
     def _loader_rate(self) -> float:
         """Workers deliver in waves, so the time runs from the end of the first wave over several more."""
-        batches = replace(setup.batches(self.run.task), workers=self.run.settings.workers or 0)
+        run = self.run
+        batches = replace(setup.batches(run.task), workers=run.settings.workers or 0, device=run.device)
         wave = max(-(-batches.workers // batches.microbatches), 1)
         timed = wave * -(-_BATCHES // wave)
         with closing(batches.training(range(wave + timed))) as shares:  # type: ignore[type-var]
-            times = [time.perf_counter() for _ in shares]
+            times = [now(run.device) for _ in shares]
         return timed * batches.batch_size / batches.replicas / (times[-1] - times[wave - 1])

@@ -2,15 +2,14 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
-from revpipe.data.augment import Recipe
 from revpipe.data.batches import Data
 from revpipe.data.cifar import Cifar
 from revpipe.data.dataset import Dataset
 from revpipe.data.digits import digits
 from revpipe.data.fashion import fashion_mnist
-from revpipe.data.folder import ImageFolder
-from revpipe.data.names import CIFARS
+from revpipe.data.names import CIFARS, FOLDERS
 from revpipe.data.pairs import Pairs
 from revpipe.data.text import text
 from revpipe.data.tokens import Tokens, shards
@@ -20,9 +19,11 @@ from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
 from revpipe.models import ModelSpec
 
+Listings = dict[tuple[Path, ...], Any]  # of folders of images, by the paths that the ranks were given
 
-def opened(settings: Settings, spec: ModelSpec, control: ControlPlane) -> Data:
-    """Every rank calls this, and the first says what was left out."""
+
+def opened(settings: Settings, spec: ModelSpec, control: ControlPlane, listings: Listings) -> Data:
+    """Every rank calls this, and the first says what was left out. A launch's runs share `listings`."""
     path = Path(settings.data_dir) if settings.data_dir else None
     control.agree({"use of --data-dir": path is not None})
     data: Data
@@ -35,6 +36,8 @@ def opened(settings: Settings, spec: ModelSpec, control: ControlPlane) -> Data:
                 print(f"revpipe: {path} is read as text; for tokens, pass --dataset=tokens", file=sys.stderr)
         elif settings.dataset == "tokens":
             data = _tokens(settings, path, control)
+        elif settings.dataset in FOLDERS:
+            data = _image_folder(settings, path, control, listings)
         else:
             data = _images(settings, path)
     for message in data.skipped if control.rank == 0 else ():
@@ -68,7 +71,24 @@ def _images(settings: Settings, path: Path | None) -> Dataset:
     if settings.dataset == "fashion-mnist":
         return fashion_mnist(path)
     assert path
-    if settings.dataset in CIFARS:
-        return Cifar(settings.dataset, path)
+    assert settings.dataset in CIFARS
+    return Cifar(settings.dataset, path)
+
+
+def _image_folder(
+    settings: Settings, path: Path | None, control: ControlPlane, listings: Listings
+) -> Dataset:
+    """Of the ranks that were given one path, the first lists it for all."""
+    from revpipe.data.augment import Recipe  # only these need Pillow
+    from revpipe.data.folder import ImageFolder, Listing
+
+    assert path
+    paths = tuple(control.gather(path))
+    if paths not in listings:
+        with control.together():
+            _check_exists(path)
+            own = Listing.of(path) if paths.index(path) == control.rank else None
+        found = {folder: control.broadcast(own, paths.index(folder)) for folder in dict.fromkeys(paths)}
+        listings[paths] = found[path]
     recipe = Recipe(settings.augment_magnitude, settings.augment_operations, settings.random_erasing)
-    return ImageFolder(path, settings.image_size, recipe)
+    return ImageFolder(listings[paths], settings.image_size, recipe)

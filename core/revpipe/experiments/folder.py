@@ -20,7 +20,7 @@ from revpipe.experiments.discarding import discard
 from revpipe.experiments.settings import LASTING, Settings
 from revpipe.files import read_versioned, unused, write_atomically, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
 EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
 _SPEC_CHANGES = {
@@ -141,7 +141,7 @@ class RunFolder:
                     return "finished"
                 attempts = [
                     *earlier.pop("earlier_attempts", []),
-                    {k: earlier[k] for k in ("started", "source", "ranks")},
+                    {k: earlier.get(k) for k in ("started", "source", "kernels", "ranks")},
                 ]
                 self._describe({**record, "earlier_attempts": attempts}, earlier["settings"])
                 return "resumed"

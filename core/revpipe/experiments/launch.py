@@ -14,11 +14,13 @@ from revpipe.distributed.mesh import Mesh
 from revpipe.errors import RankError
 from revpipe.experiments.actv_err import ActivationError
 from revpipe.experiments.check import Check, log_nccl
+from revpipe.experiments.datasets import Listings
 from revpipe.experiments.profiling import Profiling, alternate
 from revpipe.experiments.run import Run
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.training import Training
 from revpipe.files import ERROR_FILE, leave_for_torchrun
+from revpipe.measure.memory import release_cache
 from revpipe.measure.resident import keep_freed_memory
 
 _EXPERIMENTS: dict[str, Callable[[Run], Callable[[], None]]] = {
@@ -68,13 +70,15 @@ def _choose_kernels(settings: Settings, device: torch.device) -> None:
 
 def run_all(runs: Sequence[Settings], mesh: Mesh, alternating: bool = False) -> None:
     mesh.control.agree({"the number of variants": len(runs), "--alternate": alternating})
+    listings: Listings = {}
     if alternating:
         _choose_kernels(runs[0], mesh.device)
-        alternate([Profiling(Run(settings, mesh)) for settings in runs])
+        alternate([Profiling(Run(settings, mesh, listings)) for settings in runs])
         return
     for settings in runs:
         _choose_kernels(settings, mesh.device)
-        _EXPERIMENTS[settings.exp_mode](Run(settings, mesh))()
+        _EXPERIMENTS[settings.exp_mode](Run(settings, mesh, listings))()
+        release_cache(mesh.device)
 
 
 def launch(runs: Sequence[Settings], alternating: bool) -> None:

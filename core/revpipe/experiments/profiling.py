@@ -26,7 +26,7 @@ from revpipe.experiments.peers.contestant import Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
 from revpipe.measure.levels import record_levels
-from revpipe.measure.memory import peak_bytes
+from revpipe.measure.memory import peak_bytes, release_cache
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now, seconds
 from revpipe.measure.traces import merge, trace_name
@@ -224,6 +224,7 @@ def alternate(profiles: Sequence[Profiling]) -> None:
     for item in profiles:
         with item.out_of_memory_recorded():
             active += [item] if item.prepare() else []
+        release_cache(item.run.device)
     for step in range(max((item.steps for item in active), default=0)):
         for item in active[:: -1 if step % 2 else 1]:
             if step < item.steps:

@@ -10,23 +10,27 @@ import torch.distributed as dist
 
 from revpipe.distributed.mesh import Mesh
 from revpipe.experiments import provenance
+from revpipe.experiments.datasets import Listings
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Description, Task
 from revpipe.files import read_json, write_json
 from revpipe.plan.plan import Plan
+from revpipe.streams import kernels
 
 
 class Run:
-    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+    def __init__(self, settings: Settings, mesh: Mesh, listings: Listings) -> None:
         self.mesh, self.control, self.device = mesh, mesh.control, mesh.device
         local = ("device", "threads", "workers", "data_dir", "timeout")
         mesh.control.agree(
             {key.replace("_", "-"): value for key, value in asdict(settings).items() if key not in local}
         )
-        self.task = Task(settings, mesh.control)
+        self.task = Task(settings, mesh.control, listings)
         self.settings, self.data = self.task.settings, self.task.data
         self.ranks = mesh.control.gather(provenance.hardware(self.device))
+        names = mesh.control.gather(kernels.name(self.device.type))
+        self.kernels = "eager" if "eager" in names else names[0]  # one slow rank holds up all
         self.folder: RunFolder | None = None  # on rank 0
         self.opened = False
 
@@ -49,6 +53,7 @@ class Run:
                     },
                     **provenance.software(),
                     "backend": dist.get_backend() if self.mesh.world > 1 else None,
+                    "kernels": self.kernels,
                     "ranks": self.ranks,
                     "plan": plan and plan.to_dict(),
                 }

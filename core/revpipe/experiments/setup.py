@@ -47,7 +47,7 @@ def batches(task: Task, pipe: Pipeline | None = None, replica: int = 0) -> Batch
         augment=settings.augment,
         mixup=settings.mixup,
         cutmix=settings.cutmix,
-        pin=bool(pipe and pipe.device.type == "cuda"),
+        device=pipe.device if pipe else torch.device("cpu"),
     )
 
 

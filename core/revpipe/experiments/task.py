@@ -36,14 +36,14 @@ class Description:
 class Task:
     """Every rank makes it, and calls `model`, at the same time."""
 
-    def __init__(self, settings: Settings, control: ControlPlane) -> None:
+    def __init__(self, settings: Settings, control: ControlPlane, listings: datasets.Listings) -> None:
         self._control, self._given = control, settings
         with control.together():
             self._loaded = specs.load(settings)
             self.spec = self._loaded.spec
             self.settings = settings.with_dataset(self._dataset_name())
         control.agree({"the spec's code": self._loaded.code_digest, "dataset": self.settings.dataset})
-        self.data: Data = datasets.opened(self.settings, self.spec, control)
+        self.data: Data = datasets.opened(self.settings, self.spec, control, listings)
         control.agree({"data": self.data.digest[:12]})
 
     def _dataset_name(self) -> str | None:

@@ -16,6 +16,7 @@ from revpipe.checkpoint import folders
 from revpipe.checkpoint.load import load_checkpoint
 from revpipe.checkpoint.manifest import damage
 from revpipe.checkpoint.save import save_checkpoint
+from revpipe.distributed.norm import divide_gradients
 from revpipe.errors import Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.cost import total_steps
@@ -142,8 +143,7 @@ class Training:
             for name, value in setup.metrics(pipe).items():
                 logged[name].append(value)
         if settings.accumulate > 1:
-            for grad in (parameter.grad for parameter in pipe.parameters() if parameter.grad is not None):
-                grad.div_(settings.accumulate)
+            divide_gradients(pipe.parameters(), settings.accumulate)
         row: dict[str, Any] = {"loss": math.fsum(losses) / len(losses), "lr": rate}
         if self.scaler:
             row["loss_scale"] = self.scaler.scale

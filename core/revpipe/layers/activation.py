@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,18 @@ Spec = list[tuple[tuple[int, ...], torch.dtype]]
 
 def spec_of(tensors: list[Tensor]) -> Spec:
     return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+class Buffer(NamedTuple):
+    """What the receiver of a message has to know of one of its tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool = False  # it belongs in the host's memory, whatever the receiver's device
+
+
+def buffers_of(tensors: list[Tensor]) -> list[Buffer]:
+    return [Buffer(tuple(tensor.shape), tensor.dtype, tensor.is_cpu) for tensor in tensors]
 
 
 @dataclass(slots=True)
@@ -65,14 +77,15 @@ class GradientLayout:
     """The tensors in which a Gradient travels. Both ends work them out, so they need no header."""
 
     needs_grad: list[bool]
-    gradients: Spec
-    streams: Spec
+    gradients: list[Buffer]
+    streams: list[Buffer]
 
     @staticmethod
     def answering(x: Activation, with_streams: bool) -> "GradientLayout":
-        spec = spec_of(x.tensors)
-        streams = spec[:2] if x.working_dtype else []  # a model's own forward may send more after them
-        floats = [(shape, x.working_dtype or dtype) for shape, dtype in streams] + spec[len(streams) :]
+        buffers = buffers_of(x.tensors)
+        streams = buffers[:2] if x.working_dtype else []  # a model's own forward may send more after them
+        floats = [own._replace(dtype=x.working_dtype or own.dtype) for own in streams]
+        floats += buffers[len(streams) :]
         gradients = [own for own, needed in zip(floats, x.needs_grad, strict=True) if needed]
         return GradientLayout(x.needs_grad, gradients, streams if with_streams and x.needs_grad[0] else [])
 

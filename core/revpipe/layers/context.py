@@ -91,6 +91,7 @@ class StepContext:
     step: object = field(default_factory=object)  # stands for it
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
+    uploads: dict[str, Any] = field(default_factory=dict)  # side inputs on the device; emptied after a pass
 
     @property
     def standalone(self) -> bool:
@@ -115,6 +116,12 @@ class StepContext:
         return Site(self.collector, self.share * fraction, graph if self.training else None, not rerun)
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
-        """A pipeline moves them to the device for one run at a time."""
+        """Return those of that name. A pipeline moves each to the device once for a pass."""
         own = {name: value for name, value in self.side.items() if name in names}
-        return own if self.standalone else tree.to_device(own, self.device)
+        if self.standalone:
+            return own
+        with torch.set_grad_enabled(self.training):  # the first to ask may be a check without gradients
+            self.uploads.update(
+                {name: tree.to_device(own[name], self.device) for name in own.keys() - self.uploads.keys()}
+            )
+        return {name: self.uploads[name] for name in own}

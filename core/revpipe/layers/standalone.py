@@ -18,6 +18,7 @@ from revpipe.layers.activation import Activation
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling, HalfStep
 from revpipe.layers.graph import Graph
+from revpipe.layers.kernel_choice import KernelChoice
 from revpipe.layers.policies import Policy
 from revpipe.streams import checks
 from revpipe.streams.formats import add_gradients
@@ -93,6 +94,7 @@ class StandalonePass:
     def __init__(self, policy: type[Policy], ctx: StepContext, report_drift: Callable[[float], None]) -> None:
         self._policy, self._ctx, self._report_drift = policy, ctx, report_drift
         self._runs: list[tuple[HalfStep, int]] = []  # each chunk of each half step, in order
+        self._kernels: dict[HalfStep, KernelChoice] = {}
         self._first_trained: int | None = None  # the run at which backward ends
         self._remaining = 0  # the runs that backward has yet to pass
         self._streams: list[Tensor] = []  # as far as they are inverted
@@ -111,7 +113,11 @@ class StandalonePass:
         x, (handle_a, read_b, handle_b) = self._x, self._handles
         x.needs_grad = [handle_a.requires_grad, read_b.requires_grad]
         step = HalfStep(layer, self._policy, ctx, x)
-        updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
+        kernels = KernelChoice()
+        with kernels.applied():
+            updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
+        if self._policy.keeps_input or self._policy.rebuilds_input:
+            self._kernels[step] = kernels
         self._x = step.add(x)
         self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 
@@ -161,7 +167,8 @@ class StandalonePass:
             if self._policy.rebuilds_input or self._remaining == index:
                 self._unread.append(step.layer.record(self._ctx, chunk))
                 self._unread[-1].forget_rebuilt()
-                step.restore(chunk, self._streams, *kept)
+                with self._kernels[step].applied():
+                    step.restore(chunk, self._streams, *kept)
                 self._unread += step.runs[chunk].run.take_records()
             if chunk == 0:
                 self._streams.reverse()

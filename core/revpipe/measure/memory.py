@@ -1,5 +1,6 @@
 """Memory by the allocator's own count. `resident.py` has an independent measure."""
 
+import gc
 import os
 from collections.abc import Callable
 from functools import cache
@@ -28,10 +29,24 @@ def _allocate_workspaces(device: torch.device) -> None:
         torch.autograd.grad(product, matrix, torch.ones_like(product))
 
 
+def _active(device: torch.device) -> Reading:
+    statistics = torch.cuda.memory_stats(device)
+    return Reading(statistics["active_bytes.all.peak"], statistics["active_bytes.all.current"])
+
+
+def release_cache(device: torch.device) -> None:
+    """Hand a GPU's unused memory back to the driver, where NCCL and the next model can have it."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 class Meter:
     """Reads tensor memory at each `mark()` and at its end: CUDA's statistics, or the profiler's CPU events.
 
-    On CPU, tensors made before the meter started are not seen, even when they are freed.
+    On a GPU, a freed tensor counts until its memory can be used again. For a message that is only when NCCL's
+    stream has finished with it. On CPU, tensors made before the meter started are not seen, even when they
+    are freed.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -41,8 +56,10 @@ class Meter:
     def __enter__(self) -> "Meter":
         if self._device.type == "cuda":
             _allocate_workspaces(self._device)
+            torch.cuda.synchronize(self._device)
+            torch.empty(1, device=self._device)  # an allocation takes back what other streams have let go
             torch.cuda.reset_peak_memory_stats(self._device)
-            self._start = torch.cuda.memory_allocated(self._device)
+            self._start = _active(self._device).level
         else:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
             self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
@@ -57,7 +74,7 @@ class Meter:
                 pass
             _record_operators(False)
             return
-        peak, level = torch.cuda.max_memory_allocated(self._device), torch.cuda.memory_allocated(self._device)
+        peak, level = _active(self._device)
         self.readings.append(Reading(peak - self._start, level - self._start))
         torch.cuda.reset_peak_memory_stats(self._device)
 

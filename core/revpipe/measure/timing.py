@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -17,6 +19,28 @@ def seconds(device: torch.device, work: Callable[[], object]) -> float:
     began = now(device)
     work()
     return now(device) - began
+
+
+class Stopwatch:
+    """Notes moments in a device's work. On a GPU it records events, so that the GPU never runs dry."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._moments: list[Any] = []
+
+    def mark(self) -> None:
+        if self._device.type == "cuda":
+            self._moments.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+        else:
+            self._moments.append(time.perf_counter())
+
+    def laps(self) -> list[float]:
+        """The seconds from each mark to the next. It waits for the last."""
+        if self._device.type != "cuda":
+            return [end - start for start, end in pairwise(self._moments)]
+        self._moments[-1].synchronize()
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(self._moments)]
 
 
 def usable_cores() -> int:

@@ -52,8 +52,10 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         parts = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
-        return self.drop(self.out(mixed.transpose(1, 2).flatten(2)))
+        return self.drop(self.out(self.mixed(query, key, value).transpose(1, 2).flatten(2)))
+
+    def mixed(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
 
 
 class Mlp(nn.Module):

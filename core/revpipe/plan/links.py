@@ -10,10 +10,13 @@ import torch
 
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.transport import Transport
+from revpipe.layers.activation import Buffer
 from revpipe.measure.timing import seconds
 from revpipe.schedule.transfers import Link
 
-_REPEATS = 10
+_REPEATS = 5
+_IN_A_ROW = 8  # messages in one timing, so that a GPU's synchronisation is a small part of it
+_BURST_BYTES = 2**26  # large messages need fewer
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ def measure_links(mesh: Mesh, size: int) -> Links:
     """With messages of that size. All replicas measure at once, and wait for the slowest as in a step."""
     ranks, transport, own = mesh.pp_size, Transport(mesh), {}
     firsts = range(ranks if ranks > 2 else ranks - 1)
+    transport.connect((first, (first + 1) % ranks) for first in firsts)
     for first in sorted(firsts, key=lambda rank: rank % 2):  # so that disjoint pairs need not take turns
         if mesh.pp_rank in (pair := (first, (first + 1) % ranks)):
             own[first] = _measure(mesh, transport, pair, max(size, 2**16))
@@ -55,15 +59,19 @@ def _measure(mesh: Mesh, transport: Transport, pair: tuple[int, int], size: int)
     """Times round trips, with tiny and with real messages."""
     payload = torch.zeros(size, dtype=torch.uint8, device=mesh.device)
 
-    def round_trip(size: int) -> None:
-        for sender, receiver in (pair, pair[::-1]):
+    def round_trips(trips: int, messages: int, size: int) -> None:
+        for sender, receiver in (pair, pair[::-1]) * trips:
             if mesh.pp_rank == sender:
-                transport.wait(transport.send([payload[:size]], receiver))
+                transport.wait(transport.send([payload[:size]] * messages, receiver))
             else:
-                transport.arrived(transport.receive([((size,), torch.uint8)], sender))
+                transport.arrived(transport.receive([Buffer((size,), torch.uint8)] * messages, sender))
 
-    small, large = (
-        median(seconds(mesh.device, partial(round_trip, n)) / 2 for _ in range(_REPEATS)) for n in (1, size)
-    )
+    def one_way(trips: int, messages: int, size: int) -> float:
+        work = partial(round_trips, trips, messages, size)
+        work()  # NCCL connects, and the allocator grows
+        return median(seconds(mesh.device, work) for _ in range(_REPEATS)) / (2 * trips)
+
+    burst = min(max(_BURST_BYTES // size, 1), _IN_A_ROW)
+    small, large = one_way(_IN_A_ROW, 1, 1), one_way(1, burst, size)
     latency = 3 * small  # a message is a header or up to four tensors, each with a handshake of its own
-    return Link(latency, size / max(large - small, 1e-9), occupies=not mesh.nccl, serial=mesh.nccl)
+    return Link(latency, burst * size / max(large - small, 1e-9), occupies=not mesh.nccl, serial=mesh.nccl)

@@ -15,6 +15,7 @@ from revpipe.layers.activation import Activation
 from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
+from revpipe.measure.memory import release_cache
 from revpipe.plan.costs import CHUNKS, KEEPS_INPUT, MODES, RECOMPUTES, REVERSE, STORE, LayerCosts, Mode
 from revpipe.plan.plan import uniform
 from revpipe.plan.probe import Microbatch, Probe
@@ -60,7 +61,6 @@ class Measuring:
 
     def all_sizes(self, budget: float) -> None:
         """Two small ones first, whose memory shows how large a microbatch may be."""
-        began = time.perf_counter()
         try:
             self.meter(1)
         except Exception:  # as BatchNorm raises
@@ -68,10 +68,11 @@ class Measuring:
                 raise
             self.meter(2)
         smallest = min(self.sizes.metered)
+        second, began = min(2 * smallest, self.most), time.perf_counter()  # the first has compiled kernels
         with self._within_memory(smallest):
-            self.meter(min(2 * smallest, self.most))
-        # Each of those ran every case twice.
-        pace = max(self._mesh.control.gather(time.perf_counter() - began)) / sum(self.sizes.metered) / 2
+            self.meter(second)
+        # That ran every case twice.
+        pace = max(*self._mesh.control.gather(time.perf_counter() - began), 1e-6) / second / 2
         while not self.sizes.timed:
             largest = max(self.sizes.largest_within(budget, self.most), min(2 * smallest, self.most))
             chosen = sizes_to_time(smallest, largest)
@@ -107,7 +108,10 @@ class Measuring:
             torch.inference_mode(False),
             torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
         ):
-            own = self._probe.measure(list(map(self._microbatch, sizes)), rounds, gradients)
+            try:
+                own = self._probe.measure(list(map(self._microbatch, sizes)), rounds, gradients)
+            finally:
+                release_cache(mesh.device)
         found = {}
         for size, costs in zip(sizes, own, strict=True):
             tables, usable = zip(*mesh.control.gather((costs.table, costs.usable)), strict=True)

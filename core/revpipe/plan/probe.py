@@ -23,7 +23,7 @@ from revpipe.layers.graph import Deferred
 from revpipe.layers.habits import Habits
 from revpipe.layers.layer import Layer
 from revpipe.measure.memory import Meter, Reading
-from revpipe.measure.timing import now
+from revpipe.measure.timing import Stopwatch
 from revpipe.plan.copies import one_at_a_time
 from revpipe.plan.costs import CHECKPOINT, FIELDS, MODES, REVERSE, STORE, LayerCosts
 from revpipe.runtime.replay.stage import make_stage
@@ -103,12 +103,12 @@ class Probe:
             for own, output in zip(given, outputs, strict=True)
         ]
         turns = [(case, split) for own in cases for case in own.values() for split in splits]
+        with Meter(given[0].ctx.device) as meter:  # first, so that no timed turn compiles a kernel
+            for case, split in turns:
+                case.cycle(split, meter.mark)
         for number in range(rounds):
             for case, split in random.Random(number).sample(turns, len(turns)):
                 case.time(split)
-        with Meter(given[0].ctx.device) as meter:
-            for case, split in turns:
-                case.cycle(split, meter.mark)
         readings = iter(meter.readings)
         for case, split in turns:
             case.memory[split] = {phase: next(readings) for phase in _PHASES}
@@ -153,13 +153,19 @@ def _stage(layer: Layer, mode: int) -> Stage:
 
 
 def _output(layer: Layer, given: Microbatch, audit: Audit) -> Microbatch:
-    return given._replace(x=_stage(layer, STORE).forward(given.x.clone(), replace(given.ctx, audit=audit))[0])
+    ctx = replace(given.ctx, audit=audit, uploads={})
+    return given._replace(x=_stage(layer, STORE).forward(given.x.clone(), ctx)[0])
+
+
+def _upload_side_inputs(ctx: StepContext) -> None:
+    """A pass holds them on the device to its end, and so also while a layer runs that does not take them."""
+    ctx.side_inputs(frozenset(ctx.side))
 
 
 def _message_bytes(x: Activation) -> tuple[int, int]:
     """Its own, and its gradient's."""
     gradients = GradientLayout.answering(x, with_streams=False).gradients
-    return sum(t.nbytes for t in x.tensors), sum(int(np.prod(s)) * dtype.itemsize for s, dtype in gradients)
+    return sum(t.nbytes for t in x.tensors), sum(int(np.prod(s)) * d.itemsize for s, d, _ in gradients)
 
 
 class _Case:
@@ -167,7 +173,7 @@ class _Case:
 
     def __init__(self, stage: Stage, given: Microbatch, output: Activation, is_first: bool) -> None:
         self._stage, (_, self._x, self._ctx), self._output, self._is_first = stage, given, output, is_first
-        self._times: dict[bool, list[np.ndarray]] = {}
+        self._times: dict[bool, list[Stopwatch]] = {}
         self.memory: dict[bool, dict[str, Reading]] = {}
 
     def cycle(self, split: bool, mark: Callable[[], None]) -> None:
@@ -176,13 +182,16 @@ class _Case:
         # The first layer's input is the caller's memory.
         inputs = [self._x.to(ctx.device) if self._is_first else self._x.clone()]
         mark()
+        _upload_side_inputs(ctx)
         result, tape = stage.forward(inputs.pop(), ctx)
         mark()
         del result
+        ctx.uploads.clear()
         mark()
         layout = GradientLayout.answering(output, stage.needs_output)
         tensors = [
-            torch.full(shape, 1e-3, dtype=dtype, device=ctx.device) for shape, dtype in layout.gradients
+            torch.full(shape, 1e-3, dtype=dtype, device="cpu" if on_host else ctx.device)
+            for shape, dtype, on_host in layout.gradients
         ]
         gradient = Gradient(
             layout.unpack(tensors), [state.clone() for state in output.tensors[: len(layout.streams)]]
@@ -190,18 +199,21 @@ class _Case:
         deferred: Deferred = []
         del tensors
         mark()
+        _upload_side_inputs(ctx)
         gradient = stage.backward(tape, gradient, deferred if split else None)
         mark()
         del gradient
+        ctx.uploads.clear()
         mark()
         while deferred:
             deferred.pop(0)()
         mark()
 
     def time(self, split: bool) -> None:
-        clock: list[float] = []
-        self.cycle(split, lambda: clock.append(now(self._ctx.device)))
-        self._times.setdefault(split, []).append(np.diff(clock, prepend=clock[0]))
+        stopwatch = Stopwatch(self._ctx.device)
+        stopwatch.mark()
+        self.cycle(split, stopwatch.mark)
+        self._times.setdefault(split, []).append(stopwatch)
 
     def row(self) -> np.ndarray:
         """Its FIELDS."""
@@ -212,7 +224,10 @@ class _Case:
         row[4:] = *(reading.peak for reading in peaks), whole["held"].level, parts["pinned"].level
         if self._times:
             forward, backward, weights = map(_PHASES.index, ("forward", "backward", "weights"))
-            first, second = (np.median(self._times[split], axis=0) for split in (False, last))
+            first, second = (
+                np.median([stopwatch.laps() for stopwatch in self._times[split]], axis=0)
+                for split in (False, last)
+            )
             row[:4] = (
                 (first[forward] + second[forward]) / 2,
                 first[backward],

@@ -20,6 +20,7 @@ from revpipe.errors import StreamError
 from revpipe.layers.coupling import set_chunks
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
+from revpipe.measure.memory import release_cache
 from revpipe.measure.timing import seconds
 from revpipe.plan.copies import of_one_rank
 from revpipe.plan.plan import Plan
@@ -80,6 +81,7 @@ def steps(
         finally:
             del worker, twins, own
             gc.collect()  # the real layers are about to need the memory
+            release_cache(mesh.device)
 
 
 def _has_room(device: torch.device, layers: Sequence[Layer], plan: Plan) -> bool:

@@ -93,18 +93,31 @@ def own_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
+@dataclass
+class _Shared:
+    """What a step's microbatches have in common. It does not refer back to them.
+
+    A cycle would keep the targets until Python next collects garbage, and they may be pinned memory.
+    """
+
+    objective: Objective
+    gain: float  # a factor on all gradients
+    unit: float = 0.0  # the density that backward takes for 1
+    scale: float = 1.0  # the factor on the first mean
+
+
 class MicrobatchLoss:
     """The Criterion of one microbatch. `size` is given if the loss is to be watched."""
 
     def __init__(
-        self, losses: "Losses", target: Any, share: float, size: int | None, device: torch.device
+        self, shared: _Shared, target: Any, share: float, size: int | None, device: torch.device
     ) -> None:
-        self._losses, self.share, self.size, self._device = losses, share, size, device
+        self._shared, self.share, self.size, self._device = shared, share, size, device
         # Leaves of our own catch a target's gradient, since all microbatches' targets share one graph.
         given = tree.needing_grad(target)
         self._target = tree.map_tensors(target, own_leaf) if given else target
         self.caught = list(zip(given, tree.needing_grad(self._target), strict=True))
-        self.repeatable = losses.objective.repeatable
+        self.repeatable = shared.objective.repeatable
         self.is_sum = self.is_part_sum = False
         self.mean: Mean | None = None  # of which the loss is a multiple
         self.counts: list[Tensor | int] = []  # the divisors of all means that went into it
@@ -120,7 +133,7 @@ class MicrobatchLoss:
         if not self.share:  # its mean would be 0/0, and so might its gradient
             head(value)
             return torch.zeros((), device=self._device)
-        loss_fn, target = self._losses.objective.loss_fn, tree.to_device(self._target, self._device)
+        loss_fn, target = self._shared.objective.loss_fn, tree.to_device(self._target, self._device)
         if not self.repeatable:  # it may write to its target, which is a view of the caller's batch
             target = tree.map_tensors(target, Tensor.clone)
         if with_head := getattr(loss_fn, "with_head", None):
@@ -139,22 +152,22 @@ class MicrobatchLoss:
         return loss.reshape(())
 
     def _note(self, observer: Observer, loss: Any) -> None:
-        losses, term = self._losses, observer.term(loss)
-        if term.mean and self.size and not losses.unit:
-            losses.unit, losses.scale = term.mean.nominal / self.size, term.scale
+        shared, term = self._shared, observer.term(loss)
+        if term.mean and self.size and not shared.unit:
+            shared.unit, shared.scale = term.mean.nominal / self.size, term.scale
         # A factor that differs between microbatches has most likely undone the mean's division.
-        self.mean = term.mean if term.scale == losses.scale or not losses.unit else None
+        self.mean = term.mean if term.scale == shared.scale or not shared.unit else None
         self.is_sum, self.is_part_sum = term.is_sum, bool(term.lacks) and not term.is_sum
         self.counts = [self.mean.divisor] if self.mean else observer.divisors
 
     def gradient(self, loss: Tensor) -> Tensor:
-        losses = self._losses
+        shared = self._shared
         if not (self.mean and self.size):
-            return torch.full_like(loss, (1.0 if self.is_sum else self.share) * losses.gain)
+            return torch.full_like(loss, (1.0 if self.is_sum else self.share) * shared.gain)
         count = self.mean.divisor
         if isinstance(count, Tensor):
             count = (torch.where(count > 0, count, 1) if self.mean.floored else count).double()
-        factor = count / self.size / (losses.unit or 1.0) * (self.share * losses.gain)
+        factor = count / self.size / (shared.unit or 1.0) * (self.share * shared.gain)
         return factor.to(loss) if isinstance(factor, Tensor) else torch.full_like(loss, factor)
 
 
@@ -184,9 +197,9 @@ class Losses:
         gain: float,
         device: torch.device,
     ) -> None:
-        self.objective, self.gain, self.unit, self.scale = objective, gain, 0.0, 1.0
+        self._shared = _Shared(objective, gain)
         self.each = [
-            MicrobatchLoss(self, targets[m], share, sizes[m] if sizes else None, device)
+            MicrobatchLoss(self._shared, targets[m], share, sizes[m] if sizes else None, device)
             for m, share in enumerate(shares)
         ]
 
@@ -201,7 +214,7 @@ class Losses:
     def tally(self, values: Sequence[float], counts: Sequence[float]) -> Tally:
         """`values` are the microbatches' losses. They are added in their order, whatever the schedule's."""
         by_share = by_count = mass = 0.0
-        unit, remaining, densities, unknown = self.unit or 1.0, iter(counts), set(), False
+        unit, remaining, densities, unknown = self._shared.unit or 1.0, iter(counts), set(), False
         divisors = set()
         for own, value in zip(self.each, values, strict=True):
             density = unit
@@ -216,9 +229,8 @@ class Losses:
                 by_count += value * own.share / own.size
         part_sum = any(own.is_part_sum for own in self.each)
         sums = by_share, by_count, mass
-        return Tally(
-            *sums, self.unit, self.scale, _extremes(densities), _extremes(divisors), unknown, part_sum
-        )
+        first_mean = self._shared.unit, self._shared.scale
+        return Tally(*sums, *first_mean, _extremes(densities), _extremes(divisors), unknown, part_sum)
 
 
 def _extremes(values: set[Any]) -> frozenset[Any]:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from revpipe import tree
 from revpipe.distributed.gradients import added
+from revpipe.distributed.lead import HostLead
 from revpipe.errors import ConfigError, StreamError
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
@@ -61,11 +62,13 @@ class Step:
         self.token, self.collector = object(), extras.Collector(self.gain)
         self.records: dict[tuple[int, int], checks.Record] = {}
         self.side: dict[int, dict[str, Any]] = {}
+        self.uploads: dict[str, Any] = {}  # the side inputs of the present pass, on the device
         self.tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self.deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
         self.outputs: dict[int, Any] = {}  # each microbatch's loss, or its predictions
         self.input_grads: list[tuple[Tensor, Tensor]] = []
         self.doubts: list[str] = []
+        self.lead = HostLead(self.mesh)
 
     def run(self, inputs: Any, targets: Any, side: Mapping[str, Any]) -> Outcome:
         mesh, worker = self.mesh, self.worker
@@ -164,6 +167,7 @@ class Step:
             if isinstance(action, Transfer):
                 self.mailbox.transfer(action)
                 continue
+            self.lead.before_pass()
             if (message := self.schedule.consumes(action)) and not message.forward:
                 self.rerun_ahead(action, message)
             self.mailbox.wait_for(message)
@@ -176,6 +180,7 @@ class Step:
                         jobs.pop(0)()
                 else:
                     self.backward(action)
+            self.uploads.clear()
 
     def forward(self, action: Pass) -> None:
         stage, microbatch = self.worker.stages[action.stage], action.microbatch
@@ -211,6 +216,7 @@ class Step:
             step=self.token,
             records=self.records,
             collector=self.collector,
+            uploads=self.uploads,
         )
 
     def side_leaves(self, microbatch: int) -> dict[str, Any]:
@@ -260,8 +266,7 @@ class Step:
             report.samples_of(self.batch, frozenset(name for name, count in shared.items() if count > 1)),
             *({name: [value] for name, value in group.items()} for group in copies),
         ]
-        if self.mesh.nccl:
-            self.mesh.watchdog.await_gpu()
+        self.lead.catch_up()
         findings, (reported, scores, samples, *checksums) = report.read(
             list(self.records.values()), self.training, wanted
         )

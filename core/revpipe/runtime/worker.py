@@ -54,8 +54,9 @@ class Worker:
         self._model = model
 
     def follow(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
-        """Build this rank's stages. The plan must keep the layers on their ranks."""
+        """Build this rank's stages. The plan must keep the layers on their ranks. All ranks call this."""
         self.schedule = schedule
+        self.transport.connect(pairwise(schedule.placement))
         self._programs: dict[tuple[bool, int], tuple[Schedule, Program]] = {}
         spans = [slice(start, end) for start, end in pairwise(bounds)]
         self.stages = {

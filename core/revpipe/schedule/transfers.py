@@ -29,7 +29,7 @@ class Link:
     latency: float = 0.0
     bandwidth: float = float("inf")  # bytes a second
     occupies: bool = False  # the ranks' own processors do the copying, at both ends
-    serial: bool = False  # each rank's transfers share one stream, as on NCCL
+    serial: bool = False  # the transfers between two ranks take turns, whichever way they go, as on NCCL
 
     def delay(self, size: int) -> float:
         return self.latency + size / self.bandwidth
@@ -54,7 +54,8 @@ class Replay:
     ) -> None:
         self._schedule, self._costs, self._links = schedule, costs, links
         self.starts: list[list[float]] = [[] for _ in programs]
-        self.ends, self._streams = [0.0] * len(programs), [0.0] * len(programs)
+        self.ends = [0.0] * len(programs)
+        self._busy_until: dict[frozenset[int], float] = {}  # by pair of ranks
         self._posted: list[deque[tuple[Message, int, float]]] = [deque() for _ in programs]
         self._arrivals: dict[Message, float] = {}
         self._remaining = [deque(program) for program in programs]
@@ -96,9 +97,10 @@ class Replay:
             while own and (other := self._posted[own[0][1]]) and other[0][0] == own[0][0]:
                 message, peer, posted = own.popleft()
                 begin, link = max(posted, other.popleft()[2]), self._links[min(message[:2])]
+                pair = frozenset((rank, peer))
                 if link.serial:
-                    begin = max(begin, self._streams[rank], self._streams[peer])
+                    begin = max(begin, self._busy_until.get(pair, 0.0))
                 end = begin + link.delay(message_bytes(self._costs, message))
-                self._arrivals[message] = self._streams[rank] = self._streams[peer] = end
-                self._woken |= {rank, peer}
+                self._arrivals[message] = self._busy_until[pair] = end
+                self._woken |= pair
                 ranks.append(peer)

@@ -17,6 +17,7 @@ def site(result: Result) -> Rows:
         "gpus": len({rank["gpu"] for rank in ranks} - {None}),
         "nodes": result.nodes,
         "backend": result.record["backend"],
+        "kernels": result.record.get("kernels"),
         "transports": ", ".join(summary["transports"]),
         "slowest_link": speeds[0] and min(speeds),
         "fastest_link": speeds[0] and max(speeds),

@@ -199,6 +199,7 @@ def runs(result: Result) -> Rows:
         "cores": record["ranks"][0]["cores"],
         "nodes": result.nodes,
         "backend": record["backend"],
+        "kernels": record.get("kernels"),
         **{name: record["packages"][name] for name in ("python", "torch", "revpipe")},
         "revision": record["source"]["revision"],
         "source_sha256": record["source"]["sha256"],

@@ -54,6 +54,7 @@ def checked_layers(run: Run, network: nn.Module, policies: tuple[str, ...], par_
         (par_mode == "none" and world > 1, "one process"),
         (pipelined and (world == 1 or settings.data_parallel != 1), "par-mode pp"),
         (par_mode == "dp" and not 1 < world == settings.data_parallel, "par-mode dp on several ranks"),
+        (pipelined and run.device.type == "cuda" and not run.mesh.nccl, "a GPU for each rank"),
         (pipelined and arch.family == "gpt" and arch.tied, "--tied=false"),
         (par_mode == "dp" and settings.batch_size % world, "a batch of one size for each rank"),
         (

@@ -15,24 +15,34 @@ from torch import Tensor
 from revpipe.streams.kernels import eager
 
 _FUSED = {"cpu": "cpu", "cuda": "gpu"}
+_NAMES = {"cpu": "llvm", "cuda": "triton"}
 _DTYPES = frozenset({torch.int32, torch.float64, torch.float32, torch.bfloat16, torch.float16})
 
 
 @cache
-def backend(device_type: str) -> ModuleType:
-    """The fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
+def fault(device_type: str) -> str | None:
+    """Say why the fused kernels for `cpu` or `cuda` do not work on this machine. It is None if they do."""
     try:
         fused = import_module(f"{__name__}.{_FUSED[device_type]}")
         if _trial(fused, device_type) != _trial(eager, device_type):
             raise ArithmeticError("they gave other bits than torch")
     except Exception as error:  # Triton, for one, needs a C compiler to launch a kernel
-        warnings.warn(
-            f"the stream's fused kernels do not run on {device_type} ({type(error).__name__}: {error}); "
-            "torch's operators give the same results more slowly",
-            stacklevel=2,
-        )
+        return f"the stream's fused kernels do not run on {device_type} ({type(error).__name__}: {error})"
+    return None
+
+
+@cache
+def backend(device_type: str) -> ModuleType:
+    """The fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
+    if cause := fault(device_type):
+        warnings.warn(f"{cause}; torch's operators give the same results more slowly", stacklevel=2)
         return eager
-    return fused
+    return import_module(f"{__name__}.{_FUSED[device_type]}")
+
+
+def name(device_type: str) -> str:
+    """The kernels in use: `llvm`, `triton` or `eager`."""
+    return "eager" if backend(device_type) is eager else _NAMES[device_type]
 
 
 def _trial(kernels: ModuleType, device_type: str) -> list[float]:

@@ -1,0 +1,72 @@
+"""`revpipe fork RANKS [flags]`: torchrun on one machine's CPUs, without loading torch on every rank.
+
+Loading takes each process several seconds, which is most of a small run. Here the launcher loads everything
+once, and torchrun forks the ranks from it. A forked process cannot use CUDA, so GPUs need plain torchrun.
+"""
+
+import gc
+import os
+import signal
+import sys
+
+from revpipe.choices import MAX_RANKS
+from revpipe.cli import main as entry
+from revpipe.cli.parser import Parser
+from revpipe.errors import RevpipeError, Stopped
+from revpipe.experiments.values import whole
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(
+        "revpipe fork", entry.COMMANDS["fork"], usage="revpipe fork RANKS [the flags of revpipe --help]"
+    )
+    parser.add_argument("ranks", metavar="RANKS", help="the number of processes")
+    ranks = whole("ranks", parser.parse(arguments[:1]).ranks, most=MAX_RANKS)
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    if ranks > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, but torch reads it as it loads
+
+    gc.disable()  # see `cli/run.py`
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    import revpipe.cli.run
+    import revpipe.experiments.launch  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        run_id=f"revpipe-{os.getpid()}",
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        start_method="fork",
+    )
+    try:
+        elastic_launch(config, _rank)(arguments[1:])
+    except SignalException as error:  # it has passed the signal on, and waited for the ranks to save
+        raise Stopped(f"stopped by {error.sigval.name}") from None
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        told = failure.message
+        cause = (
+            told["message"] if isinstance(told, dict) else f"rank {rank} ended with {_end(failure.exitcode)}"
+        )
+        raise RevpipeError(cause) from None
+
+
+def _end(status: int) -> str:
+    return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+
+
+def _rank(arguments: list[str]) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # the launcher's handlers came along
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    entry.main(arguments)
+    sys.stdout.flush()

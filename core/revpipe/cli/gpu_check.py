@@ -1,0 +1,60 @@
+"""`revpipe gpu-check`: bits, memory and speed on this machine's GPUs."""
+
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from revpipe.cli.main import COMMANDS
+from revpipe.cli.parser import Parser
+from revpipe.errors import ConfigError
+from revpipe.experiments.values import real
+from revpipe.files import check_writable, write_atomically
+from revpipe.gpu_check.cases import FAILED, NOT_RUN, cases
+
+_SKIPPED = 77  # the exit status by which a test says so
+_SECONDS_TO_END = 15  # for stopping the ranks
+
+
+def main(arguments: list[str]) -> None:
+    began = time.monotonic()
+    parser = Parser("revpipe gpu-check", f"{COMMANDS['gpu-check']}. Nothing else should use them meanwhile.")
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: gpu-check.md")
+    parser.add_argument(
+        "--minutes", default="8", metavar="X", help="the limit of the whole check (default: 8)"
+    )
+    parser.add_argument("--shrunk", action="store_true", help="use tiny models, to try the check itself")
+    given = parser.parse(arguments)
+    seconds = 60 * real("minutes", given.minutes, least=1)
+    check_writable(given.out)
+    if not find_spec("torch"):
+        _skip(f"{sys.executable} has no torch")
+
+    import torch
+
+    if not (gpus := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        _skip(f"torch {torch.__version__} finds no GPU")
+    if missing := [name for name in ("numpy", "safetensors", "tqdm") if not find_spec(name)]:
+        raise ConfigError(f"the check needs these packages beside torch: {', '.join(missing)}")
+
+    from revpipe.gpu_check import report, runner
+
+    devices = f"{gpus} × {torch.cuda.get_device_name(0)}"
+    print(f"Checking {devices}, for at most {seconds / 60:g} minutes.", flush=True)
+    asked, answers = cases(gpus), []
+    results = runner.results(asked, given.shrunk, seconds - _SECONDS_TO_END - (time.monotonic() - began))
+    for case, result in zip(asked, results, strict=True):
+        answers.append((case, result))
+        print(
+            f"{time.monotonic() - began:4.0f} s  {result.verdict:9}{case.question} on {report.place(case)}, {case.title}: {result.finding}",
+            flush=True,
+        )
+        write_atomically(given.out, report.page(devices, given.shrunk, answers, time.monotonic() - began))
+    print(f"{report.tally([result for _, result in answers])}. The report is {given.out}.")
+    sys.exit(any(result.verdict in (FAILED, NOT_RUN) for _, result in answers))
+
+
+def _skip(reason: str) -> NoReturn:
+    print(f"revpipe gpu-check: {reason}, so nothing was checked")
+    sys.exit(_SKIPPED)
