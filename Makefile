@@ -14,11 +14,13 @@ all: .venv/workflow
 
 install: .venv/installed
 
+# Python's own pip takes twice as long as a recent one to resolve the packages.
 .venv/workflow: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("revpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 	@echo "Installing into .venv; pip's log is .venv/install.log."
 	@$(PYTHON) -m venv .venv
-	@$(PIP) --editable '.[workflow]' >.venv/install.log 2>&1 || { tail -n 20 .venv/install.log >&2; exit 1; }
+	@{ $(PIP) 'pip>=26' && $(PIP) --editable '.[workflow]'; } >.venv/install.log 2>&1 || \
+		{ tail -n 20 .venv/install.log >&2; exit 1; }
 	@touch $@
 
 .venv/installed: .venv/workflow

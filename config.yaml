@@ -74,11 +74,10 @@ scales:
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
-        settings: {ranks: 3, model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6,
-                   measure: memory}
+        settings: {model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6, measure: memory}
         sweep:
-          - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [6, 12, 24]}
-          - {series: blocks, method: [store, checkpoint, reverse], depth: [6, 12, 24]}
+          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [6, 12, 24]}
+          - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 12, 24]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       memory_scaling:
@@ -255,10 +254,11 @@ scales:
         sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
         together: seed
     profiling:
+      # With much smaller microbatches, an H100 would finish a branch before Python has launched the next.
       throughput:
         settings: &on-a-node
           {ranks: 8, model: revvit-b, dataset: cifar-100, patch: 2, precision: bf16, depth: 32,
-           microbatch_size: 32, num_microbatches: 16, measure: [time, memory], warmup_steps: 3, steps: 20}
+           microbatch_size: 96, num_microbatches: 16, measure: [time, memory], warmup_steps: 3, steps: 20}
         sweep:
           - {schedule: [1f1b, interleaved, zb-v], num_microbatches: [8, 16, 32],
              method: [store, checkpoint, reverse, torch-store]}
@@ -267,14 +267,14 @@ scales:
         together: [schedule, method]
         alternate: true
       memory:
-        settings: {<<: *on-a-node, measure: memory}
+        settings: {<<: *on-a-node, microbatch_size: 32, measure: memory}
         sweep:
           - {series: microbatches, method: [store, checkpoint, reverse], num_microbatches: [8, 16, 32, 64]}
           - {series: blocks, method: [store, checkpoint, reverse], depth: [16, 32, 64, 128]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [2, 3, 4, 6, 8], depth: 48}
         together: [method, num_microbatches, depth]
       memory_scaling:
-        settings: {<<: *on-a-node, measure: [memory, prediction]}
+        settings: {<<: *on-a-node, microbatch_size: 32, measure: [memory, prediction]}
         sweep:
           - {ranks: 2, depth: 8, num_microbatches: 4, method: *four}
           - {ranks: 4, depth: 16, num_microbatches: 8, method: *four}
@@ -294,17 +294,16 @@ scales:
         together: [depth, num_microbatches, method]
         alternate: true
       frontier:
-        settings: {<<: *on-a-node, model: revvit-s, depth: 64, batch_size: 512, microbatch_size: null,
-                   num_microbatches: auto, steps: 10}
+        settings: {<<: *on-a-node, depth: 64, batch_size: 1024, microbatch_size: null, num_microbatches: auto, steps: 10}
         sweep:
           - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [8, 16, 32, 64]}
           - {method: [store, checkpoint, ddp], num_microbatches: 16}
-          - {method: auto, memory_budget: [300MiB, 600MiB, 2GiB, 8GiB]}
+          - {method: auto, memory_budget: [1200MiB, 2400MiB, 8GiB, 32GiB]}
         together: [method, num_microbatches, memory_budget]
         alternate: true
       bandwidth:
         settings: {<<: *on-a-node, depth: 64, measure: bandwidth}
-        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 1GiB}]
+        sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 3GiB}]
         together: [method, memory_budget]
       timeline:
         settings: {<<: *on-a-node, depth: 16, measure: trace}

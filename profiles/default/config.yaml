@@ -2,3 +2,4 @@
 # so it holds nothing that would be wrong on a cluster.
 cores: all
 rerun-incomplete: true
+scheduler: greedy  # the default starts a solver each time that a job ends

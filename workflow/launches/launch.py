@@ -27,6 +27,8 @@ class Launch:
 
     def _size(self, config: Config, settings: list[Settings]) -> None:
         self.timed = any(run.is_timed for run in settings)
+        # Only the figure `memory` draws the resident size, and measuring it more than doubles a run's time.
+        self.resident = not self.timed and self.runs[0].labels["group"] == "memory"
         self.threads = max(run.threads or 1 for run in settings)  # of a rank
         most = config["gpus_per_node" if self.gpus else "cpu_ranks_per_node"]
         self.per_node = max(n for n in range(1, most + 1) if self.ranks % n == 0)
@@ -61,8 +63,14 @@ class Launch:
         return f"{self.results}/{self.experiment}/{run.name}"
 
     def local_threads(self, cores: int | None) -> int:
-        """A timed launch takes every core. Other ranks often wait, so they get half a core a thread."""
-        return cores or 1 if self.timed else -(-self.ranks * self.threads // 2)
+        """A timed launch takes every core. Other ranks often wait, so they get half a core a thread.
+
+        Such a launch takes at most half of the machine, since all but one core idle while it loads torch.
+        """
+        if self.timed:
+            return cores or 1
+        wanted = -(-self.ranks * self.threads // 2)
+        return wanted if self.gpus else min(wanted, max((cores or 1) // 2, 1))
 
     def flags(self, cpus: int) -> str:
         """What the runs share, and then a variant for each."""

@@ -47,6 +47,7 @@ rule train:
         ),
         flags=lambda wildcards, resources: launch(wildcards).flags(resources.cpus_per_task),
     threads: lambda wildcards: launch(wildcards).local_threads(workflow.resource_settings.cores)
+    priority: 2  # the longest jobs go first, so that the short ones can fill the cores around them
     retries: RETRIES if workflow.is_main_process else 0  # a retry is a new job
     resources:
         **SITE | dict(slurm_extra=lambda wildcards: sbatch(["--exclusive"] if launch(wildcards).timed else [])),
@@ -73,11 +74,12 @@ use rule train as profile with:
         touch(f"{RESULTS}/{{experiment,profiling}}/{{launch}}.done"),
     params:
         guard="workflow/bin/despite-oom",
-        # The threshold is slow, but the resident size then follows the tensors.
+        # With this threshold, the resident size follows the tensors and is measured.
         variables=lambda wildcards: f"OMP_NUM_THREADS={launch(wildcards).threads}"
-        + ("" if launch(wildcards).timed else " MALLOC_MMAP_THRESHOLD_=16384"),
+        + (" MALLOC_MMAP_THRESHOLD_=16384" if launch(wildcards).resident else ""),
         resume="--resume",
         stop="",
+    priority: 1
     retries: 0
 
 
