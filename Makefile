@@ -3,6 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # pip would spend minutes compiling every module. Python compiles and keeps the few that `make` imports.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
+NEW_ENOUGH := -c 'import sys; sys.version_info >= (3, 11) or sys.exit("revpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 SNAKEMAKE := "$(BIN)/snakemake"
 BRIEFLY := PYTHONPATH="workflow$${PYTHONPATH:+:$$PYTHONPATH}" $(SNAKEMAKE) --logger=brief
 
@@ -16,7 +17,7 @@ install: .venv/installed
 
 # Python's own pip takes twice as long as a recent one to resolve the packages.
 .venv/workflow: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("revpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
+	@$(PYTHON) $(NEW_ENOUGH)
 	@echo "Installing into .venv; pip's log is .venv/install.log."
 	@$(PYTHON) -m venv .venv
 	@{ $(PIP) 'pip>=26' && $(PIP) --editable '.[workflow]'; } >.venv/install.log 2>&1 || \
@@ -70,6 +71,7 @@ gpu-check:
 	@python="$(PYTHON)"; \
 	"$$python" -c 'from importlib.util import find_spec; exit(not find_spec("torch"))' || \
 		[ ! -x "$(BIN)/python" ] || python="$(BIN)/python"; \
+	"$$python" $(NEW_ENOUGH) || exit; \
 	PYTHONPATH="core$${PYTHONPATH:+:$$PYTHONPATH}" "$$python" -m revpipe gpu-check $(ARGS) || [ $$? = 77 ]
 
 lint: install

@@ -48,17 +48,17 @@ methods:
 
 scales:
   quick:
-    simulation: {most_ranks: 256}
+    simulation: {most_ranks: 128}
     training:
       vision:
-        settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 64, num_microbatches: 2,
-                   steps: 160, lr: 3e-3, eval_every: 40, checkpoint_every: 40, keep_checkpoints: 4}
+        settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 128, num_microbatches: 2,
+                   steps: 80, lr: 4e-3, eval_every: 20, checkpoint_every: 20, keep_checkpoints: 4}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2]}
           - {method: [reversible-store, reverse-float], seed: 0}
         together: [method, seed]
-      language:
-        settings: {ranks: 2, model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 2,
+      language:  # uncut, which takes half the time and changes only the rounding
+        settings: {model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 1,
                    steps: 90, lr: 6e-3, eval_every: 30, eval_samples: 128}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2]}
@@ -68,16 +68,17 @@ scales:
       throughput:
         settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 6}
         sweep:
-          - {schedule: [1f1b, interleaved], num_microbatches: [2, 4, 8],
-             method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {schedule: 1f1b, num_microbatches: [2, 4, 8],
+             method: &five [store, checkpoint, reverse, torch-store, torch-checkpoint]}
+          - {schedule: interleaved, num_microbatches: [2, 4], method: *five}
           - {method: data-parallel, num_microbatches: [2, 4, 8]}
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
         settings: {model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6, measure: memory}
         sweep:
-          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [6, 12, 24]}
-          - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 12, 24]}
+          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [6, 12, 18]}
+          - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 12, 18]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       memory_scaling:
@@ -89,7 +90,7 @@ scales:
           - {ranks: 16, depth: 48, num_microbatches: 16, method: *four}
         together: [depth, num_microbatches, method]
       memory_timeline:
-        settings: {ranks: 3, model: revvit-tiny, depth: 24, patch: 1, microbatch_size: 16, num_microbatches: 4,
+        settings: {ranks: 3, model: revvit-tiny, depth: 18, patch: 1, microbatch_size: 8, num_microbatches: 4,
                    measure: [levels, prediction], warmup_steps: 0}
         sweep: {method: [checkpoint, reverse]}
         together: method
@@ -101,21 +102,21 @@ scales:
         together: [depth, num_microbatches, method]
         alternate: true
       frontier:
-        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 32, context: 32, batch_size: 16,
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 20, context: 32, batch_size: 16,
                    num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 6}
         sweep:
           - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8]}
           - {method: [store, checkpoint], num_microbatches: 4}
-          - {method: auto, memory_budget: [1.3MiB, 4MiB]}
+          - {method: auto, memory_budget: [1.1MiB, 3MiB]}
         together: [method, num_microbatches, memory_budget]
         alternate: true
       bandwidth:
-        settings: {ranks: 2, model: revvit-tiny, depth: 24, patch: 1, microbatch_size: 4, num_microbatches: 8,
+        settings: {ranks: 2, model: revvit-tiny, depth: 18, patch: 1, microbatch_size: 4, num_microbatches: 4,
                    measure: bandwidth, warmup_steps: 0}
         sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 2.25MiB}]
         together: [method, memory_budget]
       timeline:
-        settings: {ranks: 2, model: revvit-mini, patch: 1, microbatch_size: 8, num_microbatches: 4, measure: trace}
+        settings: {ranks: 2, model: revvit-mini, patch: 1, microbatch_size: 4, num_microbatches: 4, measure: trace}
         sweep:
           - {schedule: 1f1b, method: [store, checkpoint]}
           - {schedule: [1f1b, gpipe, interleaved, zb-h1], method: reverse}

@@ -10,7 +10,7 @@ import yaml
 
 from launching import ROOT
 
-PARTS = ("Snakefile", "config.yaml", "pyproject.toml", "constraints.txt", "README.md", "LICENSE")
+PARTS = ("Makefile", "Snakefile", "config.yaml", "pyproject.toml", "constraints.txt", "README.md", "LICENSE")
 FOLDERS = ("core", "workflow", "profiles", "containers", "results/reference")
 
 

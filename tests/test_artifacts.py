@@ -13,6 +13,8 @@ import pytest
 import yaml
 from nbclient import NotebookClient
 
+import conclude
+import tabulate_environment
 import tabulate_performance
 from checkout import Checkout
 from launching import ROOT
@@ -143,6 +145,21 @@ def test_the_releases_tidy_tables_open_whole_and_are_drawn(tmp_path):
     output_of(sys.executable, scripts / "plot_frontier.py", tmp_path / "old.pdf", folder / "frontier.csv")
     rates = {row["Samples/s (95% interval)"] for row in tabulate_performance.rows(results.load(str(folder)))}
     assert rates == {f"{rate:.1f}" for rate in pd.read_csv(folder / "frontier.csv")["samples_per_second"]}
+
+
+def test_make_ends_with_each_claims_verdicts(tmp_path):
+    rows = ["Claim,Verdict", "Flat,held", "Fast,not held", "Flat,held", "Fast,held"]
+    (tmp_path / "claims.csv").write_text("\n".join(rows))
+    lines = [" ".join(line.split()) for line in conclude.verdicts(tmp_path / "claims.csv")]
+    assert lines == ["Flat held (2 of 2)", "Fast not held (1 of 2); held (1 of 2)"]
+
+
+def test_tables_from_before_kernels_were_recorded_open_whole_and_say_so():
+    folder = ROOT / "tests/fixtures/tables-v2"
+    tables, stored = results.load(str(folder)), pd.read_csv(folder / "runs.csv", dtype=str)
+    assert set(tables["runs"]) == {*stored, "scale", "kernels"} - {"format_version"}
+    assert tables["runs"]["source_sha256"].tolist() == stored["source_sha256"].tolist()
+    assert {"Item": "Stream kernels", "Value": "not recorded"} in tabulate_environment.rows(tables)
 
 
 def test_the_reference_results_are_small_and_every_column_is_described(tables):

@@ -179,3 +179,16 @@ def test_a_specs_files_mark_its_runs_stale(tmp_path, monkeypatch):
     assert fingerprints(project(group)) == before
     (tmp_path / "helper.py").write_text("x = 1")
     assert fingerprints(project(group)) != before
+
+
+@pytest.mark.parametrize("scale", ["gpu", "paper"])
+def test_a_gpu_scales_comparisons_at_one_microbatch_do_not_time_the_host(scale):
+    """An H100 does about 4e14 flops a second, and Python needs a millisecond to launch a branch's passes."""
+    launches = project(scale=scale).launches.values()
+    runs = [run for job in launches for run in job.runs if run.labels["group"] in ("throughput", "scaling")]
+    assert runs
+    for settings in (run.settings for run in runs):
+        arch, side = settings.architecture, 32 if settings.dataset == "cifar-100" else settings.image_size
+        tokens = settings.microbatch_size * (side // arch.patch_for(side)) ** 2
+        # An average branch has 6 width² weights. Each takes 2 flops in each of 4 passes.
+        assert 8 * 6 * arch.width**2 * tokens / 4e14 > 1.5e-3

@@ -50,6 +50,33 @@ def test_all_runs_the_three_experiments_and_a_second_run_has_nothing_to_do(made)
     assert not made.pending("all")
 
 
+def made_by_make(checkout, *arguments):
+    command = ["make", "--no-print-directory", "--old-file=.venv/workflow", *arguments]
+    done = subprocess.run(
+        command, cwd=checkout.path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    return done.returncode, done.stdout
+
+
+def test_make_is_brief_and_ends_with_where_the_figures_are(restored):
+    append(restored.path / "workflow/scripts/plot_training.py", "# an edit\n")
+    status, output = made_by_make(restored)
+    assert status == 0, output
+    assert "2 of 2 jobs done" in output and "localrule" not in output
+    assert len(output.splitlines()) < 12
+    assert f"{len(list(restored.path.glob('figures/*.pdf')))} figures and" in output.splitlines()[-2]
+    assert "localrule plot" in max(restored.path.glob(".snakemake/log/*")).read_text()
+
+
+def test_make_names_the_cause_of_a_failure(tmp_path):
+    checkout = Checkout(tmp_path)
+    scale = {"actv_err": {"odd": {"settings": {"patch": 3}}}}
+    checkout.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    status, output = made_by_make(checkout)
+    assert status != 0
+    assert "do not tile" in output and "are in figures/" not in output
+
+
 def test_editing_a_plot_redraws_only_that_plot(restored):
     append(restored.path / "workflow/scripts/plot_training.py", "# an edit\n")
     assert restored.pending("all") == {"figure_training"}

@@ -1,4 +1,4 @@
-"""`snakemake --logger brief`, which `make` uses: a line for each tenth of the jobs, and any errors.
+"""`snakemake --logger brief`, which `make` uses: a line of progress each minute, and any errors.
 
 Snakemake finds a logger by this package's name. Its own log in .snakemake/log keeps every detail.
 """
@@ -16,7 +16,7 @@ class LogHandler(LogHandlerBase):
     writes_to_file = has_filter = has_formatter = needs_rulegraph = False
 
     def __post_init__(self) -> None:
-        self._began, self._tenths = time.monotonic(), 0
+        self._began, self._minutes = time.monotonic(), 0
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING or self.common_settings.dryrun:
@@ -25,7 +25,7 @@ class LogHandler(LogHandlerBase):
             self._progress(vars(record)["done"], vars(record)["total"])
 
     def _progress(self, done: int, total: int) -> None:
-        if (tenths := 10 * done // total) > self._tenths:
-            self._tenths = tenths
-            minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+        minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+        if minutes > self._minutes or done == total:
+            self._minutes = minutes
             print(f"{minutes:3}:{seconds:02}  {done} of {total} jobs done", file=sys.stderr, flush=True)

@@ -46,11 +46,9 @@ def main(arguments: list[str]) -> None:
     results = runner.results(asked, given.shrunk, seconds - _SECONDS_TO_END - (time.monotonic() - began))
     for case, result in zip(asked, results, strict=True):
         answers.append((case, result))
-        print(
-            f"{time.monotonic() - began:4.0f} s  {result.verdict:9}{case.question} on {report.place(case)}, {case.title}: {result.finding}",
-            flush=True,
-        )
-        write_atomically(given.out, report.page(devices, given.shrunk, answers, time.monotonic() - began))
+        elapsed, what = time.monotonic() - began, f"{case.question} on {report.place(case)}, {case.title}"
+        print(f"{elapsed:4.0f} s  {result.verdict:9}{what}: {result.finding}", flush=True)
+        write_atomically(given.out, report.page(devices, given.shrunk, answers, elapsed))
     print(f"{report.tally([result for _, result in answers])}. The report is {given.out}.")
     sys.exit(any(result.verdict in (FAILED, NOT_RUN) for _, result in answers))
 

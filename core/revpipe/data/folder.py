@@ -123,7 +123,7 @@ class ImageFolder:
             images[place] = np.asarray(view).transpose(2, 0, 1)
             if rng and rng.random() < self._recipe.erasing and (rectangle := erasure(3, side, rng)):
                 top, left, noise = rectangle
-                erased.append((place, top, left, *noise.shape[1:]))
+                erased.append((place, top, left, noise.shape[1], noise.shape[2]))
                 noises.append(noise.ravel())
         return Pixels(torch.from_numpy(images), erased, torch.from_numpy(np.concatenate(noises)))
 

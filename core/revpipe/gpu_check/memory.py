@@ -10,7 +10,7 @@ from revpipe.gpu_check.cases import FAILED, PASSED, Result, Sizes
 from revpipe.measure.memory import peak_bytes
 from revpipe.pipeline import Pipeline
 
-_SLACK = 1.1
+_FLAT = 1.1
 _NO_LIMIT = 2**50
 
 
@@ -39,7 +39,7 @@ def flat_in_depth(mesh: Mesh, sizes: Sizes) -> Result:
         found[policy] = [max(_peaks(mesh, sizes, _pipeline(mesh, sizes, n, policy))) for n in depths]
     (shallow, deep), rival = found["reverse"], found["checkpoint"]
     return Result(
-        PASSED if deep <= _SLACK * shallow else FAILED,
+        PASSED if deep <= _FLAT * shallow else FAILED,
         f"from {depths[0]} to {depths[1]} blocks a rank, reverse goes from {_mib(shallow)} to {_mib(deep)}, "
         f"and checkpoint from {_mib(rival[0])} to {_mib(rival[1])}",
     )
@@ -57,7 +57,7 @@ def as_predicted(mesh: Mesh, sizes: Sizes, policy: str) -> Result:
     peak, predicted = max(pairs, key=lambda pair: pair[0] / pair[1])
     finding = f"{_mib(peak)} is {peak / predicted:.0%} of the predicted {_mib(predicted)}"
     where = ", on the rank where that share is highest" if mesh.world > 1 else ""
-    return Result(PASSED if peak <= _SLACK * predicted else FAILED, finding + where)
+    return Result(PASSED if peak <= predicted else FAILED, finding + where)
 
 
 def within_budget(mesh: Mesh, sizes: Sizes) -> Result:

@@ -38,7 +38,7 @@ def llama(sizes: Sizes, depth: int) -> nn.Module:
     heads = {"num_attention_heads": sizes.heads, "num_key_value_heads": sizes.heads // 2}
     widths = {"hidden_size": sizes.width, "intermediate_size": 3 * sizes.width}
     options: dict[str, Any] = {"vocab_size": WORDS, "num_hidden_layers": depth, "use_cache": False}
-    return LlamaForCausalLM(LlamaConfig(**options, **heads, **widths))
+    return LlamaForCausalLM(LlamaConfig(**options | heads | widths))
 
 
 def microbatches(mesh: Mesh) -> int:

@@ -44,7 +44,7 @@ class Track:
         own = {"exp_mode": "profiling", "measure": "memory,time" if timed else "memory", "warmup_steps": 0}
         own |= {"out": str(self._folder / entrant.name), "overwrite": True}
         settings = Settings.parsed({**self.common, **entrant.settings, **own}).resolved(self.mesh.world)
-        profiling = Profiling(Run(settings, self.mesh))
+        profiling = Profiling(Run(settings, self.mesh, {}))
         profiling.prepare()
         self._built[entrant.name] = profiling
         summary = profiling.summary
