@@ -52,7 +52,7 @@ scales:
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 128, num_microbatches: 2,
-                   steps: 80, lr: 4e-3, eval_every: 20, checkpoint_every: 20, keep_checkpoints: 4}
+                   steps: 64, lr: 4e-3, eval_every: 16, checkpoint_every: 16, keep_checkpoints: 4}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2]}
           - {method: [reversible-store, reverse-float], seed: 0}
@@ -75,19 +75,19 @@ scales:
         together: [schedule, num_microbatches, method]
         alternate: true
       memory:
-        settings: {model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 6, measure: memory}
+        settings: {model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 4, measure: memory}
         sweep:
-          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [6, 12, 18]}
+          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [4, 8, 16]}
           - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 12, 18]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       memory_scaling:
         settings: {model: revvit-tiny, patch: 1, microbatch_size: 2, measure: memory}
         sweep:
-          - {ranks: 4, depth: 12, num_microbatches: 4, method: &four [store, checkpoint, reverse-stage, reverse],
+          - {ranks: 4, depth: 8, num_microbatches: 4, method: &four [store, checkpoint, reverse-stage, reverse],
              measure: "memory,prediction"}
-          - {ranks: 8, depth: 24, num_microbatches: 8, method: *four}
-          - {ranks: 16, depth: 48, num_microbatches: 16, method: *four}
+          - {ranks: 8, depth: 16, num_microbatches: 8, method: *four}
+          - {ranks: 16, depth: 32, num_microbatches: 16, method: *four}
         together: [depth, num_microbatches, method]
       memory_timeline:
         settings: {ranks: 3, model: revvit-tiny, depth: 18, patch: 1, microbatch_size: 8, num_microbatches: 4,
@@ -102,12 +102,12 @@ scales:
         together: [depth, num_microbatches, method]
         alternate: true
       frontier:
-        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 20, context: 32, batch_size: 16,
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 16, context: 32, batch_size: 16,
                    num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 6}
         sweep:
           - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8]}
           - {method: [store, checkpoint], num_microbatches: 4}
-          - {method: auto, memory_budget: [1.1MiB, 3MiB]}
+          - {method: auto, memory_budget: [1MiB, 3MiB]}
         together: [method, num_microbatches, memory_budget]
         alternate: true
       bandwidth:

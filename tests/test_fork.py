@@ -32,7 +32,12 @@ def test_a_bad_setting_ends_the_job_with_its_cause(tmp_path):
     assert (
         job.communicate()[1].splitlines()[-1] == "revpipe: error: patches of 3 pixels do not tile images of 8"
     )
-    assert job.returncode != 0
+    assert job.returncode == 2
+
+
+def test_ranks_that_only_print_end_the_job():
+    done = subprocess.run([sys.executable, "-m", "revpipe", "fork", "1", "--version"], capture_output=True)
+    assert (done.returncode, done.stdout[:8]) == (0, b"revpipe ")
 
 
 def test_a_signal_to_the_launcher_saves_the_run_and_leaves_no_rank(tmp_path):

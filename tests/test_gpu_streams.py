@@ -277,5 +277,6 @@ def test_each_link_has_one_communicator_which_serves_every_pipeline_until_one_fa
         neighbours, ring = zip(*pool.run(communicators_made), strict=True)
     finally:
         pool.close()
-    assert neighbours == ([(0, 1)], [(0, 1), (1, 2)], [(1, 2)])
-    assert ring == ([(0, 1), (0, 2)], [(0, 1), (1, 2)], [(0, 2), (1, 2)])
+    whole = (0, 1, 2)  # for the gradient's norm
+    assert neighbours == ([(0, 1), whole], [(0, 1), whole, (1, 2)], [whole, (1, 2)])
+    assert ring == ([(0, 1), whole, (0, 2)], [(0, 1), whole, (1, 2)], [whole, (0, 2), (1, 2)])

@@ -5,6 +5,7 @@ once, and torchrun forks the ranks from it. A forked process cannot use CUDA, so
 """
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -47,26 +48,25 @@ def main(arguments: list[str]) -> None:
         max_restarts=0,
         start_method="fork",
     )
+    # It would print a traceback of its own for a rank that has already said what went wrong.
+    logging.getLogger(SignalException.__module__).setLevel(logging.CRITICAL)
     try:
         elastic_launch(config, _rank)(arguments[1:])
     except SignalException as error:  # it has passed the signal on, and waited for the ranks to save
         raise Stopped(f"stopped by {error.sigval.name}") from None
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        told = failure.message
-        cause = (
-            told["message"] if isinstance(told, dict) else f"rank {rank} ended with {_end(failure.exitcode)}"
-        )
-        raise RevpipeError(cause) from None
-
-
-def _end(status: int) -> str:
-    return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        if failure.exitcode < 0:
+            raise RevpipeError(f"rank {rank} was ended by {failure.signal_name()}") from None
+        sys.exit(failure.exitcode)
 
 
 def _rank(arguments: list[str]) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # the launcher's handlers came along
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    entry.main(arguments)
-    sys.stdout.flush()
+    try:
+        entry.main(arguments)
+    except SystemExit as end:  # the launcher would wait for ever for a rank that succeeds without returning
+        if end.code:
+            raise

@@ -35,10 +35,10 @@ def llama(sizes: Sizes, depth: int) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    heads = {"num_attention_heads": sizes.heads, "num_key_value_heads": sizes.heads // 2}
-    widths = {"hidden_size": sizes.width, "intermediate_size": 3 * sizes.width}
     options: dict[str, Any] = {"vocab_size": WORDS, "num_hidden_layers": depth, "use_cache": False}
-    return LlamaForCausalLM(LlamaConfig(**options | heads | widths))
+    options |= {"num_attention_heads": sizes.heads, "num_key_value_heads": sizes.heads // 2}
+    options |= {"hidden_size": sizes.width, "intermediate_size": 3 * sizes.width}
+    return LlamaForCausalLM(LlamaConfig(**options))
 
 
 def microbatches(mesh: Mesh) -> int:

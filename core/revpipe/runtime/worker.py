@@ -37,6 +37,7 @@ class Worker:
         objective: Objective,
     ) -> None:
         self.mesh, self.layers, self.weights, self.objective = mesh, layers, weights, objective
+        mesh.pipeline_group()  # now, while all ranks are here and activations have not yet filled the GPU
         self.replicas, self.tied = Replicas(mesh, weights), TiedWeights(mesh, weights)
         self.copies, self.foreign = Copies(mesh, weights), Foreign(weights.usages, model, layers, mesh.rank)
         self.transport, self.has_host = Transport(mesh), model[0].host is not None
