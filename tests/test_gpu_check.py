@@ -94,6 +94,12 @@ def test_a_hung_case_is_ended_and_shows_where_it_hung(troubled, monkeypatch):
     assert next(results).verdict == "passed"
 
 
+def test_a_part_can_be_asked_for_alone():
+    first, *others = cases(4, ["nccl", "speed"])
+    assert first.function == "describe"
+    assert {(case.question, case.ranks) for case in others} == {("speed", 4)}
+
+
 def test_what_the_time_did_not_allow_is_reported_as_not_run():
     assert {result.verdict for result in runner.results(cases(8), True, 0)} == {"NOT RUN"}
 

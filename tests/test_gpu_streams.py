@@ -14,7 +14,14 @@ from gpus import MOCK, NEEDS_A_GPU, counted, device, needs_the_mock, needs_two, 
 from launching import ROOT
 from ranks import Ranks
 from reference import CLASSES, WIDTH, assert_matches, batch, classifier, gradients, pipeline, reference
-from revpipe import RankError, ReversibleBlock, ReversibleSequence, load_checkpoint, save_checkpoint
+from revpipe import (
+    ConfigError,
+    RankError,
+    ReversibleBlock,
+    ReversibleSequence,
+    load_checkpoint,
+    save_checkpoint,
+)
 from revpipe.data.augment import Recipe
 from revpipe.data.batches import Batches
 from revpipe.data.folder import ImageFolder
@@ -243,6 +250,29 @@ def test_a_freed_message_counts_until_nccl_is_done_with_it(ranks):
 def test_memory_over_nccl_is_flat_in_microbatches(ranks):
     few, many = (ranks(2, "nccl").run(peaks_over_nccl, microbatches) for microbatches in (4, 16))
     assert many == pytest.approx(few, rel=0.1)
+
+
+def planned_over_nccl(policy):
+    x, y = (tensor.to(device()) for tensor in batch(2**11 if MOCK else 2**20))
+    pipe = pipeline(classifier(2), 4, activations=policy, memory_budget=2**40, sample=(x, y), device=device())
+    pipe.step(x, y)
+    return peak_bytes(device(), lambda: pipe.step(x, y)) / pipe.plan.predicted_bytes[pipe.mesh.rank]
+
+
+@needs_two
+def test_the_planner_counts_the_messages_that_nccl_still_holds(ranks):
+    for share in ranks(2, "nccl").run(planned_over_nccl, "reverse"):
+        assert 0.7 < share <= 1
+
+
+def on_different_devices():
+    with pytest.raises(ConfigError, match="ranks differ in use of NCCL"):
+        pipeline(classifier(), device=device() if dist.get_rank() else "cpu")
+
+
+@needs_two
+def test_a_rank_without_its_gpu_is_refused_on_all_ranks(ranks):
+    ranks(2, "nccl").run(on_different_devices)
 
 
 def communicators_made():

@@ -203,6 +203,24 @@ class SelfAttending(nn.Linear):
         return nn.functional.scaled_dot_product_attention(heads, heads, heads)[:, 0]
 
 
+def test_a_rerun_keeps_the_order_of_attentions_that_torch_chose_in_the_first_run():
+    """On an H100, torch moves cuDNN to the front when the process first uses attention."""
+    before, seen = torch._C._get_sdp_priority_order(), []
+
+    def first_use(*_):
+        if not seen:
+            torch._C._set_sdp_priority_order(before[::-1])
+        seen.append(torch._C._get_sdp_priority_order())
+
+    model = ReversibleSequence([ReversibleBlock(SelfAttending(8, 8), SelfAttending(8, 8))])
+    model[0].f.register_forward_pre_hook(first_use)
+    try:
+        model(torch.randn(4, 32, 8)).sum().backward()
+    finally:
+        torch._C._set_sdp_priority_order(before)
+    assert seen == [before[::-1]] * 2
+
+
 @pytest.mark.parametrize("mode", ["reverse", "checkpoint"])
 def test_a_rerun_takes_the_attention_kernel_that_was_chosen_around_forward_alone(mode):
     from torch.nn.attention import SDPBackend, sdpa_kernel

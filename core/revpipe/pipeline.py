@@ -146,14 +146,7 @@ class Pipeline:
             given = None if sample is None else checked_sample(sample)
             pretrained = None if weights is None else Pretrained(weights, model, layers, tensors)
         identity = _identity(layers, request, self.plan, self.schedule, mesh.replicas)
-        mesh.control.agree(
-            {
-                **identity,
-                "sample": sample is not None,
-                "weights": weights is not None,
-                "use of NCCL": mesh.nccl,
-            }
-        )
+        mesh.control.agree({**identity, "sample": sample is not None, "weights": weights is not None})
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say

@@ -1,17 +1,20 @@
 """`revpipe gpu-check`: bits, memory and speed on this machine's GPUs."""
 
+import signal
 import sys
 import time
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
 from revpipe.experiments.values import real
 from revpipe.files import check_writable, write_atomically
-from revpipe.gpu_check.cases import FAILED, NOT_RUN, cases
+from revpipe.gpu_check.cases import FAILED, NOT_RUN, PARTS, cases
 
 _SKIPPED = 77  # the exit status by which a test says so
 _SECONDS_TO_END = 15  # for stopping the ranks
@@ -25,7 +28,11 @@ def main(arguments: list[str]) -> None:
         "--minutes", default="8", metavar="X", help="the limit of the whole check (default: 8)"
     )
     parser.add_argument("--shrunk", action="store_true", help="use tiny models, to try the check itself")
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="X", help=f"{', '.join(PARTS)}; two narrow it further"
+    )
     given = parser.parse(arguments)
+    only = [choose("only", part, PARTS) for part in given.only]
     seconds = 60 * real("minutes", given.minutes, least=1)
     check_writable(given.out)
     if not find_spec("torch"):
@@ -38,17 +45,22 @@ def main(arguments: list[str]) -> None:
     if missing := [name for name in ("numpy", "safetensors", "tqdm") if not find_spec(name)]:
         raise ConfigError(f"the check needs these packages beside torch: {', '.join(missing)}")
 
+    if len(asked := cases(gpus, only)) == 1:
+        raise ConfigError(f"on {gpus} GPU(s), no case is of {' and of '.join(only)}")
+
     from revpipe.gpu_check import report, runner
 
     devices = f"{gpus} × {torch.cuda.get_device_name(0)}"
     print(f"Checking {devices}, for at most {seconds / 60:g} minutes.", flush=True)
-    asked, answers = cases(gpus), []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks are ended too
+    answers = []
     results = runner.results(asked, given.shrunk, seconds - _SECONDS_TO_END - (time.monotonic() - began))
-    for case, result in zip(asked, results, strict=True):
-        answers.append((case, result))
-        elapsed, what = time.monotonic() - began, f"{case.question} on {report.place(case)}, {case.title}"
-        print(f"{elapsed:4.0f} s  {result.verdict:9}{what}: {result.finding}", flush=True)
-        write_atomically(given.out, report.page(devices, given.shrunk, answers, elapsed))
+    with closing(results):
+        for case, result in zip(asked, results, strict=True):
+            answers.append((case, result))
+            elapsed, what = time.monotonic() - began, f"{case.question} on {report.place(case)}, {case.title}"
+            print(f"{elapsed:4.0f} s  {result.verdict:9}{what}: {result.finding}", flush=True)
+            write_atomically(given.out, report.page(devices, given.shrunk, answers, elapsed))
     print(f"{report.tally([result for _, result in answers])}. The report is {given.out}.")
     sys.exit(any(result.verdict in (FAILED, NOT_RUN) for _, result in answers))
 

@@ -35,9 +35,12 @@ class Mesh:
         self.replicas, self.tp_size, self.pp_size = grid.shape
         self.replica, self.tp_rank, self.pp_rank = (grid == self.members[self.rank]).nonzero()[0].tolist()
         self.device, self._started = device, started
-        self.nccl = started and device.type == "cuda" and "cuda:nccl" in dist.get_backend_config()
+        has_nccl = started and "cuda:nccl" in dist.get_backend_config()
+        self.nccl = has_nccl and device.type == "cuda"
         self.control = ControlPlane(self.rank, self.members, timeout)
         self.watchdog = self.control.watchdog
+        if has_nccl:
+            self.control.agree({"use of NCCL": self.nccl})
         self._shared = communicators(self.control) if self.nccl else None
         self._groups: dict[tuple[int, ...], Any] = self._shared.groups if self._shared else {}
         self.tp_group = device_mesh.get_group("tp") if self.tp_size > 1 else None

@@ -102,11 +102,12 @@ class Watchdog:
             self._roll_call.report(self.failure.text)
             self._hang_up()
 
-    def await_gpu(self, done: torch.cuda.Event) -> None:
-        """Wait for the event in a way that can time out: a plain synchronisation hangs with a lost peer."""
-        if not self._roll_call or done.query():
+    def await_gpu(self) -> None:
+        """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost peer."""
+        if not self._roll_call:
             return
-        deadline = time.monotonic() + self._timeout.total_seconds()
+        done, deadline = torch.cuda.Event(), time.monotonic() + self._timeout.total_seconds()
+        done.record()
         with self.waiting_for():
             while not done.query():
                 if time.monotonic() > deadline or self._roll_call.alarmed:

@@ -119,6 +119,21 @@ def reversible_llama(mesh: Mesh, sizes: Sizes) -> Result:
     return _compared_with_store(mesh, model, "bf16", _padded(mesh, sizes))
 
 
+def lone_transformer(mesh: Mesh, sizes: Sizes) -> Result:
+    """With torch's default kernels. A rerun that took another attention would raise."""
+    (inputs, targets), found = models.batch(mesh, sizes), []
+    for policy in ("reverse", "store"):
+        model: Any = models.transformer(sizes, _depth(mesh, sizes), dropout=True).to(mesh.device)
+        model.body.activations = policy
+        with models.autocast("bf16"):
+            loss = models.next_token_loss(model(inputs), targets)
+        loss.backward()
+        found.append(_gradients(model))
+    error = _error(mesh, *found)
+    finding = f"the rebuild is exact, and reverse is {error:.1e} from store"
+    return Result(PASSED if error <= _ROUNDING["bf16"] else FAILED, finding)
+
+
 def lone_sequence(mesh: Mesh, sizes: Sizes) -> Result:
     """Its reruns are on autograd's thread, where cuDNN would time its convolutions anew."""
     channels, side, found = sizes.width // 8, min(sizes.context, 56), []

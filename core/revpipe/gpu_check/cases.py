@@ -1,11 +1,13 @@
 """The check's cases, the most important first, and the sizes of their models."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from revpipe.choices import ACTIVATIONS
 
 MOST_RANKS = 8
+PARTS = ("bits", "memory", "speed", "one-gpu", "nccl")
 BASELINE = "torch checkpoint"  # speeds are given relative to this
 PASSED, FAILED, MEASURED, SKIPPED, NOT_RUN = "passed", "FAILED", "measured", "skipped", "NOT RUN"
 
@@ -42,12 +44,17 @@ class Result:
     detail: str = ""  # a traceback, or the end of a log
 
 
-def cases(gpus: int) -> list[Case]:
+def cases(gpus: int, only: Collection[str] = ()) -> list[Case]:
+    """`only` has some of PARTS. The case that describes the machine is always there."""
     found = [Case("machine", "the stream's fused kernels", 1, "describe"), *_on(1)]
     if gpus > 1:
         ranks = min(gpus, MOST_RANKS)
         found += [Case("machine", "NCCL's links", ranks, "links"), *_on(ranks)]
-    return found
+    first, *others = found
+    return [
+        first,
+        *(case for case in others if {case.question, "nccl" if case.ranks > 1 else "one-gpu"} >= {*only}),
+    ]
 
 
 def _on(ranks: int) -> list[Case]:
@@ -60,6 +67,8 @@ def _on(ranks: int) -> list[Case]:
         ("store's bits in a reversible Llama, in bf16", "reversible_llama"),
     ]
     if ranks == 1:
+        # It comes first, because torch chooses its attention anew when a process first uses one.
+        bits.insert(0, ("a transformer outside a pipeline, in bf16", "lone_transformer"))
         bits.append(("store's bits outside a pipeline, with cudnn.benchmark", "lone_sequence"))
     memory: list[tuple[Any, ...]] = [("flat in depth", "flat_in_depth")]
     memory += [(f"{policy} as predicted", "as_predicted", (policy,)) for policy in ACTIVATIONS]

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -22,10 +22,10 @@ from revpipe.gpu_check.cases import FAILED, NOT_RUN, Case, Result
 from revpipe.measure.timing import usable_cores
 
 _SHARE_OF_A_CASE = 1 / 6  # of the whole time
-_LOG_LINES = 40
+_LOG_LINES = 300  # enough for the stacks of all threads
 
 
-def results(cases: Sequence[Case], shrunk: bool, seconds: float) -> Iterator[Result]:
+def results(cases: Sequence[Case], shrunk: bool, seconds: float) -> Generator[Result, None, None]:
     """Yield each case's result as it comes. All have come within `seconds`."""
     deadline, patience, done = time.monotonic() + seconds, seconds * _SHARE_OF_A_CASE, 0
     while done < len(cases) and time.monotonic() < deadline:
@@ -78,7 +78,10 @@ def _awaited(
     while True:
         ended = [rank for rank, process in enumerate(processes) if process.poll() is not None]
         if file.exists():
-            return Result(**read_json(file))
+            result = Result(**read_json(file))
+            if not result.detail:
+                return result
+            return replace(result, detail=f"{result.detail}\n{_logs(folder, range(len(processes)))}")
         if ended:
             finding = f"rank {ended[0]} ended with status {processes[ended[0]].returncode}"
             return Result(FAILED, finding, detail=_logs(folder, ended[:1]))
@@ -97,5 +100,5 @@ def _logs(folder: Path, ranks: Sequence[int]) -> str:
     lines = []
     for rank in ranks:
         own = (folder / f"rank-{rank}.log").read_text(errors="replace").splitlines()
-        lines += [f"rank {rank}:", *own[-_LOG_LINES:]]
+        lines += [f"The output of rank {rank}:", *(own[-_LOG_LINES:] or ["(none)"])]
     return "\n".join(lines)

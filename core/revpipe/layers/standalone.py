@@ -113,11 +113,11 @@ class StandalonePass:
         x, (handle_a, read_b, handle_b) = self._x, self._handles
         x.needs_grad = [handle_a.requires_grad, read_b.requires_grad]
         step = HalfStep(layer, self._policy, ctx, x)
-        kernels = KernelChoice()
-        with kernels.applied():
+        with KernelChoice().applied():
             updates = [self._run_branch(step, x, _Joined(handle)) for handle in layer.split(read_b)]
         if self._policy.keeps_input or self._policy.rebuilds_input:
-            self._kernels[step] = kernels
+            # Read after the run, since torch reorders its attentions when a process first uses one on a GPU.
+            self._kernels[step] = KernelChoice()
         self._x = step.add(x)
         self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 

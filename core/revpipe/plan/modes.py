@@ -25,6 +25,7 @@ _CACHED_STAGES, _CELLS_AT_ONCE = 256, 2**14  # these bound the memory of a searc
 class Candidate:
     schedule: Schedule
     chunks: int
+    nccl: bool = False  # whether its messages will travel on NCCL
 
     @cached_property
     def programs(self) -> tuple[Program, ...]:
@@ -46,7 +47,7 @@ class Candidate:
             unit = [1 << _BITS * (place * len(_SIZES) + field) for field in range(len(_SIZES))]
             units[stage] = StageCost({}, dict(zip(SECONDS, unit, strict=False)), *unit[len(SECONDS) :])
         fields = range(len(stages) * len(_SIZES))
-        moments = sorted(set(levels(self.schedule, program, units)))
+        moments = sorted(set(levels(self.schedule, program, units, nccl=self.nccl)))
         counts = np.array(
             [[packed >> _BITS * field & (1 << _BITS) - 1 for field in fields] for packed in moments], float
         )

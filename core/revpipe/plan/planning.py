@@ -81,6 +81,8 @@ class _Planning:
             planner.ranks or self._mesh.pp_size,
             self._request.memory_budget or math.inf,
         )
+        for_others = self._ranks != self._mesh.pp_size  # which are taken to have a GPU each, if this has one
+        self._nccl = self._mesh.nccl or (for_others and self._mesh.device.type == "cuda")
         # With fewer microbatches than ranks, some would always be idle.
         fewest = self._request.microbatches or self._ranks
         self._sample = Sample.of(self._mesh, given, fewest, hosted=layers[0].host is not None)
@@ -170,6 +172,7 @@ class _Planning:
                 self._links,
                 self._settled,
                 self._count,
+                self._nccl,
             )
         return self._searches[microbatches]
 

@@ -84,6 +84,7 @@ class Search:
     links: Links
     settled: Plan | None  # the layers are in place already, so only plans with this cut will do
     progress: Callable[[], object]
+    nccl: bool = False  # whether the plan's messages will travel on NCCL
 
     @cached_property
     def _options(self) -> Options:
@@ -122,7 +123,7 @@ class Search:
         request, ranks = self.request, self.ranks
         if request.schedule != "auto":
             chunks = request.chunks_per_rank
-            yield Candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks)
+            yield Candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks, self.nccl)
             return
         first = self.settled or request.first_plan(self.layers, ranks)
         fixed = (
@@ -141,7 +142,7 @@ class Search:
                 ):
                     continue
                 if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.layers)):
-                    yield Candidate(generate(name, ranks, self.microbatches, chunks), chunks)
+                    yield Candidate(generate(name, ranks, self.microbatches, chunks), chunks, self.nccl)
 
     def _try(
         self, candidate: Candidate, bounds: tuple[int, ...], budget: float, options: Options | None = None

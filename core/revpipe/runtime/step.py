@@ -2,7 +2,7 @@
 
 1. The ranks agree on the batch.
 2. Each follows its program: forward and backward passes of its stages, and transfers between them.
-3. They exchange the loss and what their checks found. This is the step's one device synchronisation.
+3. They exchange the loss and what their checks found. Only this reads values from the device.
 4. They complete the gradients: of tied weights, over replicas, and of the caller's own tensors.
 """
 
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from revpipe import tree
 from revpipe.distributed.gradients import added
-from revpipe.distributed.lead import HostLead
 from revpipe.errors import ConfigError, StreamError
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
@@ -68,7 +67,6 @@ class Step:
         self.outputs: dict[int, Any] = {}  # each microbatch's loss, or its predictions
         self.input_grads: list[tuple[Tensor, Tensor]] = []
         self.doubts: list[str] = []
-        self.lead = HostLead(self.mesh)
 
     def run(self, inputs: Any, targets: Any, side: Mapping[str, Any]) -> Outcome:
         mesh, worker = self.mesh, self.worker
@@ -167,7 +165,10 @@ class Step:
             if isinstance(action, Transfer):
                 self.mailbox.transfer(action)
                 continue
-            self.lead.before_pass()
+            if self.mesh.nccl and self.mesh.pp_size > 1:
+                # A message's memory cannot be reused until the GPU is done with it. If the host queued
+                # several passes ahead, a rank's memory would grow with the number of microbatches.
+                self.mesh.watchdog.await_gpu()
             if (message := self.schedule.consumes(action)) and not message.forward:
                 self.rerun_ahead(action, message)
             self.mailbox.wait_for(message)
@@ -266,7 +267,8 @@ class Step:
             report.samples_of(self.batch, frozenset(name for name, count in shared.items() if count > 1)),
             *({name: [value] for name, value in group.items()} for group in copies),
         ]
-        self.lead.catch_up()
+        if self.mesh.nccl:
+            self.mesh.watchdog.await_gpu()
         findings, (reported, scores, samples, *checksums) = report.read(
             list(self.records.values()), self.training, wanted
         )

@@ -45,12 +45,21 @@ def timeline(
     return Timeline(starts, step, 1 - sum(work) / len(work) / span, [1 - busy / step for busy in work])
 
 
-def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: bool = True) -> Iterator[int]:
-    """One rank's memory at the height of each pass. It is linear in `costs[stage]`."""
-    size, level = partial(message_bytes, costs), 0
+def levels(
+    schedule: Schedule, program: Sequence[Action], costs: Any, messages: bool = True, nccl: bool = False
+) -> Iterator[int]:
+    """One rank's memory at the height of each pass. It is linear in `costs[stage]`.
+
+    On NCCL, a freed message's memory may not be reusable until the pass ends. That holds for the message
+    that the pass received, and for those that were released just before it.
+    """
+    size, level, lingering = partial(message_bytes, costs), 0, 0
+    places = schedule.placement
     for action in program:
         if not isinstance(action, Pass):
             level += {"recv": 1, "send": 0, "release": -1}[action.kind] * size(action.message)
+            if action.kind == "release":
+                lingering += size(action.message)
             continue
         stage, kind, _ = action
         cost = costs[stage]
@@ -59,7 +68,10 @@ def levels(schedule: Schedule, program: Sequence[Action], costs: Any, messages: 
             level -= size(schedule.consumes(action))
         if kind != "F":
             level -= cost.pinned if kind == "W" else cost.held
-        yield level + cost.peak[kind]
+        if nccl and (taken := schedule.consumes(action)) and places[taken.source] != places[stage]:
+            lingering += size(taken)
+        yield level + cost.peak[kind] + (lingering if nccl else 0)
+        lingering = 0
         if kind in "FI":
             level += cost.held if kind == "F" else cost.pinned
         if messages:

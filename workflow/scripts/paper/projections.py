@@ -48,7 +48,8 @@ def projected(results: list[Result], settings: dict[str, Any]) -> Rows:
             costs = [StageCost(**cost) for cost in base.summary["stage_costs"]]
             middle = len(costs) // 2
             costs[middle:middle] = [costs[middle]] * (ranks - len(costs))
-            peak = max(max(levels(schedule, program, costs)) for program in programs)
+            nccl = base.record["backend"] == "nccl"
+            peak = max(max(levels(schedule, program, costs, nccl=nccl)) for program in programs)
             yield {**base.label(), "ranks": ranks, "predicted_activation_bytes": peak}
 
 
