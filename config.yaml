@@ -66,7 +66,7 @@ scales:
         together: [method, seed]
     profiling:
       throughput:
-        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 6}
+        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 12}
         sweep:
           - {schedule: 1f1b, num_microbatches: [2, 4, 8],
              method: &five [store, checkpoint, reverse, torch-store, torch-checkpoint]}
@@ -247,7 +247,9 @@ scales:
         settings: {ranks: 8, model: revvit-s, dataset: cifar-100, patch: 4, workers: 8, precision: bf16,
                    batch_size: 1024, num_microbatches: 8, epochs: 300, lr: 1e-3, drop_path: 0.1, mixup: 0.8,
                    cutmix: 1.0, label_smoothing: 0.1, eval_every: 977, checkpoint_every: 3663, keep_checkpoints: 4}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
+        sweep:
+          - {method: [store, reverse-float, reverse], seed: [0, 1, 2]}
+          - {method: reversible-store, seed: 0}  # it has the gradients of reverse, so one seed is enough
       language:
         settings: {ranks: 8, model: revgpt-s, data_dir: data/docstrings.txt, context: 512, precision: bf16,
                    batch_size: 64, num_microbatches: 8, steps: 1000, lr: 6e-4, dropout: 0.1, eval_every: 100,

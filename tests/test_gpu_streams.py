@@ -310,3 +310,15 @@ def test_each_link_has_one_communicator_which_serves_every_pipeline_until_one_fa
     whole = (0, 1, 2)  # for the gradient's norm
     assert neighbours == ([(0, 1), whole], [(0, 1), whole, (1, 2)], [whole, (1, 2)])
     assert ring == ([(0, 1), whole, (0, 2)], [(0, 1), whole, (1, 2)], [whole, (0, 2), (1, 2)])
+
+
+def test_old_garbage_does_not_hide_a_peak():
+    def work():
+        [[] for _ in range(10**5)]  # enough new objects to start the collector
+        torch.empty(2**20, dtype=torch.uint8, device=device())
+
+    peak_bytes(device(), work)
+    cycle = [torch.empty(2**21, dtype=torch.uint8, device=device())]
+    cycle.append(cycle)
+    del cycle
+    assert peak_bytes(device(), work) == 2**20

@@ -99,3 +99,9 @@ def test_a_step_lets_go_of_its_targets_without_the_garbage_collector():
         assert target() is None
     finally:
         gc.enable()
+
+
+def test_freeing_what_an_earlier_meter_saw_does_not_lower_the_peak():
+    earlier = []
+    peak_bytes(CPU, lambda: earlier.append(torch.empty(1000, dtype=torch.uint8)))
+    assert peak_bytes(CPU, lambda: (earlier.clear(), torch.empty(3000, dtype=torch.uint8))) == 3000

@@ -59,7 +59,7 @@ def made_by_make(checkout, *arguments):
 
 
 def test_make_is_brief_and_ends_with_where_the_figures_are(restored):
-    append(restored.path / "workflow/scripts/plot_training.py", "# an edit\n")
+    append(restored.path / "workflow/scripts/plot_training.py", "# an edit that is drawn\n")
     status, output = made_by_make(restored)
     assert status == 0, output
     assert "2 of 2 jobs done" in output and "localrule" not in output

@@ -48,8 +48,9 @@ def main(arguments: list[str]) -> None:
         max_restarts=0,
         start_method="fork",
     )
-    # It would print a traceback of its own for a rank that has already said what went wrong.
-    logging.getLogger(SignalException.__module__).setLevel(logging.CRITICAL)
+    # These would add a traceback and warnings after a rank has already said what went wrong.
+    for name in (SignalException.__module__, "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         elastic_launch(config, _rank)(arguments[1:])
     except SignalException as error:  # it has passed the signal on, and waited for the ranks to save

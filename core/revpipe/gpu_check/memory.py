@@ -1,6 +1,5 @@
 """Is the peak of activation memory flat in depth, and is it what the planner predicts?"""
 
-import gc
 from typing import Any
 
 import torch
@@ -27,7 +26,6 @@ def _peaks(mesh: Mesh, sizes: Sizes, pipe: Pipeline) -> list[int]:
     batch = models.batch(mesh, sizes)
     with models.autocast("bf16"):
         pipe.step(*batch)
-        gc.collect()  # an earlier model that was freed during the step would hide the peak
         return mesh.gather(peak_bytes(mesh.device, lambda: pipe.step(*batch)))
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from revpipe.measure.allocations import changes
 from revpipe.measure.traces import Span, passes
 
 _SLICES = 300  # of a step. Each keeps its highest reading, so the peak survives.
@@ -23,24 +24,26 @@ def record_levels(device: torch.device, step: Callable[[], object]) -> dict[str,
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()
     assert profile.kineto_results is not None
-    events: list[Any] = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    whole = next(event for event in events if event.name() == "revpipe.step")
+    own = [event for event in profile.kineto_results.events() if event.name().startswith("revpipe.")]
+    whole = next(event for event in own if event.name() == "revpipe.step")
     began, length = whole.start_ns(), whole.duration_ns()
+    moments: list[tuple[int, Any]] = [(event.start_ns(), event) for event in own]
+    moments += changes(profile.kineto_results, device)
 
     total = messages = 0
     spans: list[Span] = []
     highest: dict[int, Level] = {}
-    for event in (event for event in events if 0 <= event.start_ns() - began <= length):
-        name, elapsed = event.name(), event.start_ns() - began
-        kind, _, label = name.removeprefix("revpipe.").partition(" ")
-        if name == "[memory]" and event.device_type().name.lower() == device.type:
-            total += event.nbytes()
-        elif name.startswith("revpipe.messages"):
-            messages = int(label)
-        else:
-            if name.startswith("revpipe."):
-                spans.append(Span(kind, label, elapsed / 1e9, (elapsed + event.duration_ns()) / 1e9))
+    for moment, event in sorted(moments, key=lambda pair: pair[0]):
+        if not 0 <= (elapsed := moment - began) <= length:
             continue
+        if isinstance(event, int):  # bytes allocated or freed
+            total += event
+        else:
+            kind, _, label = event.name().removeprefix("revpipe.").partition(" ")
+            if kind != "messages":
+                spans.append(Span(kind, label, elapsed / 1e9, (elapsed + event.duration_ns()) / 1e9))
+                continue
+            messages = int(label)
         # A slice without events has the level that the one before it ended with.
         level, index = Level(elapsed / 1e9, total - messages, messages), elapsed * _SLICES // length
         if index not in highest or total > sum(highest[index][1:]):

@@ -10,6 +10,8 @@ import torch
 from torch.autograd import _enable_record_function as _record_operators
 from torch.profiler import record_function
 
+from revpipe.measure.allocations import changes
+
 _MARK = "revpipe.mark"
 
 
@@ -59,7 +61,8 @@ class Meter:
             torch.cuda.synchronize(self._device)
             torch.empty(1, device=self._device)  # an allocation takes back what other streams have let go
             torch.cuda.reset_peak_memory_stats(self._device)
-            self._start = _active(self._device).level
+            self._start, self._collecting = _active(self._device).level, gc.isenabled()
+            gc.disable()  # old garbage that was freed meanwhile would hide part of the peak
         else:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
             self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
@@ -79,22 +82,24 @@ class Meter:
         torch.cuda.reset_peak_memory_stats(self._device)
 
     def __exit__(self, *error: object) -> None:
-        self.mark()
         if self._device.type == "cuda":
+            if self._collecting:
+                gc.enable()
+            self.mark()
             return
+        self.mark()
         _record_operators(True)
         self._profile.__exit__(None, None, None)
         results = self._profile.kineto_results
         assert results is not None
         peak = level = 0
-        for event in sorted(
-            (e for e in results.events() if e.name() in ("[memory]", _MARK)), key=lambda e: e.start_ns()
-        ):
-            if event.name() == _MARK:
+        marks = [(event.start_ns(), None) for event in results.events() if event.name() == _MARK]
+        for _, nbytes in sorted([*changes(results, self._device), *marks], key=lambda moment: moment[0]):
+            if nbytes is None:
                 self.readings.append(Reading(peak, level))
                 peak = level
             else:
-                level += event.nbytes()  # type: ignore[attr-defined]
+                level += nbytes
                 peak = max(peak, level)
 
 
