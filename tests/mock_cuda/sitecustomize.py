@@ -182,12 +182,14 @@ def discount_interpreter():
 
     def launch(*arguments, **options):
         counter("interpreting").value += 1
+        collecting = gc.isenabled()
         gc.disable()  # so that the cycles stay in the youngest generation, which is quick to collect
         try:
             interpret(*arguments, **options)
         finally:
             gc.collect(0)
-            gc.enable()
+            if collecting:
+                gc.enable()
             counter("interpreting").value -= 1
 
     GridExecutor.__call__ = launch
