@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import _ExtraFields_Allocation
 
 
 class Change(NamedTuple):
@@ -28,6 +27,6 @@ def changes(recording: Any, device: torch.device) -> Iterator[Change]:
 
 def _allocations(events: list[Any]) -> Iterator[Any]:
     for event in events:
-        if isinstance(event.extra_fields, _ExtraFields_Allocation):
+        if event.name == "[memory]":
             yield event
         yield from _allocations(event.children)
