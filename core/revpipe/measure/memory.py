@@ -23,12 +23,15 @@ class Reading(NamedTuple):
 
 
 @cache
-def _allocate_workspaces(device: torch.device) -> None:
-    """cuBLAS takes up to 32 MiB at each thread's first product, and autograd has a thread of its own."""
+def _allocate_workspaces(device: torch.device) -> object:
+    """cuBLAS takes up to 32 MiB at each thread's first product, and autograd has a thread of its own.
+
+    The cache keeps the tensors, which that thread might otherwise free after a meter has started.
+    """
     with torch.enable_grad():
-        matrix = torch.ones(8, 8, device=device, requires_grad=True)
+        matrix, ones = torch.ones(8, 8, device=device, requires_grad=True), torch.ones(8, 8, device=device)
         product = torch.addmm(matrix[0], matrix, matrix)
-        torch.autograd.grad(product, matrix, torch.ones_like(product))
+        return matrix, ones, product, torch.autograd.grad(product, matrix, ones)
 
 
 def _active(device: torch.device) -> Reading:
