@@ -29,7 +29,7 @@ from revpipe.plan.costs import CHUNKS
 from revpipe.plan.measuring import Measuring, probe_for
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
-from revpipe.runtime.objective import Objective
+from revpipe.runtime.loss.objective import Objective
 from test_planner import merged
 
 X, Y = batch(2048)

@@ -37,3 +37,7 @@ def count(what: str, value: object, most: int | None = None, least: int = 1) -> 
     if most is not None and int(value) > most:
         raise ConfigError(f"{what} is {value}, above the limit of {most}")
     return int(value)
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"

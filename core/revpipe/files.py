@@ -1,13 +1,17 @@
 """Reading files as people save them, and writing files that are whole or absent."""
 
 import codecs
+import fcntl
+import glob
 import hashlib
 import io
 import json
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -83,6 +87,55 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of files, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staging(place: Path) -> Iterator[Path]:
+    """Yield a new folder whose name begins as that of `place`. Only one process at a time gets one.
+
+    Those of killed processes are deleted. Their other ranks may still be writing, so no name is used twice.
+    """
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(place.with_name(f"{place.name}.lock")):
+        for old in place.parent.glob(f"{glob.escape(place.name)}*"):
+            if re.fullmatch(r"(-[0-9a-f]{8})?", old.name.removeprefix(place.name)):
+                shutil.rmtree(old, ignore_errors=True)
+        (folder := place.with_name(f"{place.name}-{os.urandom(4).hex()}")).mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The file is deleted afterwards, so a process that has waited for it has to look again."""
+    while True:
+        with path.open("a") as file:
+            with suppress(OSError):  # some file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if _is_at(file.fileno(), path):
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def write_json(path: Path, record: Any) -> None:

@@ -1,9 +1,9 @@
 """The Pipeline that users train with."""
 
 import hashlib
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,35 @@ from torch import Tensor, nn
 
 from revpipe.checkpoint.gather import gathered_state
 from revpipe.checkpoint.pretrained import save_pretrained
-from revpipe.cutting.foreign import take_over
+from revpipe.cutting import huggingface, kinds
 from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
 from revpipe.cutting.pretrained import Pretrained
-from revpipe.cutting.state_dicts import ModelState
+from revpipe.cutting.state_dicts import ModelState, containers_of
 from revpipe.cutting.weights import Weights, usages
 from revpipe.distributed.launch import default_device
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.norm import grad_norm, multiply_gradients
-from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.layers.modules import sequences_within
-from revpipe.loss import ChunkedCrossEntropy
-from revpipe.plan.choice import Choice
+from revpipe.plan.choice import Choice, mixing_refusal
+from revpipe.plan.losses import Unplanned
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
 from revpipe.plan.sample import checked_sample
-from revpipe.runtime.objective import LossFn, Objective
+from revpipe.runtime import optimizers
+from revpipe.runtime.call import Call
+from revpipe.runtime.loss.criteria import Weighting
+from revpipe.runtime.loss.mixing import mixes_samples
+from revpipe.runtime.loss.objective import LossFn, Objective
 from revpipe.runtime.step import Outcome, Step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.table import to_csv
 from revpipe.spans import span
-from revpipe.streams.checks import warn_of_coarse_grid, warn_of_drift
+from revpipe.streams.checks import warn_of_drift
 
 
 class Pipeline:
@@ -56,16 +60,16 @@ class Pipeline:
     Args:
         model: An `nn.Sequential`, or any module whose `forward` runs a list of blocks in turn. On the meta
             device, each rank gives memory only to its own layers.
-        loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss, or is one of torch's sums.
+        loss_fn: `loss_fn(output, target)` gives the loss of a batch. A step has its value and gradient on
+            the whole batch, whatever the function.
         num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
-            Use `auto` only if neither the loss nor a layer mixes the samples of a microbatch.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
         activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `reverse`, `restart`,
             `reverse-stage`, or `auto`.
         data_parallel: The number of replicas of the whole pipeline.
-        loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean. By default it is what
-            torch's own loss divided by, or else the microbatch's size.
+        loss_weight: `loss_weight(target)` declares that the loss is the mean of the microbatches' losses
+            with those weights. By default the pipeline finds out how they add up.
         memory_budget: The bytes of activation memory that the planner may use on each rank.
         timeout: The seconds to wait for another rank.
         partition: Where to cut: `cost` (the default), `even`, `parameters`, `time`, each stage's number of
@@ -79,6 +83,8 @@ class Pipeline:
         weights: A folder of safetensors files, from which each rank reads its own tensors.
         device_mesh: A torch DeviceMesh with the dimension `pp`, and optionally `dp` and `tp`, in place of the
             default process group and `data_parallel`.
+        loss_over: `batch` calls the loss once on all of a replica's outputs. `auto` does so only if the
+            microbatches' losses do not add up.
 
     Raises:
         ConfigError: On all ranks, for a bad argument or batch, or if the ranks were given different ones.
@@ -107,18 +113,13 @@ class Pipeline:
         blocks: str | Sequence[str] | None = None,
         weights: str | Path | None = None,
         device_mesh: Any = None,
+        loss_over: str = "auto",
     ) -> None:
         self._model, layers = model, layers_of(model, blocks)
-        tensors, stale = usages(layers), take_over(layers)
-        if isinstance(loss_fn, type):
-            raise ConfigError(f"loss_fn is a class; pass {loss_fn.__name__}()")
-        if not callable(loss_fn):
-            raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
-        if isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters()):
-            raise ConfigError(
-                "loss_fn has parameters, which no rank would train; move them into the last layer"
-            )
-        if isinstance(loss_fn, ChunkedCrossEntropy) and layers[0].host:
+        optimizers.refuse_wrappers(model)
+        kinds.refuse_unreversed(model)
+        tensors, objective = usages(layers), Objective.checked(loss_fn, loss_weight, loss_over)
+        if objective.runs_head and layers[0].host:
             raise ConfigError(
                 "ChunkedCrossEntropy runs the last layer of an nn.Sequential, but this model's own forward "
                 "makes the logits; use torch's cross_entropy on them"
@@ -136,21 +137,19 @@ class Pipeline:
         self.metrics: dict[str, float] = {}  # of the last call, from `add_loss` and `log_metric`
         self.loss_scale: float | None = None  # set by a LossScaler
 
-        if isinstance(loss_fn, ChunkedCrossEntropy):
-            loss_weight = loss_weight or loss_fn.weight
-        objective = Objective(loss_fn, loss_weight)
         with mesh.control.together():
             self._choice = Choice(
                 Planner(mesh, layers, request, objective, compile), plan, sample is not None
             )
             given = None if sample is None else checked_sample(sample)
-            pretrained = None if weights is None else Pretrained(weights, model, layers, tensors)
+            pretrained = None if weights is None else Pretrained(weights, model, layers)
+            tensors = pretrained.usages if pretrained else tensors
         identity = _identity(layers, request, self.plan, self.schedule, mesh.replicas)
-        mesh.control.agree({**identity, "sample": sample is not None, "weights": weights is not None})
+        given_too = {"sample": sample is not None, "weights": weights is not None, "loss_over": loss_over}
+        mesh.control.agree({**identity, **given_too, "kind of loss": objective.is_declared})
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say
-        objective.warn_if_doubtful()
         if plan is None and request.activations != "auto":
             for sequence in (sequence for layer in layers for sequence in sequences_within(layer.module)):
                 sequence.activations = request.activations
@@ -161,25 +160,21 @@ class Pipeline:
 
         owners = self.plan.owners(self.schedule)
         self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
-        if not pretrained and (left := self._layers.keys() & stale):
-            warnings.warn(
-                f"another rank trained layer {layers[min(left)].name} in an earlier Pipeline, or loaded it, "
-                "and this rank's is as it was built; load a checkpoint, or pipe.full_state_dict() of the "
-                "earlier one",
-                RevpipeWarning,
-                stacklevel=2,
-            )
         self.layer_names = [layer.name for layer in layers]
+        lost_adapter = huggingface.lost_adapter(model)
         with mesh.control.together():
             materialize(list(self._layers.values()), self.device, seed, pretrained, model)
         if compile:
             self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
-        self.weights = Weights(tensors, self._layers, owners)
+        self.weights = Weights(tensors, self._layers, owners, containers_of(model, layers))
         self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
+        self._worker.await_load(lost_adapter, huggingface.LOST_ADAPTER)
         self._follow_plan()
-        self.model_state = ModelState(model, layers, self._layers, self._worker.foreign)
-        if pretrained or stale:
-            self._worker.foreign.outdate()
+        self.model_state = ModelState(model, layers, self._layers, self._worker.other_ranks)
+        self._guard = optimizers.Guard(mesh, self.weights)
+        self._may_mix, self._has_told = self._choice.chooses_microbatches, objective.over_batch
+        if pretrained:
+            self._worker.other_ranks.give_up()
 
     def _follow_plan(self) -> None:
         self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
@@ -188,6 +183,15 @@ class Pipeline:
         """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
         if self._choice.repeat(earlier, replicas):
             self._follow_plan()
+
+    @property
+    def fraction_bits(self) -> dict[str, int]:
+        """The present grid of each exact stream that follows its values, by the name of its first branch."""
+        return self._worker.grids.everywhere()
+
+    @fraction_bits.setter
+    def fraction_bits(self, bits: dict[str, int]) -> None:
+        self._worker.grids.restore(bits)
 
     @property
     def plan(self) -> Plan:
@@ -233,48 +237,69 @@ class Pipeline:
         if self._choice.is_open:
             self._choice.measure((inputs, targets, side), placed=True)
             self._follow_plan()
-        with span("step"):
-            outcome = self._run("step", inputs, targets, side)
+        try:
+            with span("step"):
+                outcome = self._run("step", inputs, targets, side)
+        except Unplanned as found:
+            self._choice.replan((inputs, targets, side), found.weighting, has_begun=self.steps > 0)
+            self._follow_plan()
+            return self.step(inputs, targets, **side)
         self.steps += 1
-        self._worker.foreign.outdate()
         self.drift = outcome.drift
         warn_of_drift(self.drift)
         return outcome.loss
 
     def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
         """The batch's loss in eval mode, on every rank."""
-        with self._in_eval_mode():
+        with self._worker.in_eval_mode():
             return self._run("evaluate", inputs, targets, side).loss
 
     def predict(self, inputs: Any, **side: Any) -> Any:
         """The model's outputs in eval mode on the rank with the last stage, and None on the others."""
-        with self._in_eval_mode():
+        with self._worker.in_eval_mode():
             return self._run("predict", inputs, None, side).predictions
 
+    def loss_shares(self, batches: Sequence[tuple[Any, Any]], training: bool = True) -> list[float]:
+        """Return the weight of each batch's loss in the loss of all of them. The weights add up to 1.
+
+        A batch is `(inputs, targets)`, each a list of microbatches or None. Every rank must call this.
+        """
+        worker = self._worker
+        inputs, targets = (
+            None if own[0] is None else [item for items in own for item in items]
+            for own in zip(*batches, strict=True)
+        )
+        with nullcontext() if training else worker.in_eval_mode(), worker.other_ranks.absent(for_good=False):
+            call = Call(worker, "weigh" if training else "evaluate", self.steps, inputs, targets, {})
+            return call.shares_by_batch([len(own[0] or own[1] or ()) for own in batches])
+
     @torch.compiler.disable  # within a training step that the caller has compiled
-    def _run(self, call: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
-        with torch.inference_mode(False) if call == "step" else nullcontext():
-            outcome = Step(self._worker, call, self.steps, self.loss_scale).run(inputs, targets, side)
+    def _run(self, name: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
+        worker, trains = self._worker, name == "step"
+        with torch.inference_mode(False) if trains else nullcontext(), worker.other_ranks.absent(trains):
+            call = Call(worker, name, self.steps, inputs, targets, side)
+            if trains and self._may_mix and not call.is_listed:
+                if mixes_samples(call):
+                    raise mixing_refusal("a layer")
+                self._may_mix = False
+            outcome = Step(call, self.loss_scale, self._prepare).run()
         self.metrics = outcome.metrics
-        for doubt in outcome.doubts:
-            if doubt not in self._worker.warned:
-                self._worker.warned.add(doubt)
-                warnings.warn(doubt, RevpipeWarning, stacklevel=4)
-        warn_of_coarse_grid(outcome.extents)
         return outcome
 
-    @contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        flags = [(module, module.training) for module in self._model.modules()]
-        for layer in self._layers.values():
-            layer.whole().eval()
-        for module, _ in flags:  # a model's own forward may ask, on any rank
-            module.training = False
-        try:
-            yield
-        finally:
-            for module, training in flags:
-                module.training = training
+    def _prepare(self, weighting: Weighting) -> None:
+        self._choice.prepare(weighting)
+        if (weighting.waits or weighting.merges) and not self._has_told:
+            self._has_told = True
+            if self.mesh.rank == 0:
+                how = (
+                    "it is called once, on all outputs"
+                    if weighting.waits
+                    else "a batch runs as one microbatch"
+                )
+                print(
+                    f"revpipe: the microbatches' losses do not add up to the batch's, so {how}",
+                    file=sys.stderr,
+                )
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's parameters, under their names in the uncut model."""

@@ -1,5 +1,6 @@
 """Loads the workflow's tidy tables into pandas. results/README.md describes them."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ FORMAT_VERSION = 3
 _LABELS = ("run", "group", "method", "series", "alternated_in")
 _DIGESTS = ("revision", "source_sha256", "image_digest", "data_sha256")
 _TEXT = (*_LABELS, *_DIGESTS, "python", "torch", "revpipe", "step_seconds")
+_FORMULA = r"'*[-=+@\t\r]"  # a spreadsheet would run a cell that begins so, but for the apostrophes
 
 
 def load(
@@ -36,8 +38,10 @@ def load(
             )
         for file in files:
             frame = pd.read_csv(file, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""])
-            if "format_version" not in frame or (frame.pop("format_version") > FORMAT_VERSION).any():
+            if "format_version" not in frame or (frame["format_version"] > FORMAT_VERSION).any():
                 raise ConfigError(f"{file} is not a tidy table of format version {FORMAT_VERSION} or older")
+            if (frame.pop("format_version") > 2).any():
+                frame = _with_cells(frame, rf"^'(?={_FORMULA})", "")
             frame.insert(0, "scale", scale)
             frame = _with_later_columns(frame)
             if file.stem in ("runs", "site") and "kernels" not in frame:  # before version 3
@@ -46,6 +50,19 @@ def load(
                 frame.fillna({name: "" for name in _LABELS if name in frame})
             )
     return {name: pd.concat(frames, ignore_index=True) for name, frames in found.items()}
+
+
+def as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """Put an apostrophe before each text that looks like a formula. `load` takes it off again."""
+    return _with_cells(frame, rf"^(?={_FORMULA})", "'")
+
+
+def _with_cells(frame: pd.DataFrame, pattern: str, replacement: str) -> pd.DataFrame:
+    def changed(cell: object) -> object:
+        return re.sub(pattern, replacement, cell) if isinstance(cell, str) else cell
+
+    texts = (name for name in frame if pd.api.types.is_string_dtype(frame[name].dtype))
+    return frame.assign(**{name: frame[name].map(changed).astype(frame[name].dtype) for name in texts})
 
 
 def _with_later_columns(frame: pd.DataFrame) -> pd.DataFrame:

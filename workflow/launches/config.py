@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from snakemake.utils import validate
 
-from launches.slurm import minutes, sbatch_options
+from launches.slurm import commas, minutes, sbatch_options
 from revpipe.choices import choose, suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.values import real, size, switch, whole
@@ -69,6 +69,8 @@ def _typed(value: Any, schema: dict[str, Any], where: str) -> Any:
     kind = schema["type"][0] if isinstance(schema["type"], list) else schema["type"]
     if value in (None, "") and (value := schema.get("default", {} if kind == "object" else "")) is None:
         return None
+    if schema.get("format") == "commas" and not isinstance(value, dict):
+        return commas(",".join(map(str, value)) if isinstance(value, list) else str(value)) or None
     if kind == "array":
         items = value if isinstance(value, list) else [value]
         if schema.get("format") == "words":  # "--bind /data" and "unshare -r" are two words each

@@ -23,6 +23,11 @@ def minutes(what: str, value: Any) -> int:
     return 365 * 1440 if str(value).lower() in ("unlimited", "infinite") else whole(what, value)
 
 
+def commas(names: str) -> str:
+    """Slurm would take the space in "short, long" for a part of a name."""
+    return ",".join(re.findall(r"[^\s,]+", names))
+
+
 def sbatch_options(items: list[str]) -> dict[str, Any]:
     """The keys that the options set. Each is `--name value`, `--name=value` or `-x value`."""
     keys: dict[str, Any] = {"sbatch_options": []}
@@ -30,7 +35,11 @@ def sbatch_options(items: list[str]) -> dict[str, Any]:
         match = re.fullmatch(r"""(--[\w-]+|-\w)[=\s]*(["']?)(.*)\2""", option)
         name, value = (match[1], match[3]) if match else ("", "")
         if (key := _KEYS.get(name, name.removeprefix("--"))) in _KEYS.values():
-            keys |= {"time_limit": minutes(name, value)} if key == "time" else {key: value}
+            keys |= (
+                {"time_limit": minutes(name, value)}
+                if key == "time"
+                else {key: value if key == "constraint" else commas(value)}
+            )
         elif not name or any(re.match(pattern, f"{name} ") for pattern in get_forbidden_slurm_options()):
             raise ConfigError(
                 f"sbatch_options: {option!r} is no option, or one that each job sets for itself"

@@ -32,8 +32,8 @@ rule tidy:
     localrule: True
     conda:
         ENVIRONMENT
-    shell:
-        "workflow/bin/logged {log} python3 {input.script} {output} {params.runs:q} --settings {params.settings:q}"
+    shell:  # the runs go through a pipe, since a command's arguments have a limit
+        "workflow/bin/logged {log} python3 {input.script} {output} @<(printf '%s\\n' {params.runs:q}) --settings {params.settings:q}"
 
 
 rule clear_figures:

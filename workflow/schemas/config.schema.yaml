@@ -56,11 +56,11 @@ properties:
         profiling: {$ref: "#/$defs/groups"}
         actv_err: {$ref: "#/$defs/groups"}
 
-  partition: {$ref: "#/$defs/optional"}
+  partition: {$ref: "#/$defs/names"}
   account: {$ref: "#/$defs/optional"}
-  qos: {$ref: "#/$defs/optional"}
+  qos: {$ref: "#/$defs/names"}
   constraint: {$ref: "#/$defs/optional"}
-  clusters: {$ref: "#/$defs/optional"}
+  clusters: {$ref: "#/$defs/names"}
   accelerator: {type: string, enum: [cpu, cuda, rocm], default: cpu}
   gpus_per_node: {type: integer, minimum: 1, default: 8}
   gpu_type: {type: [string, "null"], pattern: "^[A-Za-z0-9_.]+$", default: null}
@@ -75,13 +75,14 @@ properties:
   image: {$ref: "#/$defs/optional"}
   unpack_image: {type: boolean, default: true}
   exec_options: {$ref: "#/$defs/words"}
-  build_partition: {$ref: "#/$defs/optional"}
+  build_partition: {$ref: "#/$defs/names"}
   build_megabytes: {type: [integer, "null"], minimum: 1, default: null}
   build_options: {$ref: "#/$defs/words"}
   build_arguments: {type: object, additionalProperties: {type: string}, default: {}}
   wrapper: {$ref: "#/$defs/words"}
 
 $defs:
+  names: {type: [string, "null"], format: commas, default: null}
   optional: {type: [string, "null"], default: null}
   texts: {type: array, items: {type: string}, default: []}
   words: {type: array, format: words, items: {type: string}, default: []}

@@ -30,10 +30,13 @@ OF_ALL_RUNS = {"simulated": projections.simulated, "projected": projections.proj
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("out", type=Path)
     parser.add_argument(
-        "runs", type=json.loads, nargs="+", help="each as JSON: folder, group, method, series, swept"
+        "runs",
+        type=json.loads,
+        nargs="+",
+        help="each as JSON: folder, group, method, series, swept; or @FILE",
     )
     parser.add_argument(
         "--settings", type=json.loads, help="as JSON, for the tables simulated, projected and cost"
@@ -48,7 +51,7 @@ def main() -> None:
         pd.DataFrame(rows) if rows else pd.DataFrame(columns=["run", "group", "method", "swept", "hardware"])
     )
     frame.insert(0, "format_version", results.FORMAT_VERSION)
-    write_atomically(given.out, frame.to_csv(index=False, float_format="%.10g"))
+    write_atomically(given.out, results.as_text(frame).to_csv(index=False, float_format="%.10g"))
 
 
 if __name__ == "__main__":

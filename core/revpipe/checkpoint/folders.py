@@ -5,7 +5,7 @@ from pathlib import Path
 
 from revpipe.checkpoint.manifest import MANIFEST, PLAN, listed, replaced_path
 from revpipe.errors import ConfigError, NewerFormatError
-from revpipe.files import unused
+from revpipe.files import sync, unused
 
 _PATTERNS = (MANIFEST, PLAN, ".metadata", "*.distcp", "state.pt", "rank-*.pt")
 
@@ -20,10 +20,13 @@ def own_files(path: Path) -> list[str] | None:
         return None
 
 
-def prepare(path: Path) -> None:
-    """Finish a replacement that was cut off. Refuse a folder that holds no checkpoint, whole or broken."""
+def refuse_working_directory(path: Path) -> None:
     if path == Path.cwd():
         raise ConfigError(f"a checkpoint cannot replace the working directory {path}; name a folder in it")
+
+
+def prepare(path: Path) -> None:
+    """Finish a replacement that was cut off. Refuse a folder that holds no checkpoint, whole or broken."""
     if (replaced := replaced_path(path)).exists():
         if path.exists():
             _empty(replaced, into=path)
@@ -43,11 +46,7 @@ def replace(path: Path, new: Path) -> None:
     if path.exists():
         path.rename(replaced_path(path))
     new.rename(path)
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(path.parent)
     if replaced_path(path).exists():
         _empty(replaced_path(path), into=path)
 

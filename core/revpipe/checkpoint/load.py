@@ -3,7 +3,6 @@
 On the cut that saved it, each rank gets back its own objects. On another, they are put together by name.
 """
 
-import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -21,8 +20,8 @@ from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.checkpoint.reader import Reader, blank, read_into
 from revpipe.checkpoint.rollback import undone_on_error
 from revpipe.checkpoint.shares import CONTAINERS, Share, Shares
-from revpipe.cutting.foreign import silent_about_stale_layers
-from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.cutting import absent
+from revpipe.errors import ConfigError
 from revpipe.plan.plan import Plan
 from revpipe.shards import is_sharded
 
@@ -38,7 +37,8 @@ def load_checkpoint(
         objects, source = given_objects(optimizer, stateful), _Source(path, pipe)
     source.same_cut = all(control.gather(source.same_cut))
     with control.together():  # all is read before anything is changed
-        model, versions = source.model()
+        pipe.model_state.check_kind(source.nearest.made_reversible, path)
+        (model, versions), grids = source.model(), source.grids()
         states = {keyword: source.state_for(keyword, item) for keyword, item in objects.items()}
         added, extra, share = source.added_by_containers(), source.extra(), source.nearest
         read_into(path, source.tensors)
@@ -52,7 +52,7 @@ def load_checkpoint(
         zero.follow_own_part(item)
     if plan:
         pipe.repeat_microbatches(plan, share.replicas or 1)
-    pipe.steps = share.steps
+    pipe.steps, pipe.fraction_bits = share.steps, grids
     torch.set_rng_state(share.random.clone())
     if share.gpu_random is not None and pipe.mesh.device.type == "cuda":
         torch.cuda.set_rng_state(share.gpu_random.clone(), pipe.mesh.device)
@@ -101,6 +101,10 @@ class _Source:
         own |= deepcopy({key: value for key, value in rest.items() if state.is_own(key)})
         return own, {path: v for share in shares for path, v in (share.versions or {}).items()} or None
 
+    def grids(self) -> dict[str, int]:
+        shares = [self.nearest] if self.same_cut else self._others()
+        return {name: bits for share in shares for name, bits in share.grids.items()}
+
     def state_for(self, keyword: str, item: Any) -> Any:
         own = self.nearest if self.same_cut else None
         if own and keyword in own.objects:
@@ -112,7 +116,7 @@ class _Source:
             return deepcopy(state, {id(tensor): tensor for tensor in self.tensors.values()})
         if not (shares := [share for share in shares if keyword in share.objects]):
             raise ConfigError(f"{self._path} holds no {keyword}")
-        with silent_about_stale_layers():
+        with absent.as_blanks():
             present = item.state_dict()
         try:
             if all(keyword in s.groups for s in shares) and isinstance(
@@ -174,9 +178,16 @@ class _Source:
         try:
             return deepcopy(self._merged([share.extra for share in shares], shares, shares[0].extra))
         except Differs as entry:
-            message = f"{self._path}: the ranks saved different extra{entry}; this rank gets the first one's"
-            warnings.warn(message, RevpipeWarning, stacklevel=3)
-            return deepcopy(shares[0].extra)
+            raise ConfigError(
+                f"{self._path}: the ranks saved different extra{entry}, so it loads only on the "
+                f"{self._shares.world} ranks and the cut that saved it; load it there, and save it again "
+                "with the same extra on every rank"
+            ) from None
+
+
+def was_made_reversible(path: Path) -> bool | None:
+    """Return None if the checkpoint is too old to say."""
+    return Shares(path).of(0).made_reversible
 
 
 def read_model(path: str | Path) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Trained(Protocol):
     weights: Weights
     model_state: ModelState
     steps: int
+    fraction_bits: dict[str, int]
 
     @property
     def plan(self) -> Plan: ...

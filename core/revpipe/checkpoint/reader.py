@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from revpipe.checkpoint.manifest import listed
 from revpipe.errors import ConfigError
 
 
@@ -75,8 +76,14 @@ class Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
             metadata = _Unpickler(file).load()
+        listed_files = listed(Path(self.path))
         if not all(
             isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()
         ):
             raise ConfigError(f"{self.path} holds entries that are not tensors")
+        for piece in metadata.storage_data.values():
+            if piece.relative_path not in listed_files:
+                raise ConfigError(
+                    f"the index of {self.path} names {piece.relative_path!r}, which is not its file"
+                )
         return metadata

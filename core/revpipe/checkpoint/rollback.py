@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from revpipe.checkpoint.protocols import Stateful, Trained
-from revpipe.cutting.foreign import silent_about_stale_layers
+from revpipe.cutting import absent
 
 
 @contextmanager
 def undone_on_error(pipe: Trained, objects: Iterable[Stateful]) -> Iterator[None]:
     logic = pipe.model_state.container_logic
-    with pipe.mesh.control.together(), silent_about_stale_layers():
+    with pipe.mesh.control.together(), absent.as_blanks():
         # An optimizer takes new tensors when it loads, so its old ones need no copy.
         before = [
             (item, item.state_dict() if isinstance(item, Optimizer) else copy_on_host(item.state_dict()))

@@ -1,10 +1,9 @@
 """Writes a checkpoint under another name, and renames it when it is whole."""
 
 import hashlib
-import shutil
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from revpipe.checkpoint import folders, shares
 from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, PLAN, digests_of
 from revpipe.checkpoint.optimizer import group_names, has_groups, packed
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
-from revpipe.cutting.foreign import silent_about_stale_layers
+from revpipe.cutting import absent
 from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError, RankError
-from revpipe.files import write_json
+from revpipe.files import staging, write_json
 from revpipe.fingerprints import is_dense
 from revpipe.shards import local
 
@@ -41,19 +40,24 @@ def save_checkpoint(
     model) and `extra` (plain data, such as the place in the data) are saved. Other files in the folder stay.
     """
     path, control = Path(path).resolve(), pipe.mesh.control
-    partial = path.with_name(f".{path.name}.partial")
-    with control.together("save_checkpoint"):
-        share, tensors = _share(pipe, given_objects(optimizer, stateful), extra)
-        buffers = _buffer_digests(pipe, tensors)
-        if control.rank == 0:
-            folders.prepare(path)
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    try:
-        everyone = control.gather(buffers)
+    with ExitStack() as stack:
+        with control.together("save_checkpoint"):
+            share, tensors = _share(pipe, given_objects(optimizer, stateful), extra)
+            buffers, partial = _buffer_digests(pipe, tensors), path
+            if control.rank == 0:
+                folders.refuse_working_directory(path)
+                partial = stack.enter_context(staging(path.with_name(f".{path.name}.partial")))
+                folders.prepare(path)
+        names, everyone = zip(*control.gather((partial.name, buffers)), strict=True)
+        partial = path.with_name(f".{path.name}.partial{names[0].rpartition('.partial')[2]}")
         for key, digest in buffers.items():
             if any(other.get(key, digest) != digest for other in everyone):
                 share.model[key.removeprefix("model/")] = tensors.pop(key)
+        with control.together():
+            if not partial.is_dir():
+                raise ConfigError(
+                    f"{path.parent} is not on a file system that all ranks share, or their paths differ"
+                )
         with _checkpoint_errors(control):
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial), **_ranks(control))
         with control.together():
@@ -61,26 +65,21 @@ def save_checkpoint(
             if control.rank == 0 and pipe.plan.num_microbatches:
                 pipe.plan.save(partial / PLAN)
         listings = control.gather({file.name for file in partial.glob("*")})
-        digests = control.gather(digests_of(control, partial, sorted(listings[0])))
+        digests = control.gather(digests_of(control, partial, sorted(set().union(*listings))))
         with control.together():
             files = {name: digest for own in digests for name, digest in own.items()}
-            if set().union(*listings) != listings[0] or not all(files.values()):
-                shutil.rmtree(partial, ignore_errors=True)
-                raise ConfigError(
-                    f"{path.parent} is not on a file system that all ranks share, or their paths differ"
-                )
+            if not all(files.values()):
+                raise ConfigError(f"the ranks do not see each other's files in {path.parent}")
             if control.rank == 0:
                 write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": files})
                 folders.replace(path, partial)
-    finally:
-        if control.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[shares.Share, dict[str, Tensor]]:
     """And the tensors that are saved by name."""
     names = [name for usage in pipe.weights.own for name in usage.names]
     share = shares.Share(pipe.steps, torch.get_rng_state(), extra, {}, {}, pipe.mesh.replicas, names)
+    share.grids, share.made_reversible = pipe.fraction_bits, pipe.model_state.is_made_reversible
     if pipe.mesh.device.type == "cuda":
         share.gpu_random = torch.cuda.get_rng_state(pipe.mesh.device)
     state, tensors = pipe.model_state.state_dict(), {}
@@ -97,7 +96,7 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
             share.optimizers[keyword], own = packed(pipe, keyword, item)
             tensors |= own
             continue
-        with silent_about_stale_layers():
+        with absent.as_blanks():
             share.objects[keyword] = item.state_dict()
         if isinstance(scheduled := getattr(item, "optimizer", None), Optimizer):
             share.groups[keyword] = group_names(pipe, scheduled)

@@ -34,7 +34,9 @@ class Share:
     model: dict[str, Any] = field(default_factory=dict)  # its entries that are not saved by name
     versions: dict[str, Any] | None = None  # of its modules
     groups: dict[str, list[list[str | None]]] = field(default_factory=dict)  # of each scheduler's optimizer
-    # Nor has version 2 this:
+    # Nor has version 2 these:
+    grids: dict[str, int] = field(default_factory=dict)  # each stream's fraction_bits, if they follow it
+    made_reversible: bool | None = None
     gpu_random: Tensor | None = None  # the state of the generator on the rank's GPU, if it had one
 
 

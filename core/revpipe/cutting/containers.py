@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn, strided
 
-from revpipe.cutting.foreign import silent_about_stale_layers
+from revpipe.cutting import absent
 from revpipe.layers.parts import OneTensor, Part, joined
 
 _METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
@@ -37,7 +37,7 @@ class ContainerLogic:
 
     def state_dict(self) -> dict[str, Any]:
         """The entries of the model's state dict that are no layer's, under any name."""
-        with silent_about_stale_layers():
+        with absent.as_blanks():
             whole = self._model.state_dict()
             plain = {
                 joined(path, key): value
@@ -49,7 +49,7 @@ class ContainerLogic:
 
     def load_state_dict(self, added: Mapping[str, Any]) -> None:
         """Call this once the layers are loaded. They take their own state again."""
-        with silent_about_stale_layers():
+        with absent.as_blanks():
             whole = self._model.state_dict()
         whole.update(added)
         if type(self._model).load_state_dict is nn.Module.load_state_dict:

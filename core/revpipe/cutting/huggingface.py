@@ -9,25 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe.errors import ConfigError
 from revpipe.layers.parts import joined
 
-REVERSIBLE = "revpipe_reversible"  # a key in the config.json of a model that was trained on two streams
-NOT_REVERSIBLE = (
-    "pretrained weights do not survive make_reversible, since two streams compute another function; train "
-    "this model from scratch, or give the unchanged one to Pipeline"
-)
-WAS_REVERSIBLE = (
-    "these weights were trained on two streams, so pass any model that loads them through "
-    "revpipe.make_reversible"
-)
 LOST_ADAPTER = (
-    "peft drops an adapter that it loads on the meta device, so this one starts untrained; to go on from the "
-    "saved one, call model.load_adapter(folder, 'default', is_trainable=True) after building the pipeline"
+    "peft drops an adapter that it loads on the meta device, so this one would start untrained; call "
+    "model.load_adapter(folder, 'default', is_trainable=True) after building the pipeline"
 )
+_FROM_NOTHING = (True, False, "gaussian")  # the ways to start a LoRA that do not read the base model
 # What peft puts into the names of the modules that it wraps.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+|token_adapter)(?=\.)")
 
@@ -50,13 +44,22 @@ def models_within(model: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((path, module) for path, module in model.named_modules() if is_model(module))
 
 
-def is_pretrained(model: nn.Module) -> bool:
-    """Whether `from_pretrained` has loaded weights into it that were trained on one stream."""
-    return any(
-        not getattr(inner.config, REVERSIBLE, False)
-        and any(getattr(parameter, "_is_hf_initialized", False) for parameter in inner.parameters())
-        for _, inner in list(models_within(model))[:1]
+def was_loaded(parameter: Tensor) -> bool:
+    """Whether `from_pretrained` has read its values."""
+    return getattr(parameter, "_is_hf_initialized", False) and not parameter.is_meta
+
+
+def pretrained_within(model: nn.Module) -> Any:
+    """Return the outermost model that `from_pretrained` has loaded, or None."""
+    return next(
+        (inner for _, inner in models_within(model) if any(map(was_loaded, inner.parameters()))), None
     )
+
+
+def is_by_token(model: nn.Module, tensor: Tensor) -> bool:
+    """Whether it has a row for each token of the vocabulary."""
+    configs = (inner.config.get_text_config() for _, inner in models_within(model))
+    return any(tensor.shape[:1] == (getattr(config, "vocab_size", None),) for config in configs)
 
 
 def stop_caching(model: nn.Module) -> None:
@@ -77,11 +80,48 @@ def adapter_tensors(model: nn.Module) -> set[Tensor]:
     return {tensor for module in added for tensor in module.state_dict(keep_vars=True).values()}
 
 
-def has_lost_an_adapter(model: nn.Module) -> bool:
-    """Whether peft has read one from a folder, and dropped its values since the model had none."""
+def lost_adapter(model: nn.Module) -> set[Tensor]:
+    """Return the tensors of one that peft has read from a folder, and dropped since they had no memory."""
     configs = getattr(model, "peft_config", {}).values()
     was_read = any("_peft_version_missing" in vars(config) for config in configs)  # only reading sets it
-    return was_read and any(tensor.is_meta for tensor in adapter_tensors(model))
+    return {tensor for tensor in adapter_tensors(model) if tensor.is_meta} if was_read else set()
+
+
+def refuse_adapters_of_other_weights(model: nn.Module) -> None:
+    """Call this if the base model's values are yet to come."""
+    for config in getattr(model, "peft_config", {}).values():
+        start = getattr(config, "init_lora_weights", True)
+        if start not in _FROM_NOTHING or getattr(config, "use_dora", False):
+            what = "DoRA" if start in _FROM_NOTHING else f"init_lora_weights={start!r}"
+            raise ConfigError(
+                f"{what} starts from the base model's values, which peft did not have; load the base model "
+                "with from_pretrained, and leave out the meta device and weights="
+            )
+
+
+def keep_in_fp32(model: nn.Module) -> None:
+    """Widen the parameters that `from_pretrained` never loads in sixteen bits."""
+    for _, inner in list(models_within(model))[:1]:
+        patterns = [pattern.replace("*", ".*") for pattern in inner._get_dtype_plan(inner.dtype)]
+        for name, parameter in inner.named_parameters() if patterns else ():
+            if parameter.is_floating_point() and re.search("|".join(patterns), unwrapped(name)):
+                parameter.data = parameter.data.float()
+
+
+def load_generation_config(model: nn.Module, folder: Path) -> None:
+    """Whatever the user has already changed in the model's own stays."""
+    inner = next((inner for _, inner in models_within(model)), None)
+    if inner is None or not inner.can_generate() or not (folder / "generation_config.json").is_file():
+        return
+    kind = type(inner.generation_config)
+    usual, present = vars(kind.from_model_config(inner.config)), vars(inner.generation_config)
+    try:
+        loaded = kind.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {folder / 'generation_config.json'}: {error}") from None
+    changed = {key: value for key, value in present.items() if key[0] != "_" and value != usual.get(key)}
+    changed.pop("use_cache", None)  # `stop_caching` has changed the usual one
+    present.update(vars(loaded) | changed)
 
 
 def trained_copies(model: nn.Module) -> set[Tensor]:
@@ -110,19 +150,23 @@ def initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
     found: dict[nn.Module, Callable[[], None]] = {}
     for _, owner in models_within(model):  # an inner model overrules an outer one
         found |= {module: partial(owner._init_weights, module) for module in owner.modules()}
+    configs = (own for module in model.modules() for own in vars(module).get("peft_config", {}).items())
+    starts = {name: getattr(config, "init_lora_weights", True) for name, config in configs}
     return found | {
-        module: partial(_reset_adapters, module) for module in model.modules() if is_adapted(module)
+        module: partial(_reset_adapters, module, starts) for module in model.modules() if is_adapted(module)
     }
 
 
-def _reset_adapters(layer: Any) -> None:
-    """LoRA starts as the identity. Other adapters stay blank, and are refused."""
+def _reset_adapters(layer: Any, starts: Mapping[str, Any]) -> None:
+    """LoRA starts as its config says. Other adapters stay blank, and are refused."""
     for name in layer.adapter_layer_names:
         for parameter in getattr(layer, name).parameters():
             parameter.detach().fill_(float("nan"))
     if hasattr(layer, "reset_lora_parameters"):
         for adapter in layer.r:
-            layer.reset_lora_parameters(adapter, True)
+            layer.reset_lora_parameters(adapter, starts.get(adapter, True) or True)
+            if starts.get(adapter) is False and adapter in layer.lora_B:
+                layer.lora_B[adapter].reset_parameters()
 
 
 def is_expected_extra(model: nn.Module, key: str) -> bool:

@@ -95,7 +95,12 @@ def _found(model: nn.Module, every: dict[str, nn.Module]) -> list[str]:
     sizes = {p: size for p, size in sizes.items() if _is_alike(every[p]) or 2 * size > max(sizes.values())}
     largest = max(sizes, key=lambda path: (_is_alike(every[path]), sizes[path]))
     alone = sum(_is_alike(every[path]) for path in sizes) == 1 and len(blocks_in(largest, every[largest])) > 1
-    if not (alone or sizes[largest] >= _MOST * sum(sizes.values())):
+    # Lists of one kind of block, such as a ResNet's four, belong together however their sizes differ.
+    kinds = [type(next(every[path].children())) for path in sizes if _is_alike(every[path])]
+    has_kin = kinds.count(
+        kind := type(next(every[largest].children()))
+    ) > 1 and not kind.__module__.startswith("torch.nn")
+    if has_kin or not (alone or sizes[largest] >= _MOST * sum(sizes.values())):
         raise ConfigError(
             f"the model has several lists of blocks; pass blocks={list(sizes)}, or some of them, in the "
             "order in which forward runs them"

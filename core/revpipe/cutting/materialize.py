@@ -5,13 +5,15 @@ A model built on the meta device has none. What no file holds is then initialise
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from revpipe import shards
-from revpipe.cutting import huggingface
+from revpipe.cutting import absent, constructors, huggingface
 from revpipe.cutting.pretrained import Pretrained
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
@@ -19,6 +21,7 @@ from revpipe.layers.parts import joined
 from revpipe.layers.random_state import random_state_kept, seed_of
 from revpipe.tree import as_bytes
 
+Place = tuple[nn.Module, str, Tensor]
 _CPU = torch.device("cpu")
 _UNSET = 0xA5  # in each byte of a tensor that has no NaN
 
@@ -32,10 +35,9 @@ def materialize(
 ) -> None:
     """Move, read or initialise the layers in place. A shared tensor keeps the values of its first user.
 
-    It also stays shared with the other layers of `model`.
+    Each parameter stays the object that it was. `model` is the user's, and is left out for copies.
     """
-    made: dict[Tensor, Tensor] = {}
-    tensors = list(dict.fromkeys(tensor for layer in layers for _, tensor in layer.named_tensors()))
+    tensors = {tensor: name for layer in reversed(layers) for name, tensor in layer.named_tensors()}
     needed = sum(shards.local(tensor).nbytes for tensor in tensors if tensor.is_meta)
     # The system would grant the memory piece by piece, and then kill the process without a word.
     if device.type == "cpu" and needed > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
@@ -43,24 +45,50 @@ def materialize(
             f"the weights take {needed / 2**30:.1f} GiB, and this machine has {room / 2**30:.1f}"
         )
     stored = {tensor for tensor in tensors if pretrained and tensor in pretrained}
-    for layer in layers:
-        whole = layer.whole()
-        if any(tensor.is_meta and tensor not in stored for _, tensor in layer.named_tensors()):
-            _initialise(layer, seed, made, stored)
-        for module, name, tensor in _held(whole):
-            if pretrained and tensor in stored and tensor not in made:
-                values = shards.sharded_like(tensor, pretrained.read(tensor, device))
-                if not tensor.is_meta:
-                    tensor.detach().copy_(values)
-                made[tensor] = _in_place_of(tensor, values) if tensor.is_meta else tensor
-            tensor = made.get(tensor, tensor)
-            if not (isinstance(tensor, nn.Parameter) or tensor.device == device):
-                tensor = made.setdefault(tensor, tensor.to(device))
-            _put(module, name, tensor)
-        whole.to(device)
-    for module, name, tensor in () if model is None else _held(model):
+    for tensor, name in tensors.items():
+        if absent.name_of(tensor) and tensor not in stored:
+            raise ConfigError(
+                f"another rank held {name} in an earlier Pipeline, and this one has no values for it; keep "
+                "that cut, or build the model again and load a checkpoint or pipe.full_state_dict()"
+            )
+    for tensor in filter(absent.name_of, stored):
+        absent.give_memory(tensor)
+    blank = {tensor for tensor in tensors if tensor.is_meta and tensor not in stored}
+    if blank and model is not None:
+        huggingface.refuse_adapters_of_other_weights(model)
+        for path, module in model.named_modules():
+            if constructors.initialises(module) and not blank.isdisjoint(module.parameters()):
+                raise constructors.refusal(path, module)
+    for tensor, values in _initial_values(layers, seed, blank, stored, device, model is not None).items():
+        _take(tensor, values)
+    for tensor in (tensor for tensor in tensors if tensor in stored):
+        assert pretrained
+        values = shards.sharded_like(tensor, pretrained.read(tensor, device))
         if tensor.is_meta:
-            _put(module, name, made.get(tensor, tensor))
+            _take(tensor, values)
+        else:
+            tensor.detach().copy_(values)
+    moved: dict[Tensor, Tensor] = {}
+    for layer in layers:
+        for module, name, tensor in _held(whole := layer.whole()):
+            if not (isinstance(tensor, nn.Parameter) or tensor.device == device):
+                _put(module, name, moved.setdefault(tensor, tensor.to(device)))
+        whole.to(device)
+
+
+def _take(tensor: Any, values: Tensor) -> None:
+    """Give a meta tensor those values. It keeps its attributes and hooks, and its place in any optimizer."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    values = _in_place_of(tensor, values.detach())
+    if shards.is_sharded(tensor):
+        vars(values).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, values)
+    else:  # `swap_tensors` does this too, but not for a tensor that has a view or a weak reference
+        torch._C._swap_tensor_impl(tensor, values)
+    if hooks[0]:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1]:
+        tensor._post_accumulate_grad_hooks = hooks[1]
 
 
 def _put(module: nn.Module, name: str, tensor: Tensor) -> None:
@@ -72,7 +100,7 @@ def _in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
 
-def _held(root: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+def _held(root: nn.Module) -> Iterator[Place]:
     for module in root.modules():
         own = [
             *module.named_parameters(recurse=False, remove_duplicate=False),
@@ -99,45 +127,89 @@ def _is_blank(tensor: Tensor) -> bool:
     return bool(marked.any() if tensor.dtype == torch.bool or tensor.itemsize > 2 else marked.all())
 
 
-def _initialise(layer: Layer, seed: int, made: dict[Tensor, Tensor], stored: Collection[Tensor]) -> None:
-    # Every tensor is replaced by a blank, so the layer draws the same numbers whatever it shares. The modules
-    # around the layer may initialise it too, and must find nothing else that they could overwrite.
-    host, places = layer.host, list(_held(layer.whole()))
-    around = [place for place in _held(host.model) if not place[2].is_meta] if host else []
-    blanks = {tensor: _blank(tensor) for _, _, tensor in places if tensor not in stored}
+@contextmanager
+def _replaced(places: Sequence[Place], blanks: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Put blanks in those places for a while. A tensor that has none gets one on the meta device."""
     try:
-        for module, name, tensor in (*around, *places):
-            _put(
-                module,
-                name,
-                _in_place_of(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")),
-            )
         for module, name, tensor in places:
-            _put(module, name, blanks.get(tensor, getattr(module, name)))
-        more = huggingface.initialisers(host.model if host else layer.module)
-        with random_state_kept(_CPU), torch.no_grad(), _CPU:
-            torch.default_generator.manual_seed(seed_of((seed, "weights", layer.index)))
-            for module in (*_children_first(layer.whole()), *reversed(host.parents.values() if host else ())):
-                _reset(module)
-                more.get(module, bool)()
-        values = [getattr(module, name) for module, name, _ in places]
+            if (blank := blanks.get(tensor)) is None:
+                blank = _in_place_of(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+            _put(module, name, blank)
+        yield
     finally:
-        for module, name, tensor in (*around, *places):
+        for module, name, tensor in places:
             _put(module, name, tensor)
+
+
+def _initial_values(
+    layers: Sequence[Layer],
+    seed: int,
+    wanted: Collection[Tensor],
+    stored: Collection[Tensor],
+    device: torch.device,
+    as_built: bool,
+) -> dict[Tensor, Tensor]:
+    """With `as_built`, refuse a tensor that more was done to than its modules can do again."""
+    found: dict[Tensor, Tensor] = {}
+    if not wanted:
+        return found
+    host = layers[0].host
+    places = [list(_held(layer.whole())) for layer in layers]
+    more = huggingface.initialisers(host.model if host else nn.ModuleList(layer.module for layer in layers))
+    # The modules around a layer may initialise it too, and must find nothing else that they could overwrite.
+    with _replaced(list(_held(host.model)) if host else [], {}):
+        for layer, own in zip(layers, places, strict=True):
+            if any(tensor in wanted for _, _, tensor in own):
+                for tensor, (name, values, writes) in _initialised(layer, own, seed, stored, more).items():
+                    if tensor not in wanted or tensor in found:
+                        continue
+                    if as_built and tensor._version > writes:
+                        raise constructors.lost_values(name, "it was given after its module was made")
+                    found[tensor] = shards.sharded_like(tensor, values).to(device)
+    return found
+
+
+def _initialised(
+    layer: Layer,
+    places: Sequence[Place],
+    seed: int,
+    stored: Collection[Tensor],
+    more: Mapping[nn.Module, Callable[[], None]],
+) -> dict[Tensor, tuple[str, Tensor, int]]:
+    """Return each meta tensor's name, its values, and how often a `reset_parameters` wrote to it.
+
+    Every tensor is replaced by a blank, so the layer draws the same numbers whatever it shares.
+    """
+    host, found = layer.host, {}
+    blanks = {tensor: _blank(tensor) for _, _, tensor in places if tensor not in stored}
     paths = {
         module: path for part in layer.parts for path, module in part.module.named_modules(prefix=part.path)
     }
+    now = [(module, name, getattr(module, name)) for module, name, _ in places]
+    in_place = {
+        own: blanks[tensor] for (*_, own), (*_, tensor) in zip(now, places, strict=True) if tensor in blanks
+    }
+    writes = dict.fromkeys(blanks, 0)
+    with _replaced(now, in_place), random_state_kept(_CPU), torch.no_grad(), _CPU:
+        torch.default_generator.manual_seed(seed_of((seed, "weights", layer.index)))
+        for module in (*_children_first(layer.whole()), *reversed(host.parents.values() if host else ())):
+            if reset := constructors.reset_of(module):
+                before = [blank._version for blank in blanks.values()]
+                reset()
+                for (tensor, blank), version in zip(blanks.items(), before, strict=True):
+                    writes[tensor] += blank._version - version
+            more.get(module, bool)()
+        values = [getattr(module, name) for module, name, _ in places]
     for (module, name, tensor), own in zip(places, values, strict=True):
-        if tensor.is_meta and tensor in blanks and tensor not in made:
+        if tensor.is_meta and tensor in blanks and tensor not in found:
             if _is_blank(own):
                 owner = host.model.get_submodule(paths[module]) if host else module
                 raise ConfigError(
                     f"{joined(paths[module], name)} is on the meta device and nothing initialises it; "
                     f"give {type(owner).__name__} a reset_parameters() that does"
                 )
-            made[tensor] = (
-                _in_place_of(tensor, shards.sharded_like(tensor, own)) if shards.is_sharded(tensor) else own
-            )
+            found[tensor] = joined(paths[module], name), own.detach(), writes[tensor]
+    return found
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -145,9 +217,3 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         yield from _children_first(child)
     yield module
-
-
-def _reset(module: nn.Module) -> None:
-    # nn.MultiheadAttention has only the second spelling.
-    if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-        reset()

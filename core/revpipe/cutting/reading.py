@@ -4,7 +4,7 @@ Ranks need their parameters before any batch is seen, so forward cannot be watch
 which modules were made says little: OPT makes its last norm before its blocks, and BART its first after them.
 
 A mistake here cannot make a result wrong. What is not found is held at both ends, like a tied weight, and a
-use that was missed is refused when it happens (`foreign.py`).
+use that was missed is refused when it happens (`absent.py`).
 """
 
 import ast

@@ -1,15 +1,17 @@
 """Puts an existing architecture on two exact streams."""
 
-import warnings
 from collections.abc import Sequence
-from typing import TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 from torch import nn
 
 from revpipe.choices import ACTIVATIONS, choose
-from revpipe.cutting import huggingface
+from revpipe.cutting import folders, huggingface, kinds
 from revpipe.cutting.lists import block_lists, blocks_in
-from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.errors import ConfigError
+from revpipe.files import staging
 from revpipe.layers.modules import sequences_within
 from revpipe.layers.reversed_list import ReversedList
 from revpipe.streams.formats import Stream
@@ -23,7 +25,7 @@ def make_reversible(
     *,
     stream: str = "exact",
     activations: str = "reverse",
-    fraction_bits: int = 16,
+    fraction_bits: int | str = "auto",
 ) -> Model:
     """Change `model` so that its blocks run on two streams, and return it. This is for training from scratch.
 
@@ -42,11 +44,11 @@ def make_reversible(
         blocks: The dotted path of the list of blocks, or several. It is found if there is no doubt.
         stream: The streams' format, as for a ReversibleSequence.
         activations: What backward works from outside a Pipeline.
-        fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k).
+        fraction_bits: The exact stream's grid, as for a ReversibleSequence.
 
     Raises:
-        ConfigError: If the blocks cannot be found or are reversible already. When the model runs, if a block
-            changes the hidden state's shape, or if forward computes with it between two blocks.
+        ConfigError: If the blocks cannot be found, are pretrained, or are reversible already. When the model
+            runs, if a block changes the hidden state's shape, or forward computes with it between two blocks.
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model must be an nn.Module, not a {type(model).__name__}")
@@ -55,9 +57,25 @@ def make_reversible(
     for path, block in (pair for listed in lists for pair in listed):
         if ReversedList.of(block) or sequences_within(block):
             raise ConfigError(f"{path} is reversible already")
-    if huggingface.is_pretrained(model):
-        warnings.warn(huggingface.NOT_REVERSIBLE, RevpipeWarning, stacklevel=2)
+    kinds.refuse_pretrained(nn.ModuleList(block for listed in lists for _, block in listed), model)
     for listed in lists:
         ReversedList(listed, format, policy)
     huggingface.stop_caching(model)
+    for _, inner in huggingface.models_within(model):
+        if kinds.is_made_reversible(inner):
+            inner.save_pretrained = partial(_save_pretrained, inner)
     return model
+
+
+def _save_pretrained(model: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+    """Save as the model's class does, and mark the folder as a reversible model's."""
+    save, folder = partial(type(model).save_pretrained, model), Path(save_directory)
+    if kwargs.get("push_to_hub") or kwargs.get("variant"):
+        raise ConfigError("a reversible model's save_pretrained takes no variant or push_to_hub")
+    with staging(folder / ".partial") as staged:
+        save(staged, *args, **kwargs)
+        if (staged / folders.ADAPTER_CONFIG).exists():
+            folders.replace_adapters(folder, staged)
+        elif any(staged.glob("*.safetensors")):  # under torch.distributed only the first rank writes
+            folders.refuse_adapters(folder)
+            folders.replace_model(folder, staged, is_reversible=True)

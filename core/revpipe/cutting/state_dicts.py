@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe.cutting.absent import OtherRanks
 from revpipe.cutting.containers import ContainerLogic, any_has_logic
-from revpipe.cutting.foreign import Foreign
+from revpipe.cutting.kinds import is_made_reversible, refuse_other_kind
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
@@ -25,17 +26,29 @@ def _containers(module: nn.Module, path: str, layers: Collection[str]) -> Iterat
                 yield from _containers(child, joined(path, name), layers)
 
 
+def containers_of(model: nn.Module, layers: Sequence[Layer]) -> dict[str, nn.Module]:
+    return dict(_containers(model, "", {part.home for layer in layers for part in layer.parts}))
+
+
 class ModelState:
     """`own` are the indices of this rank's layers. Every rank has the containers' state."""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], own: Collection[int], foreign: Foreign
+        self, model: nn.Module, layers: Sequence[Layer], own: Collection[int], other_ranks: OtherRanks
     ) -> None:
         parts = {part.home: part for layer in layers for part in layer.parts}
         self._order = {part.home: layer.index for layer in reversed(layers) for part in layer.parts}
         self._own = {part.home: part for layer in layers if layer.index in own for part in layer.parts}
-        self._containers, self._foreign = dict(_containers(model, "", self._order)), foreign
+        self._containers, self._other_ranks = containers_of(model, layers), other_ranks
         self._model, self._logic = model, ContainerLogic(model, list(parts.values()))
+
+    @property
+    def is_made_reversible(self) -> bool:
+        return is_made_reversible(self._model)
+
+    def check_kind(self, was_made_reversible: bool | None, source: object) -> None:
+        """Such weights have an ordinary model's names. With None, the source does not say what it holds."""
+        refuse_other_kind(self._model, was_made_reversible, source)
 
     @property
     def container_logic(self) -> ContainerLogic | None:
@@ -130,7 +143,7 @@ class ModelState:
         else:
             for path, container in self._containers.items():
                 container._load_from_state_dict(shares[path], "", {}, False, [], [], [])
-        self._foreign.outdate()
+        self._other_ranks.give_up()
 
 
 def _has_own_logic(module: nn.Module) -> bool:

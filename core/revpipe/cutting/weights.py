@@ -1,12 +1,15 @@
 """The model's parameters and buffers: their names, the layers that use them, and those that a rank holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import is_
+from typing import Any
 
 from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
+from revpipe.layers.parts import joined
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,18 @@ def usages(layers: Sequence[Layer]) -> list[Usage]:
 
 
 class Weights:
-    """One rank's tensors. `layers` are its own by index, and layer i is on pipeline rank `owners[i]`."""
+    """One rank's tensors. `layers` are its own by index, and layer i is on pipeline rank `owners[i]`.
 
-    def __init__(self, usages: list[Usage], layers: dict[int, Layer], owners: Sequence[int]) -> None:
+    `containers` are the modules around the model's layers, by path.
+    """
+
+    def __init__(
+        self,
+        usages: list[Usage],
+        layers: dict[int, Layer],
+        owners: Sequence[int],
+        containers: Mapping[str, nn.Module] | None = None,
+    ) -> None:
         self.usages, self.owners, self._layers = usages, owners, layers
         self._holders = {
             usage.name: holder(layers[own[0]], usage)
@@ -53,13 +65,14 @@ class Weights:
             if (own := [index for index in usage.layers if index in layers])
         }
         self.own = [usage for usage in usages if usage.name in self._holders]
-        self._tables = [
-            table
-            for layer in layers.values()
-            for m in layer.whole().modules()
-            for table in (m._parameters, m._modules)
+        modules = [module for layer in layers.values() for module in layer.whole().modules()]
+        self._tables = [table for module in modules for table in (module._parameters, module._modules)]
+        self._children = [
+            (path, own._modules, dict(own._modules)) for path, own in (containers or {}).items()
         ]
-        self._filled = self._filled_keys()
+        self._names = {name: usage for usage in self.own for name in usage.names}
+        self._shapes = {name: parameter.shape for name, parameter in self.named(parameters=True)}
+        self._note_contents()
 
     def __getitem__(self, usage: Usage) -> Tensor:
         return getattr(*self._holders[usage.name])  # a module may replace a buffer at any time
@@ -72,24 +85,49 @@ class Weights:
         """The pipeline ranks that hold a copy."""
         return sorted({self.owners[index] for index in usage.layers})
 
-    def _filled_keys(self) -> list[str]:
-        return [key for table in self._tables for key, item in table.items() if item is not None]
+    def _listed(self) -> list[Any]:
+        return [item for table in self._tables for item in table.values()]
 
-    def refuse_additions(self) -> None:
-        """A parameter that came later is in no optimizer, checkpoint or sum over ranks."""
-        if self._filled_keys() == self._filled:
-            return
-        known = {id(tensor) for _, tensor in self.named(parameters=True)}
-        for name, parameter in (pair for layer in self._layers.values() for pair in layer.named_parameters()):
-            if id(parameter) not in known:
-                raise ConfigError(
-                    f"the parameter {name} was made after the Pipeline, so nothing would train it; "
-                    "build the whole model first, and run it once if it builds itself"
+    def _note_contents(self) -> None:
+        self._contents = self._listed()
+        self._parameters = [parameter for _, parameter in self.named(parameters=True)]
+
+    def change(self) -> str | None:
+        """Say what has been done to the model that the Pipeline cannot follow, if anything."""
+        for path, children, before in self._children:
+            if children != before:
+                name = next(
+                    name for name in {**before, **children} if children.get(name) is not before.get(name)
                 )
+                return _too_late(f"the module {joined(path, name)} was added or replaced")
+        listed = self._listed()
+        if len(listed) != len(self._contents) or not all(map(is_, listed, self._contents)):
+            if unknown := self._unknown_parameter():
+                return _too_late(f"the parameter {unknown} was made")
+            self._note_contents()
+        for (name, shape), parameter in zip(self._shapes.items(), self._parameters, strict=False):
+            if parameter.shape != shape:
+                return _too_late(f"the parameter {name} was resized")
+        return None
+
+    def _unknown_parameter(self) -> str | None:
+        """Return one that no sum over ranks, checkpoint or `pipe.parameters()` would have."""
+        for path, module in (part for layer in self._layers.values() for part in layer.parts):
+            for name, parameter in module.named_parameters(path, remove_duplicate=False):
+                if name not in self._names or self[self._names[name]] is not parameter:
+                    return name
+        return None
 
     def leads(self, usage: Usage) -> bool:
         """Whether this rank has the tensor's first user, and so speaks for it."""
         return usage.layers[0] in self._layers
+
+
+def _too_late(what: str) -> str:
+    return (
+        f"{what} after the Pipeline, which would not train it rightly; build the whole model first, with any "
+        "resize_token_embeddings, and run it once if it builds itself"
+    )
 
 
 def holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -47,6 +47,13 @@ def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng((seed, epoch, 0)).permutation(size)
 
 
+@lru_cache(maxsize=2)
+def _spread(size: int, count: int) -> np.ndarray:
+    """Return one index from each of `count` equal stretches. It is the same in every run."""
+    bounds = np.arange(count + 1) * size // count
+    return np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
+
+
 def _parts(whole: range, count: int) -> list[range]:
     bounds = [-(-len(whole) * i // count) for i in range(count + 1)]
     return [whole[start:end] for start, end in pairwise(bounds)]
@@ -66,14 +73,18 @@ class Batches:
     mixup: float = 0.0
     cutmix: float = 0.0
     device: torch.device = torch.device("cpu")  # that will take the batches  # noqa: RUF009
+    tested: int | None = None  # the number of test samples, if they are spread over all
 
     def training(self, numbers: range) -> Iterator[Share]:
         size = self.batch_size
         return self._shares("train", range(numbers.start * size, numbers.stop * size))
 
     def test(self, most: int | None = None) -> Iterator[Share]:
+        """If the samples may be sorted by class, the `most` are spread over all of them."""
         size = self.dataset.size("test")
-        return self._shares("test", range(min(size, most or size)))
+        count = min(size, most or size)
+        spread = count < size and getattr(self.dataset, "may_be_sorted", False)
+        return replace(self, tested=count if spread else None)._shares("test", range(count))
 
     def _cut(self, positions: range) -> Iterator[list[range]]:
         for start in range(0, len(positions), self.batch_size):
@@ -120,6 +131,8 @@ class Batches:
         if split == "train":
             size = data.size(split)
             indices = np.array([_shuffled(size, self.seed, p // size)[p % size] for p in positions])
+        elif self.tested:
+            indices = _spread(data.size(split), self.tested)[indices]
         if isinstance(data, Pairs):
             seed = self.seed if split == "train" else 0  # all runs are scored on the same samples
             try:

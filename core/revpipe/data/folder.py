@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from revpipe.data.augment import Recipe, centre_crop, erasure, training_view
@@ -102,6 +102,8 @@ class Listing:
 class ImageFolder:
     """`source` is the folder, or its listing if that is at hand."""
 
+    may_be_sorted = True
+
     def __init__(self, source: Path | Listing, side: int, recipe: Recipe | None = None) -> None:
         self._listing = listing = source if isinstance(source, Listing) else Listing.of(source)
         self._recipe, self.shape = recipe or Recipe(), (3, side, side)
@@ -156,6 +158,7 @@ def _decoded(file: Path) -> Image.Image:
     """By content, not by name: ImageNet has grey and CMYK files, and a PNG called .JPEG."""
     try:
         with Image.open(file) as image:
+            ImageOps.exif_transpose(image, in_place=True)  # a camera stores a photo on its side
             return _without_alpha(_in_eight_bits(image) if image.mode[0] in "IF" else image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ConfigError(f"cannot decode the image {file}: {error}") from None

@@ -9,7 +9,6 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,15 @@ from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
 from revpipe import tree
-from revpipe.data.dataset import Split
+from revpipe.data.corpus import Gather
+from revpipe.data.dataset import Split, sha256
+from revpipe.data.digest import shared_out
 from revpipe.data.user_code import blamed
 from revpipe.errors import ConfigError
 from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState, seed_of
 
 _DIGESTED = 64  # samples of each split
+_MOST_COMPARED, _MOST_BYTES, _GROUPS = 2**15, 2**28, 64  # likewise, for a resume
 
 
 def seed_generators(seed: int) -> None:
@@ -55,7 +57,7 @@ def _kind(value: Any) -> str:
 
 
 class Pairs:
-    classes, skipped = None, ()
+    classes, skipped, may_be_sorted = None, (), True
 
     def __init__(
         self, train: Any, test: Any = None, collate: Callable[[list[Any]], Any] | None = None
@@ -117,11 +119,35 @@ class Pairs:
             spaced = np.unique(np.linspace(0, len(indices) - 1, _DIGESTED).astype(int)).tolist()
             samples = (self.microbatch(split, [index], [(index,)]) for index in spaced)
             whole = self._sets[split].tensors if isinstance(self._sets[split], TensorDataset) else ()
-            for tensor in chain(whole, (tensor for own in samples for tensor in tree.flatten(own)[0])):
-                dense = tensor.detach().cpu().to_dense().contiguous()
-                digest.update(f"{dense.dtype} {tuple(dense.shape)}".encode())
-                digest.update(tree.as_bytes(dense).numpy().data)
+            _add(digest, [whole, *samples])
         return digest.hexdigest()
+
+    def thorough_digest(self, gather: Gather, rank: int) -> str:
+        """Of every sample, or of as many as a few seconds can fetch. Every rank calls this."""
+        groups: list[tuple[Split, np.ndarray]] = []
+        for split, indices in self._indices.items():
+            if not isinstance(self._sets[split], TensorDataset):  # the first digest has all of those
+                size = sum(
+                    t.numel() * t.itemsize for t in tree.flatten(self.microbatch(split, [0], [(0,)]))[0]
+                )
+                most = min(_MOST_COMPARED, max(_MOST_BYTES // max(size, 1), _DIGESTED))
+                chosen = np.random.default_rng(0).permutation(len(indices))[:most]
+                groups += [(split, group) for group in np.array_split(np.sort(chosen), _GROUPS)]
+
+        def of_group(group: tuple[Split, np.ndarray]) -> bytes:
+            digest, (split, indices) = hashlib.sha256(), group
+            for index in indices.tolist():
+                _add(digest, self.microbatch(split, [index], [(index,)]))
+            return digest.digest()
+
+        return sha256(*shared_out(groups, of_group, gather, rank))
+
+
+def _add(digest: Any, value: Any) -> None:
+    for tensor in tree.flatten(value)[0]:
+        dense = tensor.detach().cpu().to_dense().contiguous()
+        digest.update(f"{dense.dtype} {tuple(dense.shape)}".encode())
+        digest.update(tree.as_bytes(dense).numpy().data)
 
 
 def _stacked(samples: list[Any], name: str) -> Any:

@@ -52,7 +52,7 @@ def text_files(path: Path, skipped: Skipped) -> list[Path]:
         else:
             skipped.add("file(s) that are not .txt", file)
     if not files:
-        raise ConfigError(f"{path} holds no .txt files")
+        raise ConfigError(f"{path} holds no .txt files; for .bin or .npy files, pass --dataset=tokens")
     return files
 
 

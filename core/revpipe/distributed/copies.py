@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revpipe.cutting.foreign import misuse_message
 from revpipe.cutting.weights import Usage, Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.fingerprints import checksum, distance, is_dense, projection
@@ -20,7 +19,6 @@ class Checksums(NamedTuple):
     """One rank's."""
 
     own: dict[str, float]
-    borrowed: dict[str, float]  # of tensors that it read, but does not hold
     moved: list[str]  # those that should have stayed as they were
 
 
@@ -47,35 +45,22 @@ class Copies:
     def begin_step(self) -> None:
         self._before = self._constants()
 
-    def to_read(self, borrowed: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    def to_read(self) -> list[dict[str, Tensor]]:
         """What `Checksums` is made from."""
-        return [self._checksums(self._compared), _checksums(borrowed), self._before, self._constants()]
+        return [self._checksums(self._compared), self._before, self._constants()]
 
     @staticmethod
     def summary(read: Sequence[dict[str, float]]) -> Checksums:
-        own, borrowed, before, after = read
-        return Checksums(own, borrowed, [name for name in before if before[name] != after.get(name)])
+        own, before, after = read
+        return Checksums(own, [name for name in before if before[name] != after.get(name)])
 
     def problem(self, everyone: Sequence[Checksums]) -> str | None:
-        """The same on all ranks. Only where checksums differ or are borrowed does it take more messages."""
+        """The same on all ranks. Only where checksums differ does it take more messages."""
         for name in (name for found in everyone for name in found.moved):
             return f"{name} changes in forward and is shared between ranks; move the cut"
         first: dict[str, float] = {}
         parted = {n for found in everyone for n, own in found.own.items() if first.setdefault(n, own) != own}
-        borrowed = {name for found in everyone for name in found.borrowed}
-        return (self._parted(parted) if parted else None) or (
-            self._stale(borrowed, everyone) if borrowed else None
-        )
-
-    def _stale(self, names: set[str], everyone: Sequence[Checksums]) -> str | None:
-        own = self._checksums([usage for usage in self._weights.own if usage.name in names])
-        owners = self._mesh.gather({name: value.item() for name, value in own.items()})
-        for pipeline in self._mesh.pipelines():
-            for rank in pipeline:
-                for name, value in everyone[rank].borrowed.items():
-                    if any(owners[other].get(name, value) != value for other in pipeline):
-                        return misuse_message(name, rank)
-        return None
+        return self._parted(parted) if parted else None
 
     def _parted(self, names: set[str]) -> str | None:
         """Processors may round an optimizer's step differently. Such copies take the first one's values."""

@@ -136,8 +136,9 @@ class Mesh:
         return self._groups[key]
 
     def broadcast(self, tensor: Tensor, source: int, group: Any) -> None:
-        constant = tensor.layout != torch.strided and not tensor.requires_grad  # such as a graph's edges
-        if group is not None and tensor.numel() and not constant:
+        if group is not None and tensor.layout != torch.strided:
+            self._broadcast_sparse(tensor, source, group)
+        elif group is not None and tensor.numel():
             tensor = shards.local(tensor)
             dense = tensor.detach().contiguous()
             with self.watchdog.waiting_for():
@@ -145,6 +146,20 @@ class Mesh:
             if dense.data_ptr() != tensor.data_ptr():
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
                 tensor.detach()[once].copy_(dense[once])
+
+    def _broadcast_sparse(self, tensor: Tensor, source: int, group: Any) -> None:
+        """Its number of entries may differ between the ranks."""
+        items = [tensor.detach().cpu() if self.rank == source else None]
+        with self.watchdog.waiting_for():
+            dist.broadcast_object_list(items, self.members[source], group, self.device if self.nccl else None)
+        if self.rank != source and (theirs := items[0]) is not None:
+            with torch.no_grad():
+                own = (
+                    tensor
+                    if tensor.layout == torch.sparse_coo
+                    else tensor.resize_as_sparse_(theirs.to(tensor.device))
+                )
+                own.copy_(theirs.to(tensor.device))
 
     def all_reduce(self, tensor: Tensor, group: Any, kind: str = "wait") -> Tensor:
         if group is not None:

@@ -32,8 +32,6 @@ def opened(settings: Settings, spec: ModelSpec, control: ControlPlane, listings:
             data = Pairs(spec.data, spec.test_data, spec.collate_fn)
         elif settings.dataset == "text":
             data = text(path, settings.context, control.gather, control.rank)
-            if control.rank == 0 and path and path.suffix.lower() in (".bin", ".npy"):
-                print(f"revpipe: {path} is read as text; for tokens, pass --dataset=tokens", file=sys.stderr)
         elif settings.dataset == "tokens":
             data = _tokens(settings, path, control)
         elif settings.dataset in FOLDERS:

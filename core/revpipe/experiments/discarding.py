@@ -2,12 +2,20 @@
 
 from pathlib import Path
 
-_CHECKPOINT = ("checkpoint.json", ".metadata", ".metadata.tmp", "*.distcp", "state.pt", "rank-*.pt")
+_CHECKPOINT = (
+    "checkpoint.json",
+    "plan.json",
+    ".metadata",
+    ".metadata.tmp",
+    "*.distcp",
+    "state.pt",
+    "rank-*.pt",
+)
 _FILES = {
     "checkpoints/step-*": _CHECKPOINT,
     "checkpoints/.step-*": _CHECKPOINT,
     "checkpoints/damaged-step-*": _CHECKPOINT,
-    "checkpoints": ("rows.jsonl",),
+    "checkpoints": ("rows.jsonl", ".step-*.lock"),
     "traces": ("rank*.0.pt.trace.json.gz", "merged.json.gz", ".*.partial*"),
     "tensorboard": ("events.out.tfevents.*",),
 }

@@ -13,18 +13,29 @@ from revpipe.data.batches import Share
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.task import Task
-from revpipe.loss import ChunkedCrossEntropy
-from revpipe.models import ModelSpec
 from revpipe.pipeline import Pipeline
 from revpipe.runtime.batch import split
-from revpipe.runtime.objective import Objective
 
 _IGNORED = -100  # the target that torch's cross-entropy skips
 
 
+class _Weights:
+    """Weighs each batch's loss against that of the first batch that counts for anything."""
+
+    def __init__(self, pipe: Pipeline) -> None:
+        self._pipe, self._first = pipe, list[Share]()
+
+    def of(self, share: Share, loss: float) -> float:
+        if not self._first:
+            self._first = [] if math.isnan(loss) else [share]
+            return float(bool(self._first))
+        first, own = self._pipe.loss_shares([*self._first, share], training=False)
+        return own / first if first else 1.0
+
+
 def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict[str, float]:
     """Means over all samples and replicas, on every rank."""
-    classifies = task.spec.score == "accuracy"
+    classifies, weights = task.spec.score == "accuracy", _Weights(pipe)
     with_loss = not classifies or bool(pipe.metrics)  # `predict` would miss those that loss_fn logs
     sums: dict[str, float] = defaultdict(float)
     counts: dict[str, float] = defaultdict(float)
@@ -33,14 +44,14 @@ def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict
             result: Any = pipe.predict(inputs) if classifies else None
             if with_loss:
                 loss = pipe.evaluate(inputs, targets).item()
+            count = 0.0 if classifies else weights.of((inputs, targets), loss)
+        if count and pipe.mesh.rank == 0:  # every rank has the mean over all replicas
+            sums["loss"] += loss * count
+            counts["loss"] += count
         with pipe.mesh.control.together():
             if not (pipe.is_last and targets):
                 continue
-            if classifies:
-                count, own = _classified(result, targets)
-            else:  # the mean over all replicas, so weighting it by each one's share restores the sum
-                count = _weight(task.spec, targets)
-                own = {"loss": loss * count}
+            count, own = _classified(result, targets) if classifies else (0, {})
             for name, value in own.items() if count else ():
                 sums[name] += value
                 counts[name] += count
@@ -56,16 +67,6 @@ def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict
     if task.spec.score == "perplexity":
         scores["test_perplexity"] = math.exp(min(scores["test_loss"], 700))
     return scores
-
-
-def _weight(spec: ModelSpec, targets: list[Any]) -> float:
-    """What the loss of these microbatches is a mean over."""
-    weigh = spec.loss_weight
-    if isinstance(spec.loss_fn, ChunkedCrossEntropy):
-        weigh = weigh or spec.loss_fn.weight
-    if not weigh and spec.score == "perplexity" and all(isinstance(target, Tensor) for target in targets):
-        return sum(int((target != _IGNORED).sum()) for target in targets)
-    return math.fsum(Objective(spec.loss_fn, weigh).weights(split(None, targets, {}, len(targets)))[0])
 
 
 def _classified(outputs: list[Any], targets: list[Any]) -> tuple[float, dict[str, float]]:

@@ -19,6 +19,7 @@ from revpipe.errors import ConfigError
 from revpipe.experiments.discarding import discard
 from revpipe.experiments.settings import LASTING, Settings
 from revpipe.files import read_versioned, unused, write_atomically, write_json
+from revpipe.streams.grid import USUAL_BITS
 
 FORMAT_VERSION = 3
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
@@ -27,6 +28,7 @@ _SPEC_CHANGES = {
     "spec_code": "the spec's file, or one that it imports, has changed",
     "spec_parameters": "the spec's model has other parameters",
     "spec_files": "the spec's data file, weights or spec-files have changed",
+    "spec_samples": "the samples of the spec's data have changed",
 }
 _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 
@@ -89,6 +91,22 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
 
 
+def _changes(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    """Say how the run of `record` differs from the earlier one."""
+    # A setting that is newer than the run had its default in it.
+    before, now = {**Settings().identity(), **earlier["identity"]}, record["identity"]
+    if (before["fraction_bits"], now["fraction_bits"]) == (USUAL_BITS, "auto"):  # which begins at that number
+        del before["fraction_bits"]
+    changes = [
+        _SPEC_CHANGES.get(key) or f"{key} was {value!r} and is {now[key]!r}"
+        for key, value in before.items()
+        if now.get(key, value) != value
+    ]
+    if (had := earlier["data"]["classes"]) != (has := record["data"]["classes"]):
+        changes.append(f"the data had {had} classes and has {has} (an empty folder is no class)")
+    return changes
+
+
 class RunFolder:
     def __init__(self, out: str | None, experiment: str) -> None:
         try:
@@ -103,6 +121,7 @@ class RunFolder:
             raise ConfigError(f"cannot use {out or 'runs'} as a run's folder: {error.strerror}") from None
         self._copies = [self.path / "metrics.jsonl"]
         self.lasting = dict(LASTING)
+        self.token: str | None = None  # which the run's checkpoints have too, unless it is an old one
         deadline = time.monotonic() + _LOCK_SECONDS
         while not self._locked():
             if time.monotonic() > deadline:
@@ -122,29 +141,18 @@ class RunFolder:
         self._lock.close()
 
     def claim(self, record: dict[str, Any], resume: bool, overwrite: bool) -> str:
-        """Decide what becomes of the folder's contents: "fresh", "resumed" or "finished" (nothing to do)."""
+        """Decide what becomes of the folder's contents: "fresh", "resumed" or "finished" (nothing to do).
+
+        Nothing is written for "resumed" until `go_on` or `start` is called.
+        """
         finished, saved = (self.path / "summary.json").exists(), bool(checkpoints(self.path))
         if resume and (finished or saved):
-            earlier = read_versioned(self.path / "run.json", FORMAT_VERSION)
-            now = record["identity"]
-            changes = [
-                _SPEC_CHANGES.get(k) or f"{k} was {v!r} and is {now[k]!r}"
-                # A setting that is newer than the run had its default in it.
-                for k, v in {**Settings().identity(), **earlier["identity"]}.items()
-                if now.get(k, v) != v
-            ]
-            if (had := earlier["data"]["classes"]) != (has := record["data"]["classes"]):
-                changes.append(f"the data had {had} classes and has {has} (an empty folder is no class)")
+            self._earlier = earlier = read_versioned(self.path / "run.json", FORMAT_VERSION)
+            changes = _changes(earlier, record)
             same_code = earlier["source"]["sha256"] == record["source"]["sha256"]
             if not changes and (same_code or not overwrite):
-                if finished:
-                    return "finished"
-                attempts = [
-                    *earlier.pop("earlier_attempts", []),
-                    {k: earlier.get(k) for k in ("started", "source", "kernels", "ranks")},
-                ]
-                self._describe({**record, "earlier_attempts": attempts}, earlier["settings"])
-                return "resumed"
+                self.token = earlier.get("token")
+                return "finished" if finished else "resumed"
             if not overwrite:
                 raise ConfigError(
                     f"cannot resume {self.path}: {changes[0]}; choose another --out, or --overwrite"
@@ -153,9 +161,28 @@ class RunFolder:
             raise ConfigError(f"{self.path} holds a finished run; choose another --out, or --overwrite")
         elif saved and not overwrite:
             raise ConfigError(f"{self.path} holds an unfinished run; pass --resume, or --overwrite")
-        self._clear(record["settings"]["weights"])
-        self._describe(record, {})
+        elif not overwrite and self._has_trained():
+            raise ConfigError(
+                f"{self.path} holds the metrics of a run that left no checkpoint; choose another --out, or "
+                "pass --overwrite to start again"
+            )
+        self.start(record)
         return "fresh"
+
+    def _has_trained(self) -> bool:
+        rows = self.path / "checkpoints" / "rows.jsonl"  # only training keeps this copy
+        return rows.is_file() and rows.stat().st_size > 0
+
+    def start(self, record: dict[str, Any]) -> None:
+        self._clear(record["settings"]["weights"])
+        self.token = os.urandom(8).hex()
+        self._describe(record, {})
+
+    def go_on(self, record: dict[str, Any]) -> None:
+        earlier = self._earlier
+        attempt = {key: earlier.get(key) for key in ("started", "source", "kernels", "ranks")}
+        attempts = [*earlier.get("earlier_attempts", []), attempt]
+        self._describe({**record, "earlier_attempts": attempts}, earlier["settings"])
 
     def _clear(self, weights: str | None) -> None:
         """Checkpoints and exports may stand for days of work, so the last run that had any is moved aside."""
@@ -185,7 +212,12 @@ class RunFolder:
             name: earlier.get(name, default) if given[name] is None else given[name]
             for name, default in LASTING.items()
         }
-        record = {"format_version": FORMAT_VERSION, **record, "settings": {**given, **self.lasting}}
+        record = {
+            "format_version": FORMAT_VERSION,
+            **record,
+            "token": self.token,
+            "settings": {**given, **self.lasting},
+        }
         with naming(self.path / "run.json"):
             write_json(self.path / "run.json", record)
 

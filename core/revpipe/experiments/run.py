@@ -14,12 +14,15 @@ from revpipe.experiments.datasets import Listings
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Description, Task
-from revpipe.files import read_json, write_json
 from revpipe.plan.plan import Plan
 from revpipe.streams import kernels
 
 
 class Run:
+    path: Path
+    lasting: dict[str, int]
+    token: str | None
+
     def __init__(self, settings: Settings, mesh: Mesh, listings: Listings) -> None:
         self.mesh, self.control, self.device = mesh, mesh.control, mesh.device
         local = ("device", "threads", "workers", "data_dir", "timeout")
@@ -36,51 +39,49 @@ class Run:
 
     def open(self, model: Description, plan: Plan | None = None) -> str:
         """Claim the folder, once the run is known to be possible. Returns what `RunFolder.claim` does."""
-        settings, state = self.settings, None
+        settings, state, self._model = self.settings, "", model
         with self.control.together():
             if self.mesh.rank == 0:
                 self.folder = RunFolder(settings.out, settings.exp_mode)
-                ranks = {"ranks": self.mesh.world} if settings.exp_mode == "profiling" else {}
-                record = {
-                    "started": datetime.now(UTC).isoformat(timespec="seconds"),
-                    "settings": asdict(settings.with_microbatches(plan.num_microbatches if plan else None)),
-                    "identity": {**settings.identity(), **model.identity, "data": self.data.digest, **ranks},
-                    "architecture": model.architecture,
-                    "data": {
-                        "sha256": self.data.digest,
-                        "shape": self.data.shape,
-                        "classes": self.data.classes,
-                    },
-                    **provenance.software(),
-                    "backend": dist.get_backend() if self.mesh.world > 1 else None,
-                    "kernels": self.kernels,
-                    "ranks": self.ranks,
-                    "plan": plan and plan.to_dict(),
-                }
-                verdict = self.folder.claim(record, settings.resume, settings.overwrite)
-                state = verdict, self.folder.path, self.folder.lasting
-                if plan and state[0] != "finished":
+                state = self.folder.claim(self._record(plan), settings.resume, settings.overwrite)
+                if plan and state == "fresh":
                     plan.save(self.folder.path / "plan.json")
-        shared = self.control.gather(state)[0]
-        assert shared
-        self.path: Path = shared[1]
-        self.lasting: dict[str, int] = shared[2]
-        self.opened = True
-        if shared[0] == "finished":
+        state, self.opened = self._shared(state), True
+        if state == "finished":
             self.say(f"{self.path} is already finished")
-        return shared[0]
+        return state
 
-    def replan(self, plan: Plan) -> None:
-        """Record that this plan has replaced the one that the run was opened with."""
-        settings = self.settings.with_microbatches(plan.num_microbatches)
+    def go_on(self, plan: Plan, from_start: bool) -> None:
+        """Record that a run which `open` found to be "resumed" now goes on, or else starts again."""
         with self.control.together():
             if self.folder:
+                (self.folder.start if from_start else self.folder.go_on)(self._record(plan))
                 plan.save(self.path / "plan.json")
-                record = read_json(self.path / "run.json")
-                record["settings"] |= {
-                    k: getattr(settings, k) for k in ("num_microbatches", "microbatch_size")
-                }
-                write_json(self.path / "run.json", {**record, "plan": plan.to_dict()})
+        self._shared("")
+
+    def _shared(self, state: str) -> str:
+        """Tell all ranks of the folder, and return rank 0's `state`."""
+        own = self.folder and (state, self.folder.path, self.folder.lasting, self.folder.token)
+        shared = self.control.gather(own)[0]
+        assert shared
+        state, self.path, self.lasting, self.token = shared
+        return state
+
+    def _record(self, plan: Plan | None) -> dict[str, Any]:
+        settings, model = self.settings, self._model
+        ranks = {"ranks": self.mesh.world} if settings.exp_mode == "profiling" else {}
+        return {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "settings": asdict(settings.with_microbatches(plan.num_microbatches if plan else None)),
+            "identity": {**settings.identity(), **model.identity, "data": self.data.digest, **ranks},
+            "architecture": model.architecture,
+            "data": {"sha256": self.data.digest, "shape": self.data.shape, "classes": self.data.classes},
+            **provenance.software(),
+            "backend": dist.get_backend() if self.mesh.world > 1 else None,
+            "kernels": self.kernels,
+            "ranks": self.ranks,
+            "plan": plan and plan.to_dict(),
+        }
 
     def say(self, text: str) -> None:
         if self.mesh.rank == 0:

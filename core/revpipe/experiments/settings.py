@@ -60,6 +60,20 @@ def _microbatches(what: str, value: Any) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else whole(what, value, most=MAX_MICROBATCHES)
 
 
+def _fraction_bits(what: str, value: Any) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else whole(what, value, least=0, most=30)
+
+
+def _looks_like_tokens(path: str | None) -> bool:
+    """Text has no zero bytes, unless it is UTF-16 behind its mark."""
+    if not (path and os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(2**16)
+    is_binary = b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return is_binary or path.lower().endswith((".bin", ".npy"))
+
+
 def _measures(what: str, value: Any) -> str:
     return ",".join(sorted({choose(what, item, MEASURES) for item in _items(value)}))
 
@@ -81,7 +95,9 @@ class Settings:
     out: str | None = _flag(
         None, _text, "run", "the run's folder (default: a new one under runs/)", layout=True
     )
-    resume: bool = _flag(False, switch, "run", "go on from the folder's last checkpoint, if any", layout=True)
+    resume: bool = _flag(
+        False, switch, "run", "go on from the folder's last checkpoint, if it holds a run", layout=True
+    )
     overwrite: bool = _flag(
         False, switch, "run", "replace a run in the folder that is not resumed", layout=True
     )
@@ -162,7 +178,9 @@ class Settings:
     dropout: float = _flag(0.0, _rate, "model", "on each branch's output")
     drop_path: float = _flag(0.0, _rate, "model", "stochastic depth at the last block")
     stream: str = _flag("exact", _one_of(*STREAMS), "model", ", ".join(STREAMS))
-    fraction_bits: int = _flag(16, partial(whole, least=0, most=30), "model", "of the exact stream")
+    fraction_bits: int | str = _flag(
+        "auto", _fraction_bits, "model", "of the exact stream, or auto to follow its size"
+    )
     branch_chunks: int = _flag(
         1, whole, "model", "run each reversible branch on this many slices of a microbatch"
     )
@@ -239,6 +257,9 @@ class Settings:
     )
     stop_after: int | None = _flag(
         None, whole, "training", "save a checkpoint and stop at this step", layout=True
+    )
+    skip_steps: int = _flag(
+        0, _count0, "training", "how many steps that fail, as on a NaN, may be left out", layout=True
     )
     time_limit: float | None = _flag(
         None, real, "training", "save a checkpoint and stop after this many minutes", layout=True
@@ -392,6 +413,10 @@ class Settings:
         """With the built-in data set that the run reads, or None if the spec brings its own."""
         for wrong, message in (
             (name in NEED_A_PATH and not self.data_dir, f"the data set {name} needs --data-dir"),
+            (
+                name == "text" and not self.dataset and _looks_like_tokens(self.data_dir),
+                f"{self.data_dir} does not look like text; pass --dataset=tokens, or --dataset=text if it is",
+            ),
             (
                 name in TEXTS and (self.mixup or self.cutmix or self.label_smoothing),
                 "mixup, cutmix and label-smoothing are for images",

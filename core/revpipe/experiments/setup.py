@@ -20,7 +20,7 @@ from revpipe.plan.partition import PARTITIONS
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
-from revpipe.runtime.objective import Objective
+from revpipe.runtime.loss.objective import Objective
 from revpipe.schedule.transfers import Link
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -84,6 +84,7 @@ def pipeline(
             network,
             loss_fn=task.spec.loss_fn,
             loss_weight=task.spec.loss_weight,
+            loss_over=task.spec.loss_over,
             num_microbatches=settings.asked_microbatches,
             schedule=settings.schedule,
             chunks_per_rank=settings.chunks_per_rank,
@@ -114,7 +115,7 @@ def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Pla
         settings.memory_budget,
     )
     request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
-    objective = Objective(task.spec.loss_fn, task.spec.loss_weight)
+    objective = Objective.checked(task.spec.loss_fn, task.spec.loss_weight, task.spec.loss_over)
     return Planner(mesh, layers, request, objective, settings.compile, ranks, link)
 
 

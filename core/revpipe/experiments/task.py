@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from revpipe.cutting.layers import layers_of
 from revpipe.data.batches import Data
 from revpipe.data.dataset import sha256
 from revpipe.data.digest import files_digest, pieces_of
+from revpipe.data.pairs import Pairs
 from revpipe.data.user_code import blamed
 from revpipe.data.walk import files_at
 from revpipe.distributed.control import ControlPlane
@@ -21,8 +21,8 @@ from revpipe.experiments.settings import Settings
 from revpipe.layers.layer import Layer
 from revpipe.layers.modules import ReversibleBlock
 
-# The parameters of every model that was built. It is global, since a launch's runs share the user's module.
-_BUILT = WeakIdKeyDictionary()
+# On the parameters of every model that was built, since a launch's runs share the user's module.
+_BUILT = "_revpipe_built"
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Task:
             if not isinstance(network, nn.Module):
                 raise ConfigError(f"the model of {name} is a {type(network).__name__}, not an nn.Module")
             for path, parameter in network.named_parameters():
-                if parameter in _BUILT:
+                if vars(parameter).get(_BUILT) == id(parameter):  # a copy has another id
                     raise ConfigError(
                         f"the model of {name} shares {path} with an earlier copy; build all of it inside the "
                         "spec's model function"
                     )
-                _BUILT[parameter] = None
+                vars(parameter)[_BUILT] = id(parameter)
             if not any(parameter.requires_grad for parameter in network.parameters()):
                 raise ConfigError(f"the model of {name} has no parameters to train")
             self._loaded.refuse_unread(self._given)
@@ -100,6 +100,8 @@ class Task:
             "spec_parameters": sha256(repr(shapes).encode()),
             "spec_files": self._files_digest(),
         }
+        if isinstance(self.data, Pairs) and settings.exp_mode == "training":
+            identity["spec_samples"] = self.data.thorough_digest(self._control.gather, self._control.rank)
         return Description(architecture, identity)
 
     def _files_digest(self) -> str:

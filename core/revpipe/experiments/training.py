@@ -5,8 +5,8 @@ import signal
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from revpipe.checkpoint import folders
 from revpipe.checkpoint.load import load_checkpoint
 from revpipe.checkpoint.manifest import damage
 from revpipe.checkpoint.save import save_checkpoint
+from revpipe.data.batches import Share
 from revpipe.distributed.norm import divide_gradients
-from revpipe.errors import Stopped, StreamError
+from revpipe.errors import ConfigError, RankError, Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.cost import total_steps
 from revpipe.experiments.evaluation import held_out_scores
@@ -26,7 +27,9 @@ from revpipe.experiments.run import Run
 from revpipe.experiments.scalars import Scalars
 from revpipe.experiments.settings import Settings
 from revpipe.files import unused
+from revpipe.runtime.step import GradientsLost
 from revpipe.scaler import LossScaler
+from revpipe.streams.grid import MOST_TRIES, NO_GRID
 
 
 def learning_rate(settings: Settings, step: int, steps: int) -> float:
@@ -66,7 +69,7 @@ class Training:
         self.optimizer = setup.pipeline_optimizer(run.task, self.pipe)
         self.scaler = LossScaler(self.pipe) if self.settings.precision == "fp16" else None
         self._stateful: dict[str, Any] = {"scaler": self.scaler} if self.scaler else {}
-        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._timed_steps, self._timed_seconds, self._skipped = 0, 0.0, 0
         self.steps = total_steps(self.settings, run.data.size("train"))
 
     def __call__(self) -> None:
@@ -115,13 +118,19 @@ class Training:
         with _signals_noted() as signals, closing(shares):  # type: ignore[type-var]
             for step in range(done + 1, self.steps + 1):
                 began = time.monotonic()
-                row = {"step": step, **self._step(step, shares)}
+                row = {"step": step, **self._step_or_save(step, shares, done)}
                 # The first steps compile kernels, and then find batches that the loader has made meanwhile.
                 if 2 * step > done + self.steps:
                     self._timed_steps += 1
                     self._timed_seconds += time.monotonic() - began
                 if step == self.steps or (settings.eval_every and step % settings.eval_every == 0):
-                    row |= self.evaluate()
+                    try:
+                        row |= self.evaluate()
+                    except (StreamError, ConfigError) as error:
+                        yield row
+                        raise self._saved_after(
+                            error, f"the evaluation after step {step}", step, done
+                        ) from None
                 yield row
                 reason = self._reason_to_stop(step, signals) if step < self.steps else None
                 every = self.run.lasting["checkpoint_every"]
@@ -130,34 +139,100 @@ class Training:
                 if reason:
                     raise Stopped(f"stopped at step {step} of {self.steps} ({reason}); go on with --resume")
 
-    def _step(self, step: int, shares: Iterator[Any]) -> dict[str, Any]:
+    def _step_or_save(self, step: int, shares: Iterator[Share], done: int) -> dict[str, Any]:
+        """If the step fails, save the state that it began with, or leave the step out if that is allowed."""
+        pipe, batches = self.pipe, []
+        earlier = pipe.steps, pipe.fraction_bits
+        # A refused call undoes itself, but not the calls before it.
+        buffers = [(own, own.clone()) for _, own in pipe.named_buffers() if self.settings.accumulate > 1]
+
+        def undo() -> None:
+            pipe.zero_grad()
+            pipe.steps = earlier[0]
+            for buffer, values in buffers:
+                buffer.data = values.clone()
+
+        try:
+            with self.control.together():
+                batches = [next(shares) for _ in range(self.settings.accumulate)]
+            return self._step(step, *self._accumulate(batches, undo))
+        except (StreamError, ConfigError) as error:
+            undo()
+            pipe.fraction_bits, may_skip = earlier[1], type(error) in (StreamError, GradientsLost)
+            if may_skip and self._skipped < self.settings.skip_steps:
+                self._skipped, pipe.steps = self._skipped + 1, pipe.steps + len(batches)
+                self.run.say(f"step {step} is left out: {error}")
+                return {
+                    "loss": math.nan,
+                    "lr": learning_rate(self.settings, step, self.steps),
+                    "skipped": True,
+                }
+            way = f", and add --skip-steps={self.settings.skip_steps + 1} to leave that step out" * may_skip
+            raise self._saved_after(error, f"step {step}", step - 1, done, way) from None
+
+    def _saved_after(self, error: Exception, what: str, step: int, done: int, way: str = "") -> Exception:
+        """Save the state after `step`, and return the error to raise."""
+        if (
+            isinstance(error, RankError)
+            or self.control.watchdog.failure.text
+            or self.pipe.mesh.watchdog.failure.text
+        ):
+            return error
+        if step > done:
+            self._save(step)
+        kept = f"step {step} is saved, so go on with --resume" if step else "run it again"
+        kind = ConfigError if isinstance(error, ConfigError) else StreamError
+        return kind(f"{what} failed: {error}; {kept}{way}" if step or way else str(error))
+
+    def _accumulate(self, batches: list[Share], undo: Callable[[], None]) -> tuple[float, dict[str, float]]:
+        """Leave the gradient of all the batches' loss in `.grad`. Return that loss, and the metrics."""
+        with setup.autocast(self.settings, self.pipe.device):
+            weights = self._weights(batches)
+            for _ in range(MOST_TRIES):
+                with suppress(GradientsLost):
+                    result, used = self._weighted_steps(batches, weights), weights
+                    if (weights := self._weights(batches)) == used:  # a step may have shown them wrong
+                        return result
+                undo()
+        raise StreamError(NO_GRID)
+
+    def _weights(self, batches: list[Share]) -> list[float]:
+        """Return them such that the largest is 1."""
+        shares = self.pipe.loss_shares(batches) if len(batches) > 1 else [1.0]
+        return [round(share / max(shares), 12) for share in shares] if any(shares) else [1.0] * len(shares)
+
+    def _weighted_steps(self, batches: list[Share], weights: list[float]) -> tuple[float, dict[str, float]]:
+        """Each step adds its gradient with the weight 1, so the sum so far is first scaled to match."""
+        pipe, losses, logged, unit = self.pipe, [], defaultdict(list), 1.0
+        for batch, weight in zip(batches, weights, strict=True):
+            if not weight:
+                continue
+            if weight != unit:
+                divide_gradients(pipe.parameters(), weight / unit)
+            losses.append(pipe.step(*batch).item() * (unit := weight))
+            for name, value in setup.metrics(pipe).items():
+                logged[name].append(value)
+        if (total := math.fsum(weights)) != unit:
+            divide_gradients(pipe.parameters(), total / unit)
+        return math.fsum(losses) / total, {name: sum(values) / len(values) for name, values in logged.items()}
+
+    def _step(self, step: int, loss: float, logged: dict[str, float]) -> dict[str, Any]:
+        """Let the optimizer take its step, and return the row."""
         settings, pipe = self.settings, self.pipe
         rate = learning_rate(settings, step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        losses, logged = [], defaultdict(list)
-        for _ in range(settings.accumulate):
-            share = next(shares)
-            with setup.autocast(settings, pipe.device):
-                losses.append(pipe.step(*share).item())
-            for name, value in setup.metrics(pipe).items():
-                logged[name].append(value)
-        if settings.accumulate > 1:
-            divide_gradients(pipe.parameters(), settings.accumulate)
-        row: dict[str, Any] = {"loss": math.fsum(losses) / len(losses), "lr": rate}
+        row: dict[str, Any] = {"loss": loss, "lr": rate}
         if self.scaler:
             row["loss_scale"] = self.scaler.scale
             row["skipped"] = not self.scaler.step(self.optimizer, settings.clip or None)
         else:
             row["grad_norm"] = pipe.clip_grad_norm_(settings.clip or math.inf).item()
             if not math.isfinite(row["loss"] + row["grad_norm"]):
-                raise StreamError(
-                    f"step {step} gave a loss or gradient that is not finite; lower the learning rate"
-                )
+                raise StreamError("the loss or its gradient is not finite; lower the learning rate")
             self.optimizer.step()
         self.optimizer.zero_grad()
-        row |= {name: sum(values) / len(values) for name, values in logged.items()}
-        return row | ({"drift": pipe.drift} if pipe.drift else {})
+        return row | logged | ({"drift": pipe.drift} if pipe.drift else {})
 
     def evaluate(self) -> dict[str, float]:
         return held_out_scores(self.run.task, self.pipe, self.batches.test(self.settings.eval_samples))
@@ -179,7 +254,7 @@ class Training:
                 self.run.folder.secure_rows()
                 if path.exists() and not folders.own_files(path):  # an earlier attempt's, and broken
                     path.rename(unused(path.with_name(f"damaged-{path.name}")))
-        save_checkpoint(path, self.pipe, self.optimizer, extra={"step": step}, **self._stateful)
+        save_checkpoint(path, self.pipe, self.optimizer, extra=self._stamp(step), **self._stateful)
         self._prune(step)
 
     def _saved(self) -> dict[int, Path]:
@@ -196,17 +271,31 @@ class Training:
             for path in older if self.run.folder and not wanted else ():
                 folders.remove(path)
 
+    def _stamp(self, step: int) -> dict[str, Any]:
+        return {"step": step, "run": self.run.token} if self.run.token else {"step": step}
+
     def _resume(self) -> int:
-        """From the newest checkpoint that is whole."""
+        """From the newest checkpoint that is whole. If it refuses, nothing in the folder has changed."""
+        run, damages = self.run, []
         for step, path in self._saved().items():
             if found := damage(path, self.control):
-                self.run.say(f"skipping a checkpoint: {found}")
+                damages.append(found)
                 continue
-            planned = self.pipe.plan
-            load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
-            if self.pipe.plan is not planned:
-                self.run.replan(self.pipe.plan)
-            self.run.say(f"resuming after step {step}")
+            stamp = load_checkpoint(path, self.pipe, self.optimizer, **self._stateful)
+            if stamp != self._stamp(step):
+                is_ours = isinstance(stamp, dict) and stamp.get("run") == run.token and "step" in stamp
+                what = f"holds step {stamp['step']}" if is_ours else "is from another run"
+                raise ConfigError(f"cannot resume {run.path}: {path} {what}; move it out of the folder")
+            for found in damages:
+                run.say(f"skipping a checkpoint: {found}")
+            run.go_on(self.pipe.plan, from_start=False)
+            run.say(f"resuming after step {step}")
             return step
-        self.run.say("no checkpoint is whole; starting from the first step")
+        if not self.settings.overwrite:
+            raise ConfigError(
+                f"cannot resume {run.path}: no checkpoint is whole ({damages[0]}); restore that file, or "
+                "pass --overwrite to start again"
+            )
+        run.say("no checkpoint is whole; starting from the first step")
+        run.go_on(self.pipe.plan, from_start=True)
         return 0

@@ -7,14 +7,16 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from revpipe.checkpoint.load import read_model
+from revpipe.checkpoint.load import read_model, was_made_reversible
+from revpipe.checkpoint.manifest import verify
+from revpipe.cutting import kinds
 from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.experiments.folder import EXPORT_MARK, checkpoints
 from revpipe.files import write_atomically
 from revpipe.fingerprints import is_dense
 from revpipe.pipeline import Pipeline
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 
 
 def check_exists(path: Path) -> None:
@@ -22,29 +24,46 @@ def check_exists(path: Path) -> None:
         raise ConfigError(f"the weights {path} do not exist")
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Of a run folder, its newest whole checkpoint's."""
+def _newest(run: Path) -> Path:
+    """Return the run's last checkpoint, or `run` itself if it has none."""
+    saved = checkpoints(run) or checkpoints(run.parent if run.name == "checkpoints" else run)
+    *earlier, last = saved.values() or [run]
+    if earlier and (damage := _damage(last)):
+        whole = next((path for path in reversed(earlier) if not _damage(path)), None)
+        raise ConfigError(
+            f"{damage}; " + (f"name {whole} for its earlier weights" if whole else "no earlier one is whole")
+        )
+    return last
+
+
+def _damage(checkpoint: Path) -> ConfigError | None:
+    try:
+        verify(checkpoint)
+    except NewerFormatError:
+        raise
+    except ConfigError as error:
+        return error
+    return None
+
+
+def read(path: Path) -> tuple[dict[str, Any], bool | None]:
+    """Return the state dict, and whether `make_reversible` had changed its model, if that is known."""
     check_exists(path)
     if path.is_dir():
-        saved = checkpoints(path) or checkpoints(path.parent if path.name == "checkpoints" else path)
-        oldest, *newer = saved.values() or [path]
-        for checkpoint in reversed(newer):
-            try:
-                return read_model(checkpoint)
-            except NewerFormatError:
-                raise
-            except ConfigError as damage:
-                print(f"revpipe: skipping a checkpoint: {damage}", file=sys.stderr)
-        return read_model(oldest)
+        checkpoint = _newest(path)
+        return read_model(checkpoint), was_made_reversible(checkpoint)
     try:
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as opened:
+            mark = kinds.from_metadata(opened.metadata())
+        return safetensors.torch.load_file(path), mark
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"{path} is not a whole safetensors file: {error}") from None
 
 
 def load(path: Path, pipe: Pipeline) -> None:
     with pipe.mesh.control.together():
-        saved = read(path)
+        saved, mark = read(path)
+        pipe.model_state.check_kind(mark, path)
         shapes = {
             key: tuple(value.shape) if isinstance(value, Tensor) else None for key, value in saved.items()
         }
@@ -54,7 +73,7 @@ def load(path: Path, pipe: Pipeline) -> None:
 
 def export(source: Path, out: Path) -> None:
     """A tied weight is written under each of its names, so that a strict `load_state_dict` takes the file."""
-    state = read(source)
+    state, mark = read(source)
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and is_dense(value)}
     if left := sorted(state.keys() - tensors.keys()):
         print(
@@ -62,6 +81,6 @@ def export(source: Path, out: Path) -> None:
             f"{left[0]}; pipe.full_state_dict() has them all",
             file=sys.stderr,
         )
-    content = safetensors.torch.save(tensors, {"format": "pt", EXPORT_MARK: str(EXPORT_VERSION)})
+    content = safetensors.torch.save(tensors, {**kinds.metadata(mark), EXPORT_MARK: str(EXPORT_VERSION)})
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, content)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from revpipe import tree
+from revpipe.layers import aliases
 
 Spec = list[tuple[tuple[int, ...], torch.dtype]]
 
@@ -50,7 +51,7 @@ class Activation:
         return Activation([tensor.detach().contiguous() for tensor in tensors], needs_grad, skeleton)
 
     def value(self) -> Any:
-        return tree.unflatten(self.tensors, self.skeleton)
+        return tree.unflatten(self.tensors, aliases.plain(self.skeleton))
 
     def clone(self) -> "Activation":
         return Activation(

@@ -26,15 +26,15 @@ class Audit:
     def leaves_of(graph: Graph, first_node: int) -> Iterable[Tensor]:
         return leaves([*graph.roots(), *(edge.node for edge, _ in graph.losses)], first_node)
 
-    def escaped(self) -> str | None:
-        """After the step: a layer that has left a loss, or an activation with its graph, for others to use.
+    def escaped(self, activations: bool) -> str | None:
+        """After the step: a layer that has left a loss with its graph for others to use, or `activations`.
 
         It may be in an attribute, a global list or anywhere else, so all live tensors are searched.
         """
         found = {
             id(item): (item, layer)
             for item in gc.get_objects()
-            if type(item) is Tensor and (layer := self._maker(item))
+            if type(item) is Tensor and (activations or not item.dim()) and (layer := self._maker(item))
         }
         if not found:
             return None

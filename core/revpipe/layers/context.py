@@ -25,10 +25,14 @@ class Criterion(Protocol):
     def repeatable(self) -> bool:
         """Whether it is known to have no side effects, so that it may be rerun with the last layer."""
 
+    @property
+    def waits(self) -> bool:
+        """Whether it returns tensors for a later loss, so that their gradients are not yet known."""
+
     def watching(self) -> AbstractContextManager[Any]:
         """For the end of a model's own forward, which may compute the loss that `loss_fn` only returns."""
 
-    def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
+    def __call__(self, head: Callable[[Any], Any], value: Any) -> Any:
         """The loss of `head(value)`. It calls the last layer itself, so that it can do so in chunks."""
 
     def gradient(self, loss: Tensor) -> Tensor:
@@ -85,6 +89,7 @@ class StepContext:
     local_side: frozenset[str] = frozenset()  # the side inputs that no other rank's layers take
     audit: Audit | None = None  # in a pipeline's first step
     share: float = 1.0  # the microbatch's part of the samples of all replicas
+    dry: bool = False  # a training step's forward pass alone: gradients are on, but no graph is kept
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:

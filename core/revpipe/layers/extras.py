@@ -6,18 +6,17 @@ more root of its layer's graph, and gets its gradient there. A rerun makes that 
 
 import math
 import threading
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from revpipe.errors import ConfigError, RevpipeWarning
+from revpipe.errors import ConfigError
 from revpipe.layers.graph import Graph
 
 
@@ -91,6 +90,24 @@ def part(fraction: float) -> Iterator[None]:
         current.site = site
 
 
+def retraction() -> Callable[[], None]:
+    """Return a function that takes back all that is reported from now on, for code that will run again."""
+    if (site := current.site) is None:
+        return lambda: None
+    tables: list[dict[Any, list[Any]]] = [site.collector.values, site.collector.weights]
+    lengths = {key: len(values) for key, values in site.collector.values.items()}
+    roots = site.graph.losses if site.graph else []
+    first_root = len(roots)
+
+    def retract() -> None:
+        del roots[first_root:]
+        for table in tables:
+            for key, items in table.items():
+                del items[lengths.get(key, 0) :]
+
+    return retract
+
+
 @torch.compiler.disable
 def add_loss(name: str, value: Tensor) -> None:
     """Add `value`, a mean over the microbatch, to the loss of the running step, with its gradient.
@@ -110,7 +127,7 @@ def add_loss(name: str, value: Tensor) -> None:
         value: One number, with its coefficient applied.
 
     Raises:
-        ConfigError: If `value` is not one number.
+        ConfigError: If `value` is not one number, or needs a gradient outside a Pipeline's step.
     """
     _report(name, value, True)
 
@@ -155,8 +172,10 @@ def _record(name: str, value: Tensor | float, is_loss: bool) -> None:
     tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
     if (site := current.site) is None:
         if is_loss and tensor.requires_grad:
-            message = f"add_loss({name!r}) was called outside a Pipeline's step, so no loss includes it"
-            warnings.warn(message, RevpipeWarning, stacklevel=1)
+            raise ConfigError(
+                f"add_loss({name!r}) was called outside a Pipeline's step, where no loss would include it; "
+                "train with a Pipeline, which needs no second rank, or run the model under torch.no_grad()"
+            )
         return
     if is_loss and site.graph is not None:
         if within_custom_function():

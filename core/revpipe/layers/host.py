@@ -10,6 +10,8 @@ from torch import nn
 
 from revpipe.layers.side import keywords_of
 
+NUM_ITEMS = "num_items_in_batch"  # by which a Hugging Face model's own loss divides, if it is given
+
 
 class Call(NamedTuple):
     """A block or a ReversibleSequence that forward has to call, and the layers that stand for it."""
@@ -43,6 +45,8 @@ class Host:
             if not takes_more:
                 break
             names |= _declared(module)
+            if hasattr(type(module), "loss_function"):
+                names.add(NUM_ITEMS)
         return frozenset(names)
 
     def arguments(self, inputs: Any, side: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -9,14 +9,17 @@ from torch.autograd import forward_ad
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from revpipe.choices import ACTIVATIONS, choose, count
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, StreamError
+from revpipe.layers import extras
 from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling, check_stream_input
 from revpipe.layers.habits import Habits
 from revpipe.layers.policies import policy_named
 from revpipe.layers.side import call, check_named, side_names, taken
+from revpipe.layers.snapshot import Snapshots
 from revpipe.layers.standalone import StandalonePass
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import ExactStream, Stream
+from revpipe.streams.grid import MOST_TRIES, NO_GRID, USUAL_BITS
 
 
 class ReversibleBlock(nn.Module):
@@ -79,14 +82,17 @@ class ReversibleSequence(nn.Module):
         stream: The streams' format: `exact` (int32 fixed point), `fp64`, `fp32`, `bf16` or `fp16`.
         activations: What backward works from: `store`, `selective`, `checkpoint` or `reverse`.
         dim: The dimension along which the two streams are joined.
-        fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k).
+        fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k). With `auto`, k
+            begins at 16 and follows the size of the values, and a call on a poor grid is repeated.
 
     Raises:
         ConfigError: For a bad argument, or when called, for a branch that changes its input's shape or
             mixes its chunks.
-        StreamError: When called, if a branch gives NaN or overflows the exact stream. In backward, if a
-            branch gives other bits when it is rerun, or its weights have changed since forward.
+        StreamError: When called, if a branch gives NaN or values that the exact stream cannot hold. In
+            backward, if a branch gives other bits when it is rerun, or its weights changed since forward.
     """
+
+    grid_bits = USUAL_BITS  # where `auto` stands, for calls of the sequence itself
 
     def __init__(
         self,
@@ -95,7 +101,7 @@ class ReversibleSequence(nn.Module):
         stream: str = "exact",
         activations: str = "reverse",
         dim: int = -1,
-        fraction_bits: int = 16,
+        fraction_bits: int | str = "auto",
     ) -> None:
         super().__init__()
         listed = list(blocks)
@@ -111,12 +117,16 @@ class ReversibleSequence(nn.Module):
         self.dim = dim
         self.drift = 0.0
         self._habits: tuple[Habits, ...] = ()
+        self._snapshots = (Snapshots(self.blocks),)  # in a tuple, since it is no part of the module's state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_habits"}
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("_habits", "_snapshots")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_habits": ()})
+        super().__setstate__(
+            {**state, "_habits": (), "_snapshots": (Snapshots(state["_modules"]["blocks"]),)}
+        )
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -127,9 +137,9 @@ class ReversibleSequence(nn.Module):
     def __getitem__(self, index: int) -> ReversibleBlock:
         return self.blocks[index]  # type: ignore[return-value]
 
-    def couplings(self, prefix: str = "", first_index: int = 0) -> list[Coupling]:
-        """A layer for each branch."""
-        stream = Stream.named(self.stream, self.fraction_bits)
+    def couplings(self, prefix: str = "", first_index: int = 0, bits: int = USUAL_BITS) -> list[Coupling]:
+        """A layer for each branch. `bits` is where a grid that follows its values begins."""
+        stream = Stream.named(self.stream, self.fraction_bits, bits)
         layers: list[Coupling] = []
         for number, block in enumerate(self):
             for letter, module, chunks in zip("fg", (block.f, block.g), block.chunks, strict=True):
@@ -152,18 +162,32 @@ class ReversibleSequence(nn.Module):
         # A lazy module builds itself in its first run, which a rerun could not repeat.
         lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in self.modules())
         policy = policy_named(self.activations if torch.is_grad_enabled() and not lazy else "store")
-        ctx = StepContext(device, Autocast.for_layers(device), side, None, local_side=frozenset(side))
-        layers = self.couplings()
+        snapshot, retract = self._snapshots[0].take(device), extras.retraction()
+        for _ in range(MOST_TRIES):
+            ctx = StepContext(device, Autocast.for_layers(device), side, None, local_side=frozenset(side))
+            run = StandalonePass(policy, ctx, lambda drift: setattr(self, "drift", drift))
+            with ctx.autocast.applied():
+                layers = self._own_layers()
+                run.begin(layers[0], x)
+                for layer in layers:
+                    run.advance(layer, ctx)
+                stream, is_good = run.check()
+                if isinstance(stream, ExactStream) and stream != layers[0].stream:
+                    self.grid_bits = stream.fraction_bits
+                if is_good:
+                    self._snapshots[0].learn(snapshot)
+                    return run.end(self.dim)
+            snapshot.restore()
+            retract()
+        raise StreamError(NO_GRID)
+
+    def _own_layers(self) -> list[Coupling]:
+        layers = self.couplings(bits=self.grid_bits)
         if len(self._habits) != len(layers):
             self._habits = tuple(layer.habits for layer in layers)
         for layer, habits in zip(layers, self._habits, strict=True):
             layer.habits = habits
-        run = StandalonePass(policy, ctx, lambda drift: setattr(self, "drift", drift))
-        with ctx.autocast.applied():
-            run.begin(layers[0], x)
-            for layer in layers:
-                run.advance(layer, ctx)
-            return run.end(self.dim)
+        return layers
 
     def extra_repr(self) -> str:
         return f"stream={self.stream!r}, activations={self.activations!r}, dim={self.dim}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
+from revpipe.layers import aliases
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
@@ -35,10 +36,11 @@ class Ordinary(Layer):
         return x.tensors
 
     def argument(self, x: Activation, graph: Graph) -> Any:
-        return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), x.skeleton)
+        return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), aliases.plain(x.skeleton))
 
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
         value = self.argument(x, graph)
+        inputs = aliases.Inputs(x.tensors, x.skeleton)
         if self.is_last and ctx.criterion:
             result = ctx.criterion(lambda hidden: self.call(self.module, hidden, side), value)
         else:
@@ -49,6 +51,7 @@ class Ordinary(Layer):
                 f"layer {self.name} gave a {foreign.__name__}; layers may pass on tensors, numbers and "
                 "strings, in tuples, lists and dicts"
             )
+        skeleton = inputs.marked(self.name, () if self.is_last else tensors, skeleton)
         graph.finish(tensors)
         return Activation.detached(tensors, skeleton)
 

@@ -20,8 +20,8 @@ from revpipe.layers.coupling import Coupling, FirstCoupling, HalfStep
 from revpipe.layers.graph import Graph
 from revpipe.layers.kernel_choice import KernelChoice
 from revpipe.layers.policies import Policy
-from revpipe.streams import checks
-from revpipe.streams.formats import add_gradients
+from revpipe.streams import checks, grid
+from revpipe.streams.formats import ExactStream, Stream, add_gradients
 
 
 class _Sum(torch.autograd.Function):
@@ -121,14 +121,24 @@ class StandalonePass:
         self._x = step.add(x)
         self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 
+    def check(self) -> tuple[Stream, bool]:
+        """After the last half step, return the stream for the next pass, and whether this one is good."""
+        stream, (fault, _, extents) = self._stream, checks.read(self._ctx.records.values(), rebuilt=False)[0]
+        follows = isinstance(stream, ExactStream) and stream.follows
+        if fault and not (follows and fault.kind == "overflow"):
+            raise StreamError(fault.message)
+        if not isinstance(stream, ExactStream):
+            return stream, True
+        bits = stream.fraction_bits
+        if not follows:
+            grid.warn_if_coarse(bits, extents)
+            return stream, True
+        return ExactStream(grid.next_bits(bits, extents), follows), not grid.is_poor(bits, extents)
+
     def end(self, dim: int) -> Tensor:
         """The two streams, joined along `dim`."""
         x, (handle_a, _, handle_b) = self._x, self._handles
         del self._x, self._handles  # the graph holds this object
-        findings = checks.read(self._ctx.records.values(), rebuilt=False)[0]
-        if findings.fault:
-            raise StreamError(findings.fault.message)
-        checks.warn_of_coarse_grid(findings.extents)
         pairs = zip((handle_a, handle_b), x.tensors, strict=True)
         decoded = [_Valued.apply(h, [self._stream.decode(state, self._dtype)]) for h, state in pairs]
         output = torch.cat(decoded, dim)

@@ -15,7 +15,7 @@ class Architecture:
     drop_path: float = 0.0  # at the last block; it rises linearly from 0
     tied: bool = True
     stream: str = "exact"
-    fraction_bits: int = 16
+    fraction_bits: int | str = "auto"
     branch_chunks: int = 1
 
     @property

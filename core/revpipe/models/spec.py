@@ -35,7 +35,7 @@ class ModelSpec:
         model: A function that builds a new model each time it is called. If it takes an argument, that is
             the data set, with a sample's `shape` and, if it is built in, the number of `classes`. The model
             keeps the weights that it was built with, unless it is on the meta device.
-        loss_fn: `loss_fn(output, target)` gives a microbatch's mean loss.
+        loss_fn: `loss_fn(output, target)` gives the loss of a batch.
         data: A map-style data set of `(inputs, target)` pairs, or the name of a built-in one, which
             `--dataset` overrides. Inputs and targets may be dicts of tensors.
         test_data: The held-out pairs. By default a fixed, random tenth of `data` is held out.
@@ -47,6 +47,7 @@ class ModelSpec:
         weights: A folder of pretrained safetensors, from which each rank reads its own tensors.
         no_decay: Endings of the names of matrices that get no weight decay. Vectors never get any.
         sizes: The `depth`, `width` and `heads` that figures and tables show, if not the settings'.
+        loss_over: `batch` calls the loss once on all outputs, as for a Pipeline.
 
     Raises:
         ConfigError: If an argument is of the wrong kind, or a data set is empty.
@@ -63,6 +64,7 @@ class ModelSpec:
     weights: str | os.PathLike[str] | None = None
     no_decay: str | Sequence[str] = ()
     sizes: Mapping[str, Any] = field(default_factory=dict)
+    loss_over: str = "auto"
 
     def __post_init__(self) -> None:
         from torch import nn

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from revpipe.cutting import absent
 from revpipe.cutting.layers import layers_of
 from revpipe.cutting.materialize import materialize
 from revpipe.layers.contents import Contents
@@ -33,17 +34,27 @@ def _duplicate(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.
         return copy.deepcopy(module, memo)
 
 
+def _fill(layers: list[Layer], device: torch.device) -> None:
+    """Put copied layers on the device. What this rank has no values for gets some."""
+    for _, tensor in (pair for layer in layers for pair in layer.named_tensors()):
+        if absent.name_of(tensor):
+            absent.give_memory(tensor)
+    materialize(layers, device, seed=0)
+
+
 @contextmanager
 def _copied(layer: Layer, device: torch.device) -> Iterator[Layer]:
     layer = replace(layer, module=_duplicate(layer.module), habits=Habits())
-    materialize([layer], device, seed=0)
+    _fill([layer], device)
     yield layer
 
 
 def _without_values(model: nn.Module, but: Collection[nn.Parameter] = ()) -> nn.Module:
     """A copy whose forward the planner may run. Its parameters take no memory, `but` for those."""
     blank = (p for p in model.parameters() if p not in but)
-    return _duplicate(model, {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in blank})
+    return _duplicate(
+        model, {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in blank}
+    )
 
 
 @contextmanager
@@ -53,7 +64,7 @@ def _lent(layer: Layer, twin: Layer, device: torch.device) -> Iterator[Layer]:
     blank, memo = [dict(own._parameters) for _, own in modules], {}  # type: ignore[var-annotated]
     for theirs, own in modules:
         own._parameters.update(copy.deepcopy(dict(theirs._parameters), memo))
-    materialize([twin], device, seed=0)
+    _fill([twin], device)
     yield replace(twin)  # it remembers its tensors
     for (_, own), parameters in zip(modules, blank, strict=True):
         own._parameters.update(parameters)
@@ -77,5 +88,5 @@ def of_one_rank(layers: Sequence[Layer], own: Sequence[int], device: torch.devic
     else:
         pairs = zip(layers, twin, strict=True)  # type: ignore[call-overload]
         twins = [replace(layer, module=module, habits=Habits()) for layer, module in pairs]
-    materialize([twins[index] for index in own], device, seed=0, model=twin)
+    _fill([twins[index] for index in own], device)
     return twins

@@ -44,7 +44,7 @@ class LayerCosts:
     begins_streams: np.ndarray
     output_bytes: np.ndarray
     gradient_bytes: np.ndarray  # of the gradient of the output
-    shared_bytes: np.ndarray  # of the gradients that a layer collects for shared parameters
+    shared_bytes: np.ndarray  # held all through a step: shared parameters' gradients, and outputs that wait
 
     def __len__(self) -> int:
         return len(self.table)

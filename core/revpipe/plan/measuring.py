@@ -17,13 +17,15 @@ from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
 from revpipe.measure.memory import release_cache
 from revpipe.plan.costs import CHUNKS, KEEPS_INPUT, MODES, RECOMPUTES, REVERSE, STORE, LayerCosts, Mode
+from revpipe.plan.losses import MeasuredLoss
 from revpipe.plan.plan import uniform
 from revpipe.plan.probe import Microbatch, Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
 from revpipe.plan.sizes import Sizes, sizes_to_time, without_outliers
-from revpipe.plan.untouched import left_as_found
-from revpipe.runtime.objective import Losses, Objective
+from revpipe.plan.untouched import Gradients, left_as_found
+from revpipe.runtime.loss.criteria import Weighting
+from revpipe.runtime.loss.objective import Objective
 
 _ROUNDS = 5
 _SECONDS = 5.0  # for timing several sizes of microbatch, in fewer rounds if need be
@@ -49,12 +51,14 @@ class Measuring:
         mesh: Mesh,
         probe: Probe,
         objective: Objective,
+        waiting: Weighting | None,
         sample: Sample,
         progress: Callable[[str], object],
     ) -> None:
         self._mesh, self._probe, self._objective, self._sample = mesh, probe, objective, sample
         self._progress, self._autocast = progress, Autocast.for_layers(mesh.device)
         self.sizes, self.most = Sizes(), sample.size  # no larger microbatch can be run
+        self._loss = MeasuredLoss(objective, waiting, mesh.device)
 
     def the_sample(self) -> None:
         self._time([self._sample.size], _ROUNDS)
@@ -98,9 +102,9 @@ class Measuring:
         self.sizes.timed = without_outliers(self._measure(sizes, rounds))
         self.sizes.metered |= self.sizes.timed
 
-    def _measure(self, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:
+    @contextmanager
+    def _without_trace(self) -> Iterator[Gradients]:
         mesh = self._mesh
-        self._progress(f"measuring microbatches of {', '.join(map(str, sizes))}")
         with (
             mesh.control.together(),
             random_state_kept(mesh.device),
@@ -108,6 +112,18 @@ class Measuring:
             torch.inference_mode(False),
             torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
         ):
+            yield gradients
+
+    def waiting_bytes(self, budget: float) -> int:
+        """Return what a loss that waits adds to the last rank's memory. Call this after the layers' turn."""
+        with self._without_trace(), self._autocast.applied():
+            own = self._loss.waiting_bytes(self._sample, budget)
+        return max(self._mesh.gather(own))
+
+    def _measure(self, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:
+        mesh = self._mesh
+        self._progress(f"measuring microbatches of {', '.join(map(str, sizes))}")
+        with self._without_trace() as gradients:
             try:
                 own = self._probe.measure(list(map(self._microbatch, sizes)), rounds, gradients)
             finally:
@@ -120,9 +136,7 @@ class Measuring:
 
     def _microbatch(self, size: int) -> Microbatch:
         sample, device = self._sample.cut_to(size), self._mesh.device
-        (criterion,) = Losses(
-            Objective(self._objective.loss_fn), [sample.targets], [1.0], None, 1.0, device
-        ).each
+        criterion = self._loss.criterion(sample)
         local = frozenset(sample.side)
         ctx = StepContext(
             device, self._autocast, sample.side, (0, 0, 0, 0), criterion=criterion, local_side=local

@@ -1,6 +1,6 @@
 """Where to cut. A cut is a list of bounds: stage s has layers `bounds[s]` to `bounds[s + 1] - 1`."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -20,6 +20,28 @@ def check_stages(layers: int, stages: int) -> None:
         )
 
 
+def _with_parameters(layers: Sequence[Layer]) -> list[Layer]:
+    return [layer for layer in layers if next(layer.module.parameters(), None) is not None]
+
+
+def trained_layers(layers: Sequence[Layer], stages: int) -> list[Layer]:
+    """Return those that have something to train. If they are too few, those with frozen parameters count."""
+    trained = [layer for layer in layers if any(p.requires_grad for p in layer.module.parameters())]
+    return trained if len(trained) >= stages else _with_parameters(layers)
+
+
+def with_work_for_all(layers: Sequence[Layer], bounds: Sequence[int]) -> tuple[int, ...]:
+    """Move the bounds as little as gives each stage something to train, so that no optimizer is empty."""
+    stages, moved = len(bounds) - 1, [0]
+    trained = [layer.index for layer in trained_layers(layers, stages)]
+    if len(trained) < stages:
+        return tuple(bounds)
+    for stage in range(1, stages):
+        earliest = trained[bisect_left(trained, moved[-1])] + 1
+        moved.append(min(max(bounds[stage], earliest), trained[stage - stages]))
+    return (*moved, bounds[-1])
+
+
 def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     """Equal numbers of layers, where there are enough not counting those that ride along.
 
@@ -27,7 +49,7 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     their neighbours: an embedding or a head is seldom as costly as a block.
     """
     check_stages(len(layers), stages)
-    starts = [layer.index for layer in layers if next(layer.module.parameters(), None) is not None]
+    starts = [layer.index for layer in _with_parameters(layers)]
     if len(starts) < stages:
         starts = list(range(len(layers)))
     for end, neighbour in ((0, 1), (-1, -2)):
@@ -44,7 +66,7 @@ def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
 
     A layer without parameters stays with the one before it, so that no optimizer is empty.
     """
-    trained = [layer for layer in layers if next(layer.module.parameters(), None) is not None]
+    trained = _with_parameters(layers)
     costs = multiplications([layer.module for layer in trained])
     if costs is None or len(trained) < stages:
         return even(layers, stages)

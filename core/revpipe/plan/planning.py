@@ -23,13 +23,18 @@ from revpipe.plan.sample import Given, Sample
 from revpipe.plan.search import Search, Trial, best_trial
 from revpipe.plan.sizes import numbers_to_try
 from revpipe.runtime.batch import even_sizes
-from revpipe.runtime.objective import Objective
+from revpipe.runtime.loss.criteria import Weighting
+from revpipe.runtime.loss.objective import Objective
 from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link
 
 T = TypeVar("T")
 _SECONDS = 26.0  # what measuring and searching leave of these goes to the rehearsal
 _LONGEST_REHEARSED = 6.0  # seconds of a step
+_WAITS = (
+    ", since the loss needs the whole batch's outputs at once; pass a smaller batch, or loss_weight if a "
+    "weighted mean of the microbatches' losses is meant"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Planner:
     link: Link | None = None
     chunked: bool = True  # whether it may run branches in chunks, if it chooses the microbatches
     rehearses: bool = True  # whether it times real steps for its prediction
+    waiting: Weighting | None = None  # that of a step whose loss waited for all outputs
 
     def plan(self, given: Given, settled: Plan | None = None) -> Plan:
         """With `settled`, the layers are in place already, and the plan keeps that one's cut."""
@@ -91,7 +97,9 @@ class _Planning:
                 "num_microbatches='auto' cuts the sample itself, so give it a batch and no list"
             )
         probe = probe_for(layers, self._request, planner.compile, planner.chunked)
-        self._measuring = Measuring(self._mesh, probe, planner.objective, self._sample, self._show)
+        self._measuring = Measuring(
+            self._mesh, probe, planner.objective, planner.waiting, self._sample, self._show
+        )
         self._began = time.perf_counter()
         self._searches: dict[int, Search] = {}
         self._trial: Trial | None = None
@@ -114,6 +122,7 @@ class _Planning:
             self._measuring.the_sample()
         else:
             self._measuring.all_sizes(self._budget)
+        self._waiting_bytes = self._measuring.waiting_bytes(self._budget) if self._planner.waiting else 0
 
     def over(self, links: Sequence[Link]) -> list[Trial]:
         self._measure()
@@ -148,7 +157,14 @@ class _Planning:
             [sample.size] * number if sample.ready_made else even_sizes(sample.batch_size, number)
         )
         steps = rehearsal.steps(
-            self._mesh, planner.layers, planner.objective, plan, schedule, batch, planner.compile
+            self._mesh,
+            planner.layers,
+            planner.objective,
+            planner.waiting,
+            plan,
+            schedule,
+            batch,
+            planner.compile,
         )
         left = _SECONDS - max(self._mesh.control.gather(time.perf_counter() - self._began))
         return rehearsal.median_seconds(steps, left, self._show)
@@ -163,6 +179,8 @@ class _Planning:
             planner, size = self._planner, self._size(microbatches)
             mean = size if self._request.microbatches else self._sample.batch_size / microbatches
             costs = self._measuring.sizes.costs(mean, size)
+            kept = np.append(np.zeros(len(costs) - 1), self._waiting_bytes)
+            costs = replace(costs, shared_bytes=costs.shared_bytes + kept)
             self._searches[microbatches] = Search(
                 planner.layers,
                 self._request,
@@ -173,6 +191,7 @@ class _Planning:
                 self._settled,
                 self._count,
                 self._nccl,
+                bool(planner.waiting),
             )
         return self._searches[microbatches]
 
@@ -197,6 +216,7 @@ class _Planning:
             raise ConfigError(
                 f"memory_budget of {self._budget} bytes cannot be met; "
                 f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
+                + (_WAITS if self._planner.waiting else "")
             )
         return None
 

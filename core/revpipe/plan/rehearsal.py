@@ -7,7 +7,6 @@ advantage, its passes vary in length, and it has bookkeeping of its own.
 import gc
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from functools import partial
 from itertools import count, islice
 from statistics import median_low
 from typing import Any
@@ -23,10 +22,13 @@ from revpipe.layers.random_state import random_state_kept
 from revpipe.measure.memory import release_cache
 from revpipe.measure.timing import seconds
 from revpipe.plan.copies import of_one_rank
+from revpipe.plan.losses import expecting
 from revpipe.plan.plan import Plan
 from revpipe.plan.sample import Given
 from revpipe.plan.untouched import Gradients, left_as_found
-from revpipe.runtime.objective import Objective
+from revpipe.runtime.call import Call
+from revpipe.runtime.loss.criteria import Weighting
+from revpipe.runtime.loss.objective import Objective
 from revpipe.runtime.step import Step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
@@ -52,6 +54,7 @@ def steps(
     mesh: Mesh,
     layers: Sequence[Layer],
     objective: Objective,
+    waiting: Weighting | None,
     plan: Plan,
     schedule: Schedule,
     batch: Given,
@@ -75,7 +78,7 @@ def steps(
         worker.follow(schedule, plan.bounds, plan.activations)
         try:
             for number in count():
-                yield max(mesh.control.gather(_timed_step(worker, number, batch, gradients)))
+                yield max(mesh.control.gather(_timed_step(worker, number, batch, gradients, waiting)))
         except StreamError:  # raised on all ranks
             return
         finally:
@@ -91,10 +94,15 @@ def _has_room(device: torch.device, layers: Sequence[Layer], plan: Plan) -> bool
     return device.type != "cuda" or needed <= torch.cuda.mem_get_info(device)[0]
 
 
-def _timed_step(worker: Worker, number: int, batch: Given, gradients: Gradients) -> float:
-    step = Step(worker, "step", number, None)
-    step.audit = step.audit and gradients
-    taken = seconds(worker.mesh.device, partial(step.run, *batch))
-    for parameter in step.parameters:
+def _timed_step(
+    worker: Worker, number: int, batch: Given, gradients: Gradients, waiting: Weighting | None
+) -> float:
+    def run() -> None:
+        step = Step(Call(worker, "step", number, *batch), None, expecting(waiting))
+        step.make_audit = lambda: gradients
+        step.run()
+
+    taken = seconds(worker.mesh.device, run)
+    for _, parameter in worker.weights.named(parameters=True):
         parameter.grad = None
     return taken

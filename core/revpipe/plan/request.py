@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
+from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count, is_auto
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.plan import partition as partitions
@@ -36,7 +36,7 @@ class Request:
         if isinstance(memory_budget, float) and 1 <= memory_budget < 1e18:  # 8e9 is a fair way to write it
             memory_budget = int(memory_budget)
         from_file = isinstance(schedule, str | Path) and is_file(schedule)
-        chosen = isinstance(microbatches, str) and microbatches.strip().lower() == "auto"
+        chosen = is_auto(microbatches)
         if chosen and from_file:
             raise ConfigError(f"schedule {schedule} fixes num_microbatches, so that cannot be auto")
         return Request(
@@ -62,7 +62,8 @@ class Request:
         if isinstance(self.partition, tuple):
             return partitions.by_hand(layers, stages, self.partition)
         cuts = {"even": partitions.even, "parameters": partitions.by_parameters}
-        return cuts.get(self.partition or "cost", partitions.by_cost)(layers, stages)
+        bounds = cuts.get(self.partition or "cost", partitions.by_cost)(layers, stages)
+        return partitions.with_work_for_all(layers, bounds)
 
     def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
         """The plan, or while something is left to the planner, the most frugal one."""

@@ -10,7 +10,7 @@ from revpipe import tree
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
 from revpipe.runtime.batch import Cut, split
-from revpipe.runtime.objective import own_leaf
+from revpipe.runtime.loss.criteria import own_leaf
 
 Given = tuple[Any, Any, Mapping[str, Any]]  # inputs, targets and side inputs
 

@@ -12,10 +12,11 @@ from revpipe.layers.layer import Layer
 from revpipe.plan.costs import MODES, STORE, LayerCosts, Mode
 from revpipe.plan.links import Links
 from revpipe.plan.modes import Candidate, Chooser, Options
-from revpipe.plan.partition import balanced
+from revpipe.plan.partition import balanced, trained_layers
 from revpipe.plan.plan import Plan, uniform
 from revpipe.plan.request import Request
-from revpipe.schedule.generators import LOOPED, SCHEDULES, generate, placement
+from revpipe.schedule.actions import Schedule
+from revpipe.schedule.generators import LOOPED, SCHEDULES, generate, placement, waiting
 from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, Replay, StageCost
 
@@ -85,6 +86,7 @@ class Search:
     settled: Plan | None  # the layers are in place already, so only plans with this cut will do
     progress: Callable[[], object]
     nccl: bool = False  # whether the plan's messages will travel on NCCL
+    waits: bool = False  # whether the loss waits for all outputs
 
     @cached_property
     def _options(self) -> Options:
@@ -119,17 +121,21 @@ class Search:
     def first_trials(self, budget: float) -> list[Trial]:
         return [self._try(candidate, bounds, budget) for candidate, bounds in self._starts]
 
+    def _candidate(self, schedule: Schedule, chunks: int) -> Candidate:
+        return Candidate(waiting(schedule) if self.waits else schedule, chunks, self.nccl)
+
     def _candidates(self) -> Iterator[Candidate]:
         request, ranks = self.request, self.ranks
         if request.schedule != "auto":
             chunks = request.chunks_per_rank
-            yield Candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks, self.nccl)
+            yield self._candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks)
             return
         first = self.settled or request.first_plan(self.layers, ranks)
         fixed = (
             self.settled is not None or isinstance(request.partition, tuple) or request.chunks_per_rank > 1
         )
-        for name in sorted(SCHEDULES, key=lambda name: name != "1f1b"):  # ties go to the simplest
+        simplest = ("gpipe", "looped-bfs") if self.waits else ("1f1b",)  # ties go to these
+        for name in sorted(SCHEDULES, key=lambda name: name not in simplest):
             looped = {*_CHUNKS, first.chunks_per_rank} - {1}
             for chunks in sorted(looped) if name in LOOPED else [1]:
                 places = placement(name, ranks, chunks)
@@ -142,7 +148,7 @@ class Search:
                 ):
                     continue
                 if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.layers)):
-                    yield Candidate(generate(name, ranks, self.microbatches, chunks), chunks, self.nccl)
+                    yield self._candidate(generate(name, ranks, self.microbatches, chunks), chunks)
 
     def _try(
         self, candidate: Candidate, bounds: tuple[int, ...], budget: float, options: Options | None = None
@@ -190,12 +196,15 @@ class Search:
         return best
 
     def _trainable(self, bounds: tuple[int, ...]) -> bool:
-        """Every stage has a parameter, since an optimizer needs one."""
+        """Every stage has something to train, since an optimizer needs that."""
         return all(
-            0 <= start < end
-            and any(True for layer in self.layers[start:end] for _ in layer.module.parameters())
+            0 <= start < end and not self._trained.isdisjoint(range(start, end))
             for start, end in pairwise(bounds)
         )
+
+    @cached_property
+    def _trained(self) -> set[int]:
+        return {layer.index for layer in trained_layers(self.layers, self.ranks)}
 
 
 def best_trial(searches: Iterable[Search], budget: float, finely: bool = True) -> Trial:

@@ -12,6 +12,7 @@ from revpipe.layers.context import Autocast
 from revpipe.layers.side import check_named
 from revpipe.runtime.batch import Batch, Cut, split
 from revpipe.runtime.callers import refuse_shared_weights
+from revpipe.runtime.loss.weigher import Forecast
 from revpipe.runtime.worker import Worker
 
 
@@ -25,9 +26,7 @@ class Arguments(NamedTuple):
     side_given: frozenset[str]
     side_lacking: frozenset[str]  # named by this rank's layers, but not given to it
     side_grads: dict[str, Spec]  # of the side inputs that need a gradient
-    weights: list[float]  # the microbatches' in the loss, on the rank with the last stage
-    watched: bool  # there: the weights may prove wrong
-    padded: bool  # there: a target is negative, so they are likely to
+    forecast: Forecast
     given: frozenset[str]  # the names of its arguments that are not None
     tracked: bool  # some argument needs a gradient
     uncut: bool  # it has to learn from another rank how to split them
@@ -41,6 +40,9 @@ def agree(
     mesh = worker.mesh
     try:
         check_named(side, worker.all_side_names)
+        if change := worker.weights.change():
+            raise ConfigError(change)
+        worker.refuse_unloaded()
         batch = split(inputs, targets, side, worker.schedule.microbatches, known)
         own = _checked(worker, call, batch)
     except Exception as error:
@@ -63,9 +65,9 @@ def agree(
 
 def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
     rank, schedule = worker.mesh.rank, worker.schedule
-    scores = schedule.stages - 1 in worker.stages and call != "predict"
+    scores = worker.is_last and call != "predict"
     given = frozenset(batch.arguments())
-    if 0 in worker.stages and batch.inputs is None:
+    if worker.is_first and batch.inputs is None:
         raise ConfigError(f"rank {rank} has the first stage, so its inputs cannot be None")
     if scores and batch.targets is None and batch.sizes is not None and worker.has_host:
         batch.targets = [None] * len(batch.sizes)  # the model's own forward may compute the loss
@@ -75,13 +77,12 @@ def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
         raise ConfigError(f"schedule {schedule.name} has only {schedule.microbatches} microbatches")
     tracked = {name: tree.needing_grad(pieces) for name, pieces in batch.side.items()}
     used = tree.needing_grad(
-        [batch.inputs if 0 in worker.stages else [], batch.targets if scores else [], tracked]
+        [batch.inputs if worker.is_first else [], batch.targets if scores else [], tracked]
     )
     refuse_shared_weights(worker, used if call == "step" else [])
-    weights, watched = worker.objective.weights(batch) if scores and not batch.uncut else ([], False)
-    labels = (
-        [t for t in tree.flatten(batch.targets)[0] if t.is_cpu and t.dtype == torch.int64] if watched else []
-    )
+    forecast = Forecast()
+    if call != "predict" and not batch.uncut:
+        forecast = worker.weighers[call].forecast(batch, worker.is_first, worker.is_last)
     autocast = Autocast.current(worker.mesh.device.type)
     return Arguments(
         call,
@@ -91,9 +92,7 @@ def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
         frozenset(batch.side),
         worker.side_names - batch.side.keys(),
         {name: spec_of(tensors) for name, tensors in tracked.items() if tensors and call == "step"},
-        weights,
-        watched,
-        any(bool((tensor < 0).any()) for tensor in labels),
+        forecast,
         given,
         bool(used),
         batch.uncut,

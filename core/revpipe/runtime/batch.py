@@ -14,6 +14,11 @@ from revpipe.choices import MAX_MICROBATCHES, count
 from revpipe.errors import ConfigError
 from revpipe.layers.nests import Nest
 
+RAGGED = (
+    "the loss is no weighted sum over microbatches, so it needs them all in one batch, but their shapes or "
+    "settings differ; pad them alike, or pass loss_weight if a weighted mean of their losses is meant"
+)
+
 
 @dataclass
 class Batch:
@@ -29,6 +34,39 @@ class Batch:
     def arguments(self) -> dict[str, list[Any]]:
         named = {"inputs": self.inputs, "targets": self.targets, **_side_named(self.side)}
         return {name: pieces for name, pieces in named.items() if pieces is not None}
+
+    def regrouped(self, sizes: Sequence[int], groups: Sequence[Sequence["Piece"]]) -> "Batch":
+        """Return a batch whose microbatches are made of those pieces of this one's, which have `sizes`."""
+
+        def piece_of(pieces: list[Any], piece: Piece) -> Any:
+            value, size = pieces[piece.microbatch % len(pieces)], sizes[piece.microbatch]
+            return value if piece.size == size else tree.rows(value, slice(piece.start, piece.end), size)
+
+        def regroup(pieces: list[Any]) -> list[Any]:
+            return [
+                concatenated([piece_of(pieces, piece) for piece in group], [piece.size for piece in group])
+                for group in groups
+            ]
+
+        return Batch(
+            tuple(sum(piece.size for piece in group) for group in groups),
+            True,
+            regroup(self.inputs) if self.inputs else None,
+            regroup(self.targets) if self.targets else None,
+            {name: regroup(pieces) for name, pieces in self.side.items() if pieces},
+        )
+
+
+class Piece(NamedTuple):
+    """Some rows of a microbatch."""
+
+    microbatch: int
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 class Cut(NamedTuple):
@@ -49,12 +87,27 @@ def _as_dict(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) and not isinstance(value, dict) else value
 
 
+def named_tensors(name: str, value: Any) -> dict[str, Tensor]:
+    """Return the tensors in `value`, each under its path from `name`."""
+    if isinstance(value, dict):
+        return {k: t for key, item in value.items() for k, t in named_tensors(f"{name}.{key}", item).items()}
+    if isinstance(value, Tensor):
+        return {name: value}
+    return {f"{name}.{number}": tensor for number, tensor in enumerate(tree.flatten(value)[0])}
+
+
 def _length(name: str, value: Any) -> int | None:
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim else None
     lengths = {len(tensor) for tensor in tree.flatten(value)[0] if tensor.dim()}
     if len(lengths) > 1:
-        raise ConfigError(f"the tensors in {name} differ in batch size: {sorted(lengths)}")
+        named = named_tensors(name, value).items()
+        firsts = {len(tensor): key for key, tensor in reversed(named) if tensor.dim()}
+        raise ConfigError(
+            f"the tensors in {name} differ in batch size: "
+            f"{', '.join(f'{key} has {length}' for length, key in sorted(firsts.items()))}; "
+            "if one of them has no row for each sample, pass a list of microbatches"
+        )
     return lengths.pop() if lengths else None
 
 
@@ -122,6 +175,33 @@ def split(
     cut_side = {name: own for name in side if (own := pieces[f"side input {name}"]) is not None}
     uncut = sizes is None and any(map(_has_sequences, given.values()))
     return Batch(sizes, ready_made, pieces["inputs"], pieces["targets"], cut_side, uncut)
+
+
+def concatenated(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Undo `split` for one argument. `pieces` are its parts, of those numbers of samples."""
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    if isinstance(first, Tensor | np.ndarray) and first.ndim:
+        if len({tuple(piece.shape[1:]) for piece in pieces}) > 1:
+            raise ConfigError(RAGGED)
+        if isinstance(first, Tensor):
+            return torch.cat(list(pieces))
+        return (
+            first
+            if all(piece is first for piece in pieces) and len(first) != sizes[0]
+            else np.concatenate(pieces)
+        )
+    if isinstance(first, dict):
+        return tree.like(first, {key: concatenated([own[key] for own in pieces], sizes) for key in first})
+    if isinstance(first, list | tuple):
+        if all(map(tree.is_per_sample, pieces, sizes)):
+            return type(first)(item for piece in pieces for item in piece)
+        if len(set(map(len, pieces))) == 1:
+            return tree.like(first, [concatenated(column, sizes) for column in zip(*pieces, strict=True)])
+    elif all(piece is first or piece == first for piece in pieces):  # a setting
+        return first
+    raise ConfigError(RAGGED)
 
 
 def joined(outputs: list[Any], sizes: Sequence[int]) -> Any:

@@ -7,16 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from revpipe import tree
+from revpipe.cutting import absent
+from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
-from revpipe.fingerprints import checksum, is_dense
-from revpipe.layers.activation import Spec
+from revpipe.layers.activation import Spec, spec_of
 from revpipe.layers.graph import leaves
 from revpipe.runtime.worker import Worker
-
-NOT_AVERAGED = (
-    "an argument of the step comes from parameters outside the pipeline, and their gradients differ between "
-    "the replicas; wrap their module in DistributedDataParallel, or average them yourself"
-)
 
 
 def parameters_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -36,11 +32,17 @@ def refuse_shared_weights(worker: Worker, tensors: Sequence[Tensor]) -> None:
         if worker.mesh.replicas > 1 or len(weights.ranks_of(usage)) > 1
     }
     for parameter in parameters_behind(tensors):
-        if name := copied.get(id(parameter)) or worker.foreign.name_of(parameter):
+        if name := copied.get(id(parameter)) or absent.name_of(parameter):
             raise ConfigError(
                 f"an argument of the step was computed from {name}, which rank {worker.mesh.rank} does not "
                 "train alone; compute it in a layer of the model"
             )
+
+
+def merged_specs(mesh: Mesh, names: Collection[str], side: Mapping[str, list[Any]]) -> dict[str, Spec]:
+    """Return the specs of those side inputs, once their microbatches are merged. Every rank must ask."""
+    own = {name: spec_of(tree.needing_grad(side[name])) for name in names if name in side}
+    return {name: spec for peer in mesh.in_replica(mesh.gather(own)) for name, spec in peer.items() if spec}
 
 
 def side_gradients(
@@ -89,12 +91,17 @@ def carry_back(pairs: Sequence[tuple[Tensor, Tensor]], gain: float, replicas: in
     return list(dict.fromkeys(parameter for parameters in behind for parameter in parameters))
 
 
-def were_averaged(worker: Worker, parameters: Sequence[Tensor]) -> bool:
-    """Whether the outside parameters' gradients are the same in all replicas. Every rank must ask."""
-    mesh = worker.mesh
-    own = [checksum(p.grad).item() for p in parameters if p.grad is not None and is_dense(p.grad)]
-    everyone = mesh.gather(own)
+def average_over_replicas(mesh: Mesh, parameters: Sequence[Tensor]) -> None:
+    """Give the copies of those outside parameters the mean of their gradients. Every rank must call this."""
+    everyone = mesh.gather(spec_of(list(parameters)))
     first = mesh.pipelines()[0]
-    return all(
-        everyone[a] == everyone[b] for own in mesh.pipelines() for a, b in zip(own, first, strict=True)
-    )
+    if any(everyone[a] != everyone[b] for own in mesh.pipelines() for a, b in zip(own, first, strict=True)):
+        raise ConfigError(
+            "the arguments of the step come from other parameters in one replica than in another, so their "
+            "gradients cannot be averaged; make those modules layers of the model"
+        )
+    for parameter in parameters:
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        total = mesh.all_reduce(grad.to_dense().to(mesh.device) / mesh.replicas, mesh.replica_group())
+        total = total.to(parameter.device)
+        parameter.grad = total.to_sparse(grad.sparse_dim()) if grad.is_sparse else total

@@ -104,7 +104,7 @@ class Stage:
         tape: Tape = []
         for index in self._indices:  # all at once is faster than between runs, which flush the caches
             ctx.seed(index, 0)
-        with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
+        with torch.set_grad_enabled(ctx.training or ctx.dry), ctx.autocast.applied():
             for member in self.members:
                 x = self.run(member, x, ctx, tape)
         x.decoded = None

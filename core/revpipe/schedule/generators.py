@@ -9,7 +9,7 @@ With 3 ranks and 4 microbatches (digits are forward passes, letters backward pas
 The zero-bubble orders are those of Qi et al., "Zero Bubble Pipeline Parallelism" (arXiv 2401.10241).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count as counter
 
 from revpipe.choices import MAX_MICROBATCHES, MAX_RANKS, choose, count
@@ -87,7 +87,15 @@ def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:
     return Schedule("forward", tuple(map(tuple, orders)), places, microbatches)
 
 
-def _breadth_first(stages: range, microbatches: int) -> Iterator[Pass]:
+def waiting(schedule: Schedule) -> Schedule:
+    """Return a schedule for the same stages in which no backward pass precedes the last forward pass."""
+    places = schedule.placement
+    stages = ([stage for stage, home in enumerate(places) if home == rank] for rank in range(schedule.ranks))
+    orders = tuple(tuple(_breadth_first(own, schedule.microbatches)) for own in stages)
+    return Schedule(schedule.name, orders, places, schedule.microbatches)
+
+
+def _breadth_first(stages: Sequence[int], microbatches: int) -> Iterator[Pass]:
     yield from (Pass(stage, "F", m) for stage in stages for m in range(microbatches))
     yield from (Pass(stage, "B", m) for stage in reversed(stages) for m in range(microbatches))
 

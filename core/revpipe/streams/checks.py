@@ -14,26 +14,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from revpipe.errors import DriftWarning, PrecisionWarning
+from revpipe.errors import DriftWarning
+from revpipe.streams.grid import MOST_STEPS, Extent
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT, STATE_PEAK, UPDATE_PEAK
 
 DRIFT_LIMIT = 0.01
 _SAMPLES = 64
-_FEWEST_STEPS = 2**10  # of the grid, up to a stream's largest value. With fewer, rounding costs over 0.1%.
 
 
 class Fault(NamedTuple):
     kind: Literal["non-finite", "overflow", "rerun"]
     position: int  # in the model
     message: str
-
-
-class Extent(NamedTuple):
-    """How much of its grid an exact stream uses at one branch."""
-
-    steps: float  # up to the largest magnitude
-    fraction_bits: int
-    name: str
 
 
 def other_result(name: str, position: int) -> Fault:
@@ -88,8 +80,8 @@ class ExactRecord(Record):
 
     def extent(self, values: list[float]) -> Extent | None:
         update, state = _peaks(values)
-        steps = update * 2**self._bits + state
-        return Extent(steps, self._bits, self._name) if 0 < steps < math.inf else None
+        reach = update + state / 2**self._bits
+        return Extent(reach, self._position, self._name) if 0 < reach < math.inf else None
 
     def fault(self, values: list[float], rebuilt: bool) -> Fault | None:
         update, state = _peaks(values)
@@ -97,10 +89,10 @@ class ExactRecord(Record):
             advice = "lower the learning rate, check the data, or in fp16 use a LossScaler"
             return Fault("non-finite", self._position, f"{self._name} gave NaN or inf; {advice}")
         reach = update + state / 2**self._bits
-        if reach * 2**self._bits >= 2**31 - 256:  # the magnitudes were rounded to fp32
+        if reach * 2**self._bits >= MOST_STEPS:
             message = (
                 f"{self._name} overflows the exact stream: values reach {reach:.6g} and fraction_bits="
-                f"{self._bits} holds ±{2 ** (31 - self._bits)}; lower fraction_bits or scale the values down"
+                f"{self._bits} holds ±{2 ** (31 - self._bits)}; use fraction_bits='auto' or a lower number"
             )
             return Fault("overflow", self._position, message)
         if rebuilt and values[ORIGINAL] != values[REBUILT]:
@@ -139,7 +131,7 @@ class FloatRecord(Record):
 class Findings(NamedTuple):
     fault: Fault | None
     drift: float  # the largest relative error of a rebuilt float stream
-    extents: tuple[Extent, ...]  # the smallest and the largest
+    extents: list[Extent]
 
 
 def read(
@@ -154,8 +146,7 @@ def read(
         faults.append(record.fault(values, rebuilt))
         extents += filter(None, [record.extent(values)])
         drift = max(drift, record.drift(values) if rebuilt else 0.0)
-    ends = (min(extents), max(extents)) if extents else ()
-    return Findings(first_cause(faults), drift, ends), numbers[len(records) :]
+    return Findings(first_cause(faults), drift, extents), numbers[len(records) :]
 
 
 def to_lists(tensors: Sequence[Tensor]) -> list[list[float]]:
@@ -168,26 +159,16 @@ def to_lists(tensors: Sequence[Tensor]) -> list[list[float]]:
     ]
 
 
+def to_floats(numbers: Sequence[Tensor | float]) -> list[float]:
+    """Read numbers, some of which may be tensors, with one synchronisation at most."""
+    read = iter(to_lists([number for number in numbers if isinstance(number, Tensor)]))
+    return [float(*next(read)) if isinstance(number, Tensor) else float(number) for number in numbers]
+
+
 def first_cause(faults: Iterable[Fault | None]) -> Fault | None:
     """The fault that explains the others: forward faults spread down the model, rerun faults up."""
     found = [fault for fault in faults if fault]
     return min(found, key=lambda f: (1, -f.position) if f.kind == "rerun" else (0, f.position), default=None)
-
-
-def warn_of_coarse_grid(extents: Sequence[Extent]) -> None:
-    if not extents or (least := min(extents)).steps >= _FEWEST_STEPS:
-        return
-    # Aim at 2^16 steps, but leave the largest values room to grow 16-fold.
-    more = min(16 - math.floor(math.log2(least.steps)), 27 - math.ceil(math.log2(max(extents).steps)))
-    bits = min(least.fraction_bits + more, 30)
-    helps = least.steps * 2.0 ** (bits - least.fraction_bits) >= _FEWEST_STEPS
-    warnings.warn(
-        f"the values at {least.name} are too small for fraction_bits={least.fraction_bits}, whose rounding "
-        "makes the gradients inexact; "
-        + (f"use fraction_bits={bits}" if helps else "scale them up, or use stream='fp32'"),
-        PrecisionWarning,
-        stacklevel=3,
-    )
 
 
 def warn_of_drift(drift: float) -> None:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from revpipe.choices import STREAMS, choose, count
+from revpipe.choices import STREAMS, choose, count, is_auto
 from revpipe.streams.checks import ExactRecord, FloatRecord, Record
+from revpipe.streams.grid import USUAL_BITS
 from revpipe.streams.kernels import eager, kernels_for
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT
 
@@ -30,9 +31,11 @@ class Stream(ABC):
     exact: bool
 
     @staticmethod
-    def named(name: str, fraction_bits: int) -> "Stream":
-        name, bits = choose("stream", name, STREAMS), count("fraction_bits", fraction_bits, 30, least=0)
-        return ExactStream(bits) if name == "exact" else FloatStream(name)
+    def named(name: str, fraction_bits: int | str, bits_now: int = USUAL_BITS) -> "Stream":
+        """`bits_now` is where the grid stands if `fraction_bits` is `auto`."""
+        name, follows = choose("stream", name, STREAMS), is_auto(fraction_bits)
+        bits = bits_now if follows else count("fraction_bits", fraction_bits, 30, least=0)
+        return ExactStream(bits, follows) if name == "exact" else FloatStream(name)
 
     @abstractmethod
     def record(self, name: str, position: int, device: torch.device) -> Record:
@@ -65,6 +68,7 @@ class Stream(ABC):
 @dataclass(frozen=True)
 class ExactStream(Stream):
     fraction_bits: int
+    follows: bool = False  # its grid is moved between calls, to suit its values
     name, storage, exact = "exact", torch.int32, True
 
     @cached_property

@@ -4,17 +4,22 @@ A model's forward may read them, and would get an old value there. So a stage wa
 the first step and in evaluation, and the log names those attributes. Later stages put alarms in their place.
 """
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any, NoReturn
 
 from torch import nn
 
 from revpipe.errors import ConfigError
+from revpipe.layers.closures import Variables
+from revpipe.layers.contents import Contents
 from revpipe.layers.parts import joined
 
 Attribute = tuple[str, str]  # a module's path, and a name
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_NOTHING = nn.Module()
 
 
 def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, list[Any]]:
@@ -42,6 +47,45 @@ def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute], end: Exi
         for path, module in modules:
             if hooks := _hooks(module):
                 end.callback(_refuse_removed_hooks, path, module, hooks)
+
+
+@contextmanager
+def variables_unchanged(parents: Iterable[nn.Module], path: str) -> Iterator[None]:
+    """Around the call of the module at `path`. Refuse a write to a global that a parent's forward names."""
+    forwards = [inspect.unwrap(type(parent).forward) for parent in parents]
+    before = {forward: Variables(forward).by_name() for forward in forwards}
+    contents = {
+        name: Contents(_NOTHING, [value], forward.__module__.partition(".")[0])
+        for forward, named in before.items()
+        for name, value in named.items()
+        if not (callable(value) or isinstance(value, ModuleType))
+    }
+    classes = {
+        name: (own, dict(vars(own)))
+        for named in before.values()
+        for name, own in named.items()
+        if type(own) is type
+    }
+    changed = []
+    try:
+        yield
+    finally:  # the stage may end within the call
+        for forward, named in before.items():
+            changed += [
+                name for name, now in Variables(forward).by_name().items() if now is not named.get(name)
+            ]
+        changed += [name for name, own in contents.items() if not own.unchanged()]
+        for name, (kind, held) in classes.items():
+            changed += [
+                f"{name}.{key}"
+                for key, now in vars(kind).items()
+                if key[0] != "_" and now is not held.get(key)
+            ]
+        if changed:
+            raise ConfigError(
+                f"{path} changes {changed[0]}, which the model's forward uses, and no other rank would see "
+                "that; let it return that value, or give an extra loss to revpipe.add_loss"
+            )
 
 
 def _hooks(module: nn.Module) -> set[int]:

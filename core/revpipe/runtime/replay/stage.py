@@ -59,7 +59,7 @@ class HostedStage(Stage):
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
         for index in self._indices:
             ctx.seed(index, 0)
-        with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
+        with torch.set_grad_enabled(ctx.training or ctx.dry), ctx.autocast.applied():
             visit = Visit(self, ctx, self._needs)
             return visit.run(x, self._stores_loss), visit.tape
 

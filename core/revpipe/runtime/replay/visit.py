@@ -33,7 +33,6 @@ from revpipe.runtime.replay.tracer import Tracer
 from revpipe.runtime.replay.wiring import Wired, WiredTape
 from revpipe.runtime.stage import Entry, Finished, Member, Stage, backward_now
 
-_LOSS = -1  # a number for the last stage's output. The first stage's inputs have those below it.
 _SETTINGS = (bool, int, float, str)
 
 
@@ -88,7 +87,7 @@ class Visit:
             return self._tracer.replay(self._tracer.operation("its start", (), {}, {}))
         self._tracer = tracer = Tracer(Log(), {}, ctx.device)
         segment = self._begin_outer(0)
-        tape.inputs = [_LOSS - 1 - index for index in range(len(tensors))]
+        tape.inputs = [-1 - index for index in range(len(tensors))]
         given = map(Value, tensors, x.needs_grad)
         inputs = [segment.enter(*pair, copy=True) for pair in zip(tape.inputs, given, strict=True)]
         segment.entered.clear()  # they are about to count as made
@@ -131,12 +130,13 @@ class Visit:
         if ctx.criterion:
             output = ctx.criterion(lambda _: output, None)
         tensors, skeleton = tree.flatten(output)
-        tracer.segment.finish({_LOSS: tensors[0]} if ctx.criterion else {})
+        self.tape.outputs = numbers = tracer.next_numbers(len(tensors))
+        tracer.segment.finish(dict(zip(numbers, tensors, strict=True)) if ctx.criterion else {})
         self._keep(tracer.segment)
-        self.tape.outputs, result = [_LOSS], Activation.detached(tensors, skeleton)
-        if ctx.criterion and ctx.training and not stores_loss:
+        result = Activation.detached(tensors, skeleton)
+        if ctx.criterion and ctx.training and not (stores_loss or ctx.criterion.waits):
             entry = self.tape[-1]
-            self.tape.gradients[_LOSS] = ctx.criterion.gradient(result.value())
+            self.tape.gradients[numbers[0]] = ctx.criterion.gradient(result.value())
             entry.saved = Finished(backward_now(entry.saved, Gradient([]), entry.member, ctx), [])
         return result
 
@@ -180,14 +180,18 @@ class Visit:
         with self._attributes_followed(call.path, module):
             return tracer.replay(operation) if tracer.replaying else self._call(call, operation, numbers)
 
-    def _attributes_followed(self, path: str, module: nn.Module) -> AbstractContextManager[None]:
+    def _attributes_followed(self, path: str, module: nn.Module) -> AbstractContextManager[Any]:
         """Around a call. A module that this stage holds too keeps its own attributes."""
         host, ctx = self._host, self._ctx
         if not self._tracer.replaying:
             if ctx.training and not ctx.audit:
                 return nullcontext()
             watched = [*host.parents.items(), *module.named_modules(prefix=path)]
-            return attributes.noting(watched, host.assigned.setdefault(path, set()), self._undo)
+            stack = ExitStack()
+            if ctx.audit or path not in host.assigned:
+                stack.enter_context(attributes.variables_unchanged(host.parents.values(), path))
+            stack.enter_context(attributes.noting(watched, host.assigned.setdefault(path, set()), self._undo))
+            return stack
         for attribute in self._tracer.log.assigned.get(path, ()):
             owner = host.model.get_submodule(attribute[0])
             if not any(owner in member.layer.whole().modules() for member in self._members.values()):
@@ -237,7 +241,7 @@ class Visit:
         if side is not None or autocast != ctx.autocast or (ctx.training and not torch.is_grad_enabled()):
             training = ctx.training and torch.is_grad_enabled()
             ctx = replace(ctx, autocast=autocast, training=training, side=side or {}, local_side=frozenset())
-            x.needs_grad = [needed and training for needed in x.needs_grad]
+            x.needs_grad = [needed and (training or ctx.dry) for needed in x.needs_grad]
         x = self._stage.run(member, x, ctx, self.tape)
         if len(self.tape) == recorded:
             self.tape.append(Entry(replace(member, recomputed=False), wired, [], None))

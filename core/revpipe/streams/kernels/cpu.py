@@ -69,14 +69,14 @@ def _digest() -> Callable[..., None]:
 
 
 def digest(address: int, size: int) -> int:
-    """Of that many bytes and their places. Of a large tensor, every fifth block of 256 bytes is read."""
+    """Of that many bytes and their places. Of a large tensor, one in five blocks of 256 bytes is read."""
     total = ctypes.c_int32()
     if size > _READ_WHOLE:
-        _digest()(0, size // (5 * _BLOCK), 5 * _BLOCK / 4, ctypes.addressof(total), address)
+        _digest()(0, size // (5 * _BLOCK), 5, ctypes.addressof(total), address)
         return total.value
     blocks, rest = divmod(size, _BLOCK)
     if blocks:
-        _digest()(0, blocks, _BLOCK / 4, ctypes.addressof(total), address)
+        _digest()(0, blocks, 1, ctypes.addressof(total), address)
     return zlib.crc32(ctypes.string_at(address + size - rest, rest), total.value)
 
 

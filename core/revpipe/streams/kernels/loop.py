@@ -72,8 +72,14 @@ class Loop(ir.IRBuilder):
         self.store(combine(self.load(address, typ=I32), value), address)
 
     def read_words(self, operand: int, count: int) -> ir.Value:
-        """`count` int32s as a vector. They begin `scalar` × i elements into the operand."""
-        start = self.mul(self._index, self.fptosi(self.scalar, I64))
+        """`count` int32s as a vector, from the i-th group of `scalar` such vectors in the operand.
+
+        Which of its group is read follows no period, so that no column of a matrix is always passed over.
+        """
+        group = self.fptosi(self.scalar, I64)
+        drawn = self.zext(self.mul(self.mul(self.position(), self.position()), I32(0x61C88647)), I64)
+        place = self.add(self.mul(self._index, group), self.lshr(self.mul(drawn, group), I64(32)))
+        start = self.mul(place, I64(count))
         address = self.gep(self._operands[operand], [start], source_etype=I32)
         return self.load(address, typ=ir.VectorType(I32, count), align=1)
 

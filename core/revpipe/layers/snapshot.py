@@ -1,0 +1,78 @@
+"""Puts a module back as it was, after work that must leave no trace: a refused step, or a dry run.
+
+Small tensors are copied every time. A large one is copied until a call has left it as it was, and again from
+the moment that anything writes to it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from revpipe.fingerprints import is_dense
+from revpipe.layers.contents import Contents
+from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState, generators
+from revpipe.layers.state import version
+
+_SMALL = 2**14  # elements
+
+
+class Snapshots:
+    """Takes snapshots of the state of one module. That is all it holds but its trained parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._contents: Contents | None = None
+        self._constant: dict[int, int] = {}  # by the id of a large tensor, its version
+        self._written: set[int] = set()
+
+    def take(self, device: torch.device) -> "Snapshot":
+        contents = self._contents
+        if contents is None or not contents.unchanged() or contents.refrozen():
+            contents = self._contents = Contents(self._module)
+        tensors = {id(held.tensor): held.tensor for held in contents.untrained if is_dense(held.tensor)}
+        copies = [(tensor, tensor.clone()) for tensor in tensors.values() if self._may_change(tensor)]
+        drawn_from = [*generators(device), *GLOBAL_GENERATORS, *contents.generators]
+        return Snapshot(contents, copies, RandomState(drawn_from))
+
+    def _may_change(self, tensor: Tensor) -> bool:
+        if tensor.numel() <= _SMALL or id(tensor) in self._written:
+            return True
+        if isinstance(tensor, nn.Parameter):  # frozen weights are too many to copy even once
+            self._constant.setdefault(id(tensor), version(tensor))
+        if self._constant.get(id(tensor), version(tensor)) != version(tensor):
+            self._written.add(id(tensor))
+        return id(tensor) in self._written or id(tensor) not in self._constant
+
+    def learn(self, snapshot: "Snapshot") -> None:
+        """Note which of the large tensors have kept their values since that snapshot."""
+        for tensor, copy in snapshot.copies:
+            if tensor.numel() > _SMALL and id(tensor) not in self._written:
+                if tensor.shape == copy.shape and tensor.equal(copy):
+                    self._constant[id(tensor)] = version(tensor)
+                else:
+                    self._written.add(id(tensor))
+
+    @contextmanager
+    def undone(self, device: torch.device) -> Iterator[None]:
+        snapshot = self.take(device)
+        try:
+            yield
+        finally:
+            snapshot.restore()
+
+
+class Snapshot:
+    def __init__(self, contents: Contents, copies: list[tuple[Tensor, Tensor]], random: RandomState) -> None:
+        self._contents, self.copies, self._random = contents, copies, random
+
+    def restore(self) -> None:
+        self._contents.put_back()
+        self._random.restore()
+        for tensor, copy in self.copies:
+            if tensor.shape != copy.shape:
+                tensor.data = copy.clone()
+            elif not tensor.equal(copy):  # a write would fail a graph that has saved it
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(copy)

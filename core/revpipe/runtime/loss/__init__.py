@@ -1,0 +1,16 @@
+"""Gives any loss the value and the gradient that it has on the whole batch.
+
+Microbatches are weighted and added only if their weighting is declared or proved. Otherwise the loss waits
+for all outputs, and is called once.
+
+    objective.py      the user's loss, and the weighting that it declares
+    torch_losses.py   what torch's own losses divide by
+    weigher.py        finds each step's weighting, and checks it when the step is over
+    examination.py    the dry runs and trials from which the weigher learns
+    trial.py          runs the loss on rows together and apart, and compares the gradients
+    watch.py          notes the counts that go into a loss, such as a mean's divisor
+    counts.py         foretells those counts from the batch
+    outputs.py        how the microbatches' outputs make up the batch's
+    items.py          Hugging Face's `num_items_in_batch`
+    criteria.py       what the last stage calls
+"""
