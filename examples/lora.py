@@ -23,7 +23,7 @@ model = get_peft_model(model, LoraConfig("CAUSAL_LM", r=8, target_modules=["q_pr
 pipe = Pipeline(
     model, weights=folder, loss_fn=lambda output, _: output.loss, num_microbatches=4, device=device
 )
-optimizer = torch.optim.AdamW([p for p in pipe.parameters() if p.requires_grad], lr=1e-3)
+optimizer = torch.optim.AdamW(pipe.parameters(), lr=1e-3)
 
 # Python's own help texts stand in for your data.
 texts = [" ".join(text.split()) for topic in sorted(topics) for text in topics[topic].split("\n\n")]

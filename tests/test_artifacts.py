@@ -2,16 +2,21 @@
 
 import csv
 import io
+import json
+import re
 import shutil
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pandas as pd
 import pytest
 import yaml
 from nbclient import NotebookClient
+from snakemake.shell import shell
 
 import conclude
 import tabulate_environment
@@ -99,6 +104,25 @@ def test_a_users_text_is_no_formula_and_no_markup():
     assert list(csv.reader(io.StringIO(formats.as_csv(rows))))[1] == [f"'{NASTY}", "-1.5"]
     assert r"cmd\|" in formats.markdown(rows)
     assert r"\<b\>" in formats.markdown(rows)
+
+
+def test_the_rule_tidy_takes_ten_thousand_runs_and_a_methods_name_stays_text(tmp_path):
+    command = re.search(
+        r'"(workflow/bin/logged .*params.runs.*)"', (ROOT / "workflow/rules/artifacts.smk").read_text()
+    )
+    run = {"folder": str(ROOT / "tests/fixtures/run-v3"), "group": "mine", "method": "=1+1", "swept": {}}
+    run |= {"kind": "training", "launch": "one", "alternate": False}
+    params = SimpleNamespace(runs=[json.dumps(run)] * 10_000, settings="null")
+    (table := tmp_path / "results/mine/runs.csv").parent.mkdir(parents=True)
+    shell(
+        f"cd {ROOT}; PATH={Path(sys.executable).parent}:$PATH; " + command[1].replace("\\\\", "\\"),
+        log=tmp_path / "tidy.log",
+        input=SimpleNamespace(script="workflow/scripts/tidy.py"),
+        output=table,
+        params=params,
+    )
+    assert [row["method"] for row in csv.DictReader(table.open())] == ["'=1+1"] * 10_000
+    assert set(results.load("mine", root=tmp_path / "results")["runs"].method) == {"=1+1"}
 
 
 def test_the_report_has_every_artifact(drawn):

@@ -82,6 +82,11 @@ def test_sbatchs_options_may_be_spelt_in_any_of_its_ways(options):
     assert config["clusters"] == "east"
 
 
+@pytest.mark.parametrize("typed", ["short, long", " short ,long", ["short", "long"]])
+def test_a_list_of_partitions_is_given_to_slurm_without_spaces(typed):
+    assert project(partition=typed).config["partition"] == "short,long"
+
+
 def test_apptainers_options_may_hold_their_values():
     squash = ["--mksquashfs-args", "-comp zstd"]
     config = project(wrapper="unshare -r", exec_options=["--bind /my data"], build_options=squash).config

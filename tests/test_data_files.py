@@ -95,6 +95,13 @@ def test_tokens_train_as_the_same_bytes_do_as_text(ranks, tmp_path):
         run_here(vocabulary=100, **options)
 
 
+@pytest.mark.parametrize("name", ["train.bin", "train.tokens"])
+def test_tokens_are_not_taken_for_text_unasked(tmp_path, name):
+    np.arange(100, 5000, dtype="<u2").tofile(tmp_path / name)
+    with pytest.raises(ConfigError, match="does not look like text; pass --dataset=tokens"):
+        run_here(**TINY, model="revgpt-tiny", data_dir=tmp_path / name, out=tmp_path / "run")
+
+
 def python2_pickle(images, key, labels):
     """As Python 2 and its NumPy wrote them: strings are bytes, and arrays come from numpy.core."""
 

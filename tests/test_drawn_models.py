@@ -1,4 +1,6 @@
-"""Models drawn from awkward parts train, save and resume as under plain autograd, or revpipe says why not.
+"""Models drawn from awkward parts, with drawn losses and padding, train and resume as under plain autograd.
+
+Only the few parts that the manual rules out may be refused. No draw may give a warning.
 
 REVPIPE_DRAWS=500 tries more seeds than the default, and REVPIPE_FIRST_DRAW says where they begin.
 """
@@ -13,9 +15,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
+import drawn_losses
 import parts
 from reference import MODES, SCHEDULES, WIDTH, Apply, plain_forward
 from revpipe import (
@@ -30,7 +32,7 @@ from revpipe import (
     save_checkpoint,
 )
 
-VOCABULARY, STEPS = 9, 4
+VOCABULARY, STEPS = drawn_losses.CLASSES, 4
 STATELESS = [
     *(parts.Part, parts.InPlace, parts.LazyCache, parts.Unused, parts.Hooked, parts.PartlyWithoutGradient),
     *(parts.Gated, parts.pruned, parts.old_weight_norm, parts.Clipping, nn.Tanh),
@@ -56,17 +58,6 @@ STATEFUL = [
 ]
 STATISTICS = [parts.FrozenStatistic, partial(parts.FrozenStatistic, rows=200)]
 DOUBTFUL = [parts.HiddenGenerator, parts.LazyParameter, parts.Decaying, parts.Overwriting]
-CLASS_WEIGHTS = torch.linspace(0, 3, VOCABULARY, dtype=torch.float64)
-LOSSES = [
-    lambda: F.cross_entropy,
-    lambda: nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.1),
-    lambda: nn.CrossEntropyLoss(reduction="sum"),
-    lambda: partial(F.cross_entropy, ignore_index=2),
-    lambda: lambda y, t: F.cross_entropy(y, t.masked_fill_(t == 1, -100)) / 2,
-    lambda: lambda y, t: F.nll_loss(y.log_softmax(1), t, CLASS_WEIGHTS),
-    lambda: lambda y, t: F.mse_loss(y[t > 2], torch.ones_like(y)[t > 2]),
-    lambda: lambda y, t: (y.gather(1, t[:, None]) - 1).square().mean(),
-]
 
 
 def built(lazy):
@@ -92,7 +83,8 @@ class Drawn:
         layers += [parts.Gated(), nn.Linear(WIDTH, VOCABULARY)]
         if rng.random() < 0.3:
             layers[-1].weight = self.embedding.weight
-        self.model, self.loss_fn = nn.Sequential(*layers).double(), rng.choice(LOSSES)()
+        self.model, self.loss = nn.Sequential(*layers).double(), drawn_losses.drawn(random.Random(seed))
+        self.first_padded = random.Random(-seed).choice([0, 0, 1, 2, 3])  # the number of a batch
         self.masked = any(isinstance(module, parts.Overwriting) for module in self.model.modules())
         self.microbatches, self.accumulate = rng.randint(1, 4), rng.choice([1, 1, 2])
         self.size = 3 * self.microbatches + rng.randrange(self.microbatches)
@@ -144,6 +136,8 @@ class Drawn:
         generator = torch.Generator().manual_seed(1000 * number + replica)
         random.seed(number), np.random.seed(number)
         tokens, targets = torch.randint(VOCABULARY, (2, self.size), generator=generator)
+        if number >= self.first_padded:  # the later rows more, so that some microbatches have no real one
+            targets[torch.rand(self.size, generator=generator) < torch.linspace(0, 0.9, self.size)] = -100
         targets[0] = 5  # which every loss counts
         gate = 1 + torch.rand(self.size, WIDTH, generator=generator, dtype=torch.float64)
         return (
@@ -220,7 +214,9 @@ def plain_call(twins, number):
                 forward(twin.model, tokens[rows], {name: value[rows] for name, value in side.items()})
             )
         labels.append(targets), gates.append(side["gate"])
-    loss = twins[0].loss_fn(torch.cat(outputs), torch.cat(labels))
+    parts = 1 if twins[0].loss.adds_up else len(twins)  # any other loss is each replica's own
+    loss = sum(map(twins[0].loss.function, torch.cat(outputs).chunk(parts), torch.cat(labels).chunk(parts)))
+    loss = loss / parts
     loss.backward()
     grads = {}
     for name, _ in twins[0].model.named_parameters():
@@ -261,7 +257,7 @@ def piped_run(seed, world, folder, calls, state):
         if plan is None or rng.random() < 0.6:
             plan = drawn_plan(rng, count_layers(drawn.model), world // drawn.replicas)
         options = {"num_microbatches": drawn.microbatches, "data_parallel": drawn.replicas, "timeout": 60}
-        pipe = Pipeline(drawn.model, loss_fn=drawn.loss_fn, plan=plan, **options)
+        pipe = Pipeline(drawn.model, loss_fn=drawn.loss.function, plan=plan, **options)
         objects = drawn.optimizer(pipe.named_parameters())
         if half.start:
             load_checkpoint(folder, pipe, **objects)
@@ -271,7 +267,8 @@ def piped_run(seed, world, folder, calls, state):
                 found = {"loss": pipe.step(tokens, targets, **side), "gate": side["gate"].grad}
                 loss, grads, gates = calls[number]
                 found |= {name: parameter.grad for name, parameter in pipe.named_parameters()}
-                yield found, {"loss": loss, "gate": gates[pipe.replica], **grads}, f"call {number} of {plan}"
+                when = f"call {number} of {plan}, with the loss {drawn.loss.text}"
+                yield found, {"loss": loss, "gate": gates[pipe.replica], **grads}, when
             for item in objects.values():
                 item.step()
             pipe.zero_grad()
@@ -295,10 +292,10 @@ def outcome(seed, folder):
                         assert_close(value, wanted[name], f"{name} in {when}")
                 except AssertionError as error:
                     difference = difference or error
-        except (ConfigError, StreamError, RevpipeWarning) as error:
-            if not (doubtful or "pass loss_weight" in str(error)) or difference:
+        except (ConfigError, StreamError) as error:
+            if not doubtful or difference:
                 raise difference or error from None
-            return f"said: {error}"
+            return f"refused: {error}"
     if difference:
         raise difference
     return "same"
@@ -310,7 +307,7 @@ SEEDS = range(FIRST, FIRST + int(os.environ.get("REVPIPE_DRAWS", "32")))
 
 # In draw 82 a checkpointed layer's graph outlives the step.
 @pytest.mark.parametrize("seed", sorted({*SEEDS, 82}))
-def test_a_drawn_model_gives_plain_autograds_results_or_all_ranks_are_told(
+def test_a_drawn_model_gives_plain_autograds_results_or_is_refused_on_all_ranks(
     ranks, seed, tmp_path, record_property
 ):
     outcomes = ranks((1, 2, 2, 3, 2, 4)[seed % 6]).run(outcome, seed, tmp_path / "saved")

@@ -1,6 +1,7 @@
 """ImageNet as it is distributed, and the RevViT recipe's augmentation."""
 
 import io
+import itertools
 import shutil
 import tarfile
 
@@ -13,6 +14,7 @@ from scipy.io import savemat
 from launching import TINY, run_here
 from revpipe import ConfigError
 from revpipe.data.augment import Recipe
+from revpipe.data.batches import Batches
 from revpipe.data.folder import ImageFolder
 
 CPU = torch.device("cpu")
@@ -105,6 +107,37 @@ def test_more_and_stronger_operations_move_an_image_further(tmp_path):
     )
     assert weak.mean() < usual.mean() < many.mean()
     assert (usual == 0).float().mean() == pytest.approx(1 / 4, abs=0.08)  # each draw applies half the time
+
+
+def sorted_folder(root, classes, each, seed=0):
+    rng = np.random.default_rng(seed)
+    for split, label, number in itertools.product(("train", "val"), range(classes), range(each)):
+        (root / split / str(label)).mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8))
+        image.save(root / split / str(label) / f"{number}.png")
+    return root
+
+
+def test_a_photo_is_turned_upright_by_its_exif_orientation(tmp_path):
+    upright, turned = (sorted_folder(tmp_path / name, 1, 1) for name in ("upright", "turned"))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.open(upright / "val/0/0.png").rotate(90).save(turned / "val/0/0.png", exif=exif)
+    first, second = (ImageFolder(root, 8).inputs("test", np.arange(1), None) for root in (upright, turned))
+    assert torch.equal(first.images, second.images)
+
+
+def test_a_few_held_out_samples_are_of_all_classes(tmp_path):
+    batches = Batches(ImageFolder(sorted_folder(tmp_path, 4, 10), 8), 0, 5, 1)
+    labels = torch.cat([targets for _, (targets,) in batches.test(10)])
+    assert len(labels) == 10 and labels.bincount().min() >= 2 and labels.max() == 3
+
+
+def test_a_resume_on_other_images_of_the_same_names_is_refused(tmp_path):
+    settings = {**TINY, "dataset": "image-folder", "image_size": 8, "steps": 1, "out": tmp_path / "run"}
+    run_here(data_dir=sorted_folder(tmp_path / "data", 2, 4), **settings)
+    with pytest.raises(ConfigError, match="the contents of the images have changed"):
+        run_here(data_dir=sorted_folder(tmp_path / "data", 2, 4, seed=1), resume=True, **settings)
 
 
 def test_the_recipe_is_refused_for_data_that_would_ignore_it(tmp_path):

@@ -28,8 +28,14 @@ LOSSES = {
     "weighted error": lambda y, t: F.mse_loss(
         y, y.detach().round(), weight=(t > 0)[:, None] + 0 * y.detach()
     ),
+    "two counts": lambda y, t: F.cross_entropy(y, t, WEIGHT + 1) + y.square().mean(),
+    "two masks": lambda y, t: F.l1_loss(y[t > 0], 0 * y[t > 0]) + F.l1_loss(y[t <= 0], 0 * y[t <= 0]),
+    "a part of a sum": lambda y, t: F.cross_entropy(y, t, reduction="sum") / 3,
+    "a sum by its length": lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t),
+    "a mean times its count": lambda y, t: F.cross_entropy(y, t, WEIGHT) * WEIGHT[t[t >= 0]].sum().item(),
     "compiled": torch.compile(lambda y, t: F.cross_entropy(y, t), backend="eager"),
 }
+EACH_REPLICAS_OWN = ("two counts", "two masks")  # no one weighting fits both terms
 TARGETS = [[0, 0, 1, 2, 4, 4, 0, 1], [-100, -100, 3, 3, 1, -100, 2, 0]]
 
 
@@ -39,7 +45,9 @@ def whole_batch(name, replicas):
         pipe = pipeline(classifier(), 4 // replicas, schedule, loss_fn, data_parallel=replicas)
         for seed, labels in enumerate(TARGETS):  # accumulated
             x, y = batch(8, seed)[0], torch.tensor(labels)
-            (expected := loss_fn(plain_forward(twin, x), y)).backward()
+            parts = replicas if name in EACH_REPLICAS_OWN else 1
+            losses = map(loss_fn, plain_forward(twin, x).chunk(parts), y.chunk(parts))
+            (expected := sum(losses) / parts).backward()
             own = x.chunk(replicas)[pipe.replica], y.chunk(replicas)[pipe.replica]
             with warnings.catch_warnings(action="error", category=RevpipeWarning):
                 for loss in (pipe.evaluate(*own), pipe.step(*own)):
@@ -51,31 +59,6 @@ def whole_batch(name, replicas):
 @pytest.mark.parametrize("name", LOSSES)
 def test_torchs_losses_give_the_value_of_the_uncut_batch(ranks, name, replicas):
     ranks(2).run(whole_batch, name, replicas)
-
-
-def test_a_loss_whose_whole_value_cannot_be_known_asks_for_its_weight():
-    x, y = batch(8)[0], torch.tensor(TARGETS[0])
-    for loss_fn in (
-        lambda y, t: F.cross_entropy(y, t, WEIGHT) + y.square().mean(),
-        lambda y, t: F.cross_entropy(y, t, reduction="sum") + y.square().sum() / 2,
-        lambda y, t: F.cross_entropy(y, t, reduction="sum") / 3,
-        lambda y, t: (F.cross_entropy(y, t, reduction="none") * (t > 0)).sum() / (t > 0).sum().clamp(min=1),
-        lambda y, t: F.l1_loss(y[t > 0], 0 * y[t > 0]) + F.l1_loss(y[t == 0], 0 * y[t == 0]),
-        lambda y, t: F.cross_entropy(y, t, WEIGHT) * WEIGHT[t].sum().item(),
-        torch.jit.script(nn.CrossEntropyLoss()),
-    ):
-        with pytest.warns(RevpipeWarning, match="pass loss_weight"):
-            pipeline(classifier(), loss_fn=loss_fn).step(x, y)
-    with pytest.warns(RevpipeWarning, match="weighted mean of loss_fn's sums"):
-        pipeline(classifier(), loss_fn=LOSSES["sum"], loss_weight=len)
-    for loss_fn in (
-        lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t),
-        lambda y, t: 0.5 * F.mse_loss(y, 0 * y, reduction="sum") * (1 / y.numel()),
-        lambda y, t: F.cross_entropy(y, t) + y.square().mean(),
-    ):
-        with warnings.catch_warnings(action="error"):
-            loss = pipeline(classifier(), loss_fn=loss_fn).step(x, y)
-        assert loss.item() == pytest.approx(loss_fn(plain_forward(classifier(), x), y).item(), rel=1e-4)
 
 
 def test_a_step_may_be_called_from_compiled_code():
@@ -154,13 +137,11 @@ def shuffled(seed):
 
 def different_batches():
     pipe = pipeline(classifier())
-    with warnings.catch_warnings(action="error"):
-        pipe.step(*shuffled(0))
-    with pytest.warns(
-        RevpipeWarning, match="ranks 0 and 1 were given different batches.*seed the data alike"
-    ):
+    pipe.step(*shuffled(0))
+    with pytest.raises(ConfigError, match=r"ranks 0 and 1 were given different batches.*seed the data alike"):
         pipe.step(*shuffled(dist.get_rank()))
+    assert all(parameter.grad is None for parameter in pipe.parameters())
 
 
-def test_ranks_that_are_given_different_batches_find_out(ranks):
+def test_ranks_that_are_given_different_batches_are_refused(ranks):
     ranks(2).run(different_batches)

@@ -17,6 +17,7 @@ from revpipe.data.walk import Skipped, files_below, visible
 from revpipe.errors import ConfigError
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_SPOTS = 128  # the files of each split whose contents a resume compares
 
 
 def _is_image(file: str) -> bool:
@@ -111,6 +112,18 @@ class ImageFolder:
 
     def size(self, split: Split) -> int:
         return len(self._listing.files[split])
+
+    def spot_digest(self) -> str:
+        """Return one of the contents of a few files, spread over both splits."""
+        listing, digests = self._listing, []
+        for split, files in listing.files.items():
+            for name in files[np.unique(np.linspace(0, len(files) - 1, _SPOTS).astype(int))]:
+                file = listing.folders[split] / os.fsdecode(name)
+                try:
+                    digests.append(sha256(file.read_bytes()))
+                except OSError as error:
+                    raise ConfigError(f"cannot read the image {file}: {error.strerror}") from None
+        return sha256("".join(digests).encode())
 
     def targets(self, split: Split, indices: np.ndarray) -> Tensor:
         return torch.from_numpy(self._listing.labels[split][indices])

@@ -24,11 +24,12 @@ from revpipe.streams.grid import USUAL_BITS
 FORMAT_VERSION = 3
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
 EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
-_SPEC_CHANGES = {
+_CHANGES = {
     "spec_code": "the spec's file, or one that it imports, has changed",
     "spec_parameters": "the spec's model has other parameters",
     "spec_files": "the spec's data file, weights or spec-files have changed",
     "spec_samples": "the samples of the spec's data have changed",
+    "images": "the contents of the images have changed",
 }
 _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 
@@ -98,7 +99,7 @@ def _changes(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
     if (before["fraction_bits"], now["fraction_bits"]) == (USUAL_BITS, "auto"):  # which begins at that number
         del before["fraction_bits"]
     changes = [
-        _SPEC_CHANGES.get(key) or f"{key} was {value!r} and is {now[key]!r}"
+        _CHANGES.get(key) or f"{key} was {value!r} and is {now[key]!r}"
         for key, value in before.items()
         if now.get(key, value) != value
     ]

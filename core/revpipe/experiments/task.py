@@ -11,6 +11,7 @@ from revpipe.cutting.layers import layers_of
 from revpipe.data.batches import Data
 from revpipe.data.dataset import sha256
 from revpipe.data.digest import files_digest, pieces_of
+from revpipe.data.folder import ImageFolder
 from revpipe.data.pairs import Pairs
 from revpipe.data.user_code import blamed
 from revpipe.data.walk import files_at
@@ -30,7 +31,7 @@ class Description:
     """What `run.json` says of a model."""
 
     architecture: dict[str, Any]
-    identity: dict[str, str]  # digests of a user's model, which a resumed run must share
+    identity: dict[str, str]  # digests of a user's model and data, which a resumed run must share
 
 
 class Task:
@@ -93,16 +94,27 @@ class Task:
         with blamed("writing the spec's sizes"):
             json.dumps(architecture)
         if not self._loaded.code_digest:
-            return Description(architecture, {})
+            return Description(architecture, self._samples_digest())
         shapes = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in network.named_parameters()]
         identity = {
             "spec_code": self._loaded.code_digest,
             "spec_parameters": sha256(repr(shapes).encode()),
             "spec_files": self._files_digest(),
         }
-        if isinstance(self.data, Pairs) and settings.exp_mode == "training":
-            identity["spec_samples"] = self.data.thorough_digest(self._control.gather, self._control.rank)
-        return Description(architecture, identity)
+        return Description(architecture, identity | self._samples_digest())
+
+    def _samples_digest(self) -> dict[str, str]:
+        """A resume also compares what the data's own digest is too quick to read."""
+        control = self._control
+        if self.settings.exp_mode != "training":
+            return {}
+        if isinstance(self.data, Pairs):
+            return {"spec_samples": self.data.thorough_digest(control.gather, control.rank)}
+        if isinstance(self.data, ImageFolder):
+            with control.together():
+                digest = self.data.spot_digest() if control.rank == 0 else ""
+            return {"images": control.gather(digest)[0]}
+        return {}
 
     def _files_digest(self) -> str:
         with self._control.together():

@@ -89,6 +89,8 @@ class Step:
             weighting = None if call.name == "predict" else call.weighting()
             if weighting and self._training:
                 self._prepare(weighting)
+            if weighting and weighting.doubts_nan and not self._may_accumulate():
+                weighting = replace(weighting, doubts_nan=False)  # to look at each loss would stall a GPU
             bits, self._has_begun = worker.grids.bits, True
             attempt = Attempt(call, self._work(call), weighting)
             attempt.run()
@@ -107,6 +109,11 @@ class Step:
                 self._undo(attempt, snapshot, bits)
                 self._has_begun = False
         raise StreamError(NO_GRID)
+
+    def _may_accumulate(self) -> bool:
+        """Whether there may be earlier gradients, from which a NaN could not be taken back."""
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        return self._training and (not trained or any(parameter.grad is not None for parameter in trained))
 
     def _work(self, call: Call) -> Work:
         if not self._training:

@@ -7,10 +7,15 @@ for all outputs, and is called once.
     torch_losses.py   what torch's own losses divide by
     weigher.py        finds each step's weighting, and checks it when the step is over
     examination.py    the dry runs and trials from which the weigher learns
+    survey.py         a dry run, which shows what the model returns and what the loss counts
     trial.py          runs the loss on rows together and apart, and compares the gradients
+    pooling.py        does likewise for the model's outputs, to find which have rows and which are means
+    rules.py          what a trial has proved, and for which batches it holds
     watch.py          notes the counts that go into a loss, such as a mean's divisor
     counts.py         foretells those counts from the batch
     outputs.py        how the microbatches' outputs make up the batch's
     items.py          Hugging Face's `num_items_in_batch`
+    head.py           whether ChunkedCrossEntropy may run the last layer in chunks
+    mixing.py         whether the planner may choose the number of microbatches
     criteria.py       what the last stage calls
 """

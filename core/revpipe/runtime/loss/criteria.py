@@ -40,6 +40,7 @@ class Weighting:
     structure: tuple[Any, ...] = ()  # of the outputs that wait
     items: tuple[float, Sequence[float]] | None = None  # `num_items_in_batch`, and each one's share
     is_empty: bool = False  # nothing counts in any replica, so the loss is 0/0
+    doubts_nan: bool = False  # the weights are foretold, so a loss of 0/0 may only show that one is wrong
 
 
 class _Criterion:
@@ -120,6 +121,10 @@ class MicrobatchLoss(_Criterion):
         with watch.watching():
             loss = loss_fn(result, target)
         number_alone = one_number(loss)
+        if self._weighting.doubts_nan and not number_alone.isfinite():
+            return torch.zeros(
+                (), device=self._device
+            )  # no flow confirms its weight, so the step is repeated
         self.flows[LOSS] = watch.flow_into(loss)
         return number_alone
 

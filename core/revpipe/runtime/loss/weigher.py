@@ -74,9 +74,9 @@ class Weigher:
         if len(everyones) < 2 or not any(everyones):
             return Weighting(self._objective.loss_fn, [1.0] * len(model.sizes), is_empty=not any(everyones))
         foretold = _merged(self._wanted, [[rank.counted for rank in ranks] for ranks in forecasts], sizes)
-        if not self._foresee(foretold, everyones):
-            foretold = self._look(model, sizes)
-        return self._weighting(foretold, sizes, model.mesh.replica, own)
+        if self._foresee(foretold, everyones):
+            return replace(self._weighting(foretold, sizes, model.mesh.replica, own), doubts_nan=True)
+        return self._weighting(self._look(model, sizes), sizes, model.mesh.replica, own)
 
     def confirms(self, sights: Sights) -> bool:
         """Say whether the step's weighting was right. `sights` are of all replicas' microbatches."""
