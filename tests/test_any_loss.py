@@ -201,7 +201,7 @@ def test_the_planner_may_choose_the_microbatches_of_a_loss_that_waits(ranks, nam
 
 def test_outputs_that_do_not_fit_the_budget_are_refused_with_what_to_pass():
     model, (x, y) = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 2048)), batch(256)
-    with pytest.raises(ConfigError, match=r"all outputs.*loss_weight"):
+    with pytest.raises(ConfigError, match=r"whole batch's outputs.*smaller batch, or loss_weight"):
         options = {"activations": "auto", "memory_budget": 2**20, "sample": (x, y)}
         pipeline(model, 64, loss_fn=contrastive, **options).step(x, y)
 

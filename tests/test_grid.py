@@ -34,7 +34,9 @@ def tiny_inputs():
     model = normed()
     for module in model.modules():
         module.eps = 1e-12
-    check_step(model, x * 1e-4, y)
+    expected, pipe = reference(model, x * 1e-4, y)[1], pipeline(model)
+    pipe.step(x * 1e-4, y)
+    assert_matches(pipe, expected, 1e-3)
 
 
 def test_a_first_step_on_too_coarse_a_grid_is_repeated(ranks):

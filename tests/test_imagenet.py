@@ -128,7 +128,7 @@ def test_a_photo_is_turned_upright_by_its_exif_orientation(tmp_path):
 
 
 def test_a_few_held_out_samples_are_of_all_classes(tmp_path):
-    batches = Batches(ImageFolder(sorted_folder(tmp_path, 4, 10), 8), 0, 5, 1)
+    batches = Batches(ImageFolder(sorted_folder(tmp_path, 4, 10), 8), batch_size=5, microbatches=1)
     labels = torch.cat([targets for _, (targets,) in batches.test(10)])
     assert len(labels) == 10 and labels.bincount().min() >= 2 and labels.max() == 3
 

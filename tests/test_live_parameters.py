@@ -149,7 +149,7 @@ def resized(folder):
     model = families.build("llama")
     pipe = pipeline(model, loss_fn=families.on_logits)
     model.resize_token_embeddings(70, mean_resizing=False)
-    with pytest.raises(ConfigError, match=r"embed_tokens.weight.*before making the Pipeline"):
+    with pytest.raises(ConfigError, match=r"embed_tokens.weight was resized.*build the whole model first"):
         pipe.step(*families.padded())
 
     with torch.device("meta"):
@@ -201,7 +201,7 @@ def on_one_stages_parameters():
     grads = reference(classifier(), *batch(8))[1].values()
     assert pipe.clip_grad_norm_(0.1) == pytest.approx(nn.utils.get_total_norm(grads).item(), rel=1e-3)
 
-    with pytest.raises(ConfigError, match="pass it process_group=pipe.replica_group"):
+    with pytest.raises(ConfigError, match=r"pass it process_group=pipe.replica_group"):
         ZeroRedundancyOptimizer(list(pipe.parameters()), torch.optim.SGD, lr=0.1).step()
     with pytest.raises(ConfigError, match="LBFGS"):
         torch.optim.LBFGS(pipe.parameters()).step(lambda: pipe.step(*batch(8)))

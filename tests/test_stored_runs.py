@@ -53,7 +53,7 @@ def test_a_step_that_fails_is_named_and_the_state_before_it_is_saved(ranks, tmp_
     assert step > 1 and f"step {step - 1} is saved, so go on with --resume, and add --skip-steps=1" in message
     assert [path.name for path in tmp_path.glob("run/checkpoints/step-*")] == [f"step-{step - 1:08}"]
 
-    run_here(out=tmp_path / "run", resume=True, skip_steps=1, **settings)
+    ranks(2).run(run_here, out=tmp_path / "run", resume=True, skip_steps=1, **settings)
     run_here(out=tmp_path / "at once", skip_steps=1, **settings)
     assert rows(tmp_path / "run") == rows(tmp_path / "at once")
     assert [row["step"] for row in rows(tmp_path / "run") if row["loss"] is None] == [step]
@@ -109,7 +109,8 @@ def test_a_resume_never_starts_again_unasked(run):
 
 def test_an_export_does_not_take_an_earlier_step_unasked(run, capsys):
     (run / FOURTH / "rank-0.pt").write_bytes(b"")
-    assert main(["export", str(run), str(run / "out.safetensors")]) != 0
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", str(run), str(run / "out.safetensors")])
     assert f"name {run / SECOND} for its earlier weights" in capsys.readouterr().err
     assert not (run / "out.safetensors").exists()
 

@@ -174,7 +174,7 @@ class Pipeline:
         self._guard = optimizers.Guard(mesh, self.weights)
         self._may_mix, self._has_told = self._choice.chooses_microbatches, objective.over_batch
         if pretrained:
-            self._worker.other_ranks.give_up()
+            self._worker.other_ranks.give_up(with_meta=False)
 
     def _follow_plan(self) -> None:
         self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)

@@ -198,13 +198,16 @@ class OtherRanks:
             if not isinstance(tensor, _Absent) and isinstance(tensor, Tensor):
                 yield name, tensor, key not in module._non_persistent_buffers_set
 
-    def give_up(self) -> None:
-        """Make them absent for good, since their owners' values have moved on."""
-        with self.absent(for_good=True):
+    def give_up(self, with_meta: bool = True) -> None:
+        """Make them absent for good, since their owners' values have moved on.
+
+        One on the meta device has no values that could be stale, and peft can still load an adapter past it.
+        """
+        with self.absent(for_good=True, with_meta=with_meta):
             pass
 
     @contextmanager
-    def absent(self, for_good: bool) -> Iterator[None]:
+    def absent(self, for_good: bool, with_meta: bool = True) -> Iterator[None]:
         """Make them absent around a pipeline's passes. They come back if those fail.
 
         A buffer that is in no state dict always comes back, since no load could bring it.
@@ -212,6 +215,8 @@ class OtherRanks:
         taken: list[tuple[Tensor, Tensor | None, bool]] = []
         try:
             for name, tensor, is_state in self._present():
+                if tensor.is_meta and not with_meta:
+                    continue
                 taken.append((tensor, tensor.data if is_dense(tensor) else None, is_state))
                 if is_dense(tensor):
                     with torch.inference_mode(tensor.is_inference()):

@@ -19,6 +19,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _REVERSIBLE_INDEX, _PASSING_INDEX = f"model.safetensors.index.{VARIANT}.json", f"new.{INDEX}"
 _NAMED = "transformers_weights"  # a key in config.json that overrules those names
 _SHARD = re.compile(rf"model(\.{VARIANT})?(-\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
+_CUT_OFF = re.compile(r"\.(config|(new\.)?model\.safetensors\.index.*)\.json\.\d+\.partial")  # by a kill
 # A plain `from_pretrained` fails on this file, and so shows its name.
 _NOTICE = (
     f"THIS MODEL IS REVERSIBLE: pass variant='{VARIANT}', and then call revpipe.make_reversible.safetensors"
@@ -106,7 +107,7 @@ def replace_model(folder: Path, staged: Path, is_reversible: bool) -> None:
             _move(file, folder / file.name)
     for file in list(folder.iterdir()):
         is_ours = file.name in (INDEX, _REVERSIBLE_INDEX, _PASSING_INDEX) or _SHARD.fullmatch(file.name)
-        if is_ours and file.name not in kept:
+        if (is_ours and file.name not in kept) or _CUT_OFF.fullmatch(file.name):
             file.unlink()
 
 
