@@ -1,7 +1,6 @@
 """`num_microbatches="auto"`: the choice keeps to the budget, is exact, and is repeated by a resume."""
 
 import json
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -105,7 +104,7 @@ def test_a_branch_with_an_extra_loss_is_never_run_in_chunks():
             layers_of(model), Request.checked("1f1b", "auto", 1, "auto", None, None), False, True
         )
         measuring = Measuring(
-            mesh, probe, Objective(lambda y, _: y.mean()), Sample.of(mesh, (x, x, {}), 1, False), str
+            mesh, probe, Objective(lambda y, _: y.mean()), None, Sample.of(mesh, (x, x, {}), 1, False), str
         )
         measuring.meter(8)
         return measuring.sizes.metered[8].usable[:2, CHUNKS > 1].any()
@@ -172,11 +171,8 @@ def test_what_auto_cannot_work_with_is_refused():
         run_here(num_microbatches="auto", microbatch_size=2)
 
 
-def test_batchnorm_gets_microbatches_that_it_can_run_and_a_warning():
+def test_measuring_leaves_batchnorms_statistics_alone():
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 5))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        pipe = pipeline(model, **{**AUTO, "sample": batch(16)})
-    assert any("BatchNorm" in str(warning.message) for warning in caught)
+    pipe = pipeline(model, **{**AUTO, "microbatches": 2, "sample": batch(16)})
     assert model[1].num_batches_tracked == 0
     assert pipe.step(*batch(16)).isfinite()

@@ -84,11 +84,18 @@ def test_they_give_the_bits_of_checkpointed_layers_which_have_a_graph_each(seed,
 
 @pytest.mark.parametrize(("schedule", "passes"), [("1f1b", 1), ("zb-h1", 3)])
 def test_one_backward_serves_them_all_unless_the_schedule_splits_it(schedule, passes):
-    model, tasks = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, CLASSES)), set()
+    model, tasks = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, CLASSES)), {}
+
+    def watch(module, inputs, output):
+        def note(grad):
+            tasks.setdefault(module, torch._C._current_graph_task_id())
+
+        output.register_hook(note)
+
     for layer in model:
-        layer.weight.register_hook(lambda _: tasks.add(torch._C._current_graph_task_id()))
+        layer.register_forward_hook(watch)
     pipeline(model, 1, (schedule, 1), activations="store").step(*batch(4))
-    assert len(tasks) == passes
+    assert len(set(tasks.values())) == passes
 
 
 def peaks_in_forward(x):

@@ -31,7 +31,6 @@ from revpipe import (
     ConfigError,
     ReversibleBlock,
     ReversibleSequence,
-    RevpipeWarning,
     add_loss,
     log_metric,
 )
@@ -173,12 +172,10 @@ def padded_targets():
     Reports.lists, twin = ([], []), copy.deepcopy(model)
     (F.cross_entropy(plain_forward(twin, x), y) + Reports.lists[0][0][1]).backward()
     Reports.lists = None
-    pipe = pipeline(model)
-    pipe.step(x, y)
-    assert_matches(pipe, gradients(twin))
-    pipe = pipeline(model, loss_fn=lambda logits, target: F.cross_entropy(logits, target))
-    with pytest.raises(ConfigError, match="pass loss_weight"):
-        pipe.step(x, y)
+    for loss_fn in (F.cross_entropy, lambda logits, target: F.cross_entropy(logits, target)):
+        model.zero_grad()
+        (pipe := pipeline(model, loss_fn=loss_fn)).step(x, y)
+        assert_matches(pipe, gradients(twin))
 
 
 def test_an_extra_loss_counts_by_samples_where_the_main_loss_counts_by_targets(ranks):
@@ -211,5 +208,5 @@ def test_misuse_is_named():
     ):
         with pytest.raises(ConfigError, match=message):
             pipeline(reporting(*reports)).step(*batch(4))
-    with pytest.warns(RevpipeWarning, match="no loss includes it"):
+    with pytest.raises(ConfigError, match="no loss would include it"):
         mixture()(batch(4)[0])

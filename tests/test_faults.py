@@ -82,7 +82,8 @@ def test_a_job_ends_names_the_cause_and_resumes_to_the_same_rows(ranks, uninterr
         damaged = [rng.choice(sorted(saved[max(saved)].iterdir()))]
     for file in (file for file in damaged if file.exists()):
         os.truncate(file, rng.randrange(max(file.stat().st_size, 1)))
-    ranks(rng.randint(1, 4)).run(run_here, out=out, resume=True, **SETTINGS)
+    has_nothing_to_resume = len(checkpoints(out)) <= (kind == "cut checkpoint")
+    ranks(rng.randint(1, 4)).run(run_here, out=out, resume=True, overwrite=has_nothing_to_resume, **SETTINGS)
     assert rows(out) == uninterrupted
     assert (out / "summary.json").exists()
 

@@ -256,7 +256,7 @@ def used_afterwards(source):
 
     model = build("llama")
     state, inputs = trained(pipeline(model, loss_fn=on_logits), model).full_state_dict(), batch_for(model)[0]
-    with pytest.warns(RevpipeWarning, match="trained only a part"):
+    with pytest.raises(ConfigError, match="has only its own layers"):
         model.generate(**inputs, max_new_tokens=1)
     if state:
         model.load_state_dict(state)
@@ -264,7 +264,7 @@ def used_afterwards(source):
         assert_same_outputs(copy.deepcopy(model), expected)
 
 
-def test_a_model_can_be_used_again_and_warns_while_it_is_only_partly_trained(ranks, tmp_path):
+def test_a_model_can_be_used_again_once_it_has_all_its_trained_weights(ranks, tmp_path):
     build("llama").save_pretrained(tmp_path)
     ranks(2).run(used_afterwards, tmp_path)
 
@@ -277,15 +277,12 @@ def test_adapters_may_copy_a_tied_head_or_come_from_a_folder(tmp_path):
     assert_same_outputs(model, base)
     trained(pipe, model.train()).save_pretrained(tmp_path / "adapter")
     again = peft.PeftModel.from_pretrained(blank(tmp_path / "base"), tmp_path / "adapter")
-    with pytest.warns(RevpipeWarning, match="peft drops an adapter"):
-        pipeline(again, weights=tmp_path / "base")
+    pipeline(again, weights=tmp_path / "base")
     again.load_adapter(tmp_path / "adapter", "default", is_trainable=True)
     assert_same_outputs(again, model)
     again = peft.PeftModel.from_pretrained(build("llama", 1), tmp_path / "adapter")
     strictly(pipeline, again, weights=tmp_path / "base")  # which must not overwrite the trained head
     assert_same_outputs(again, model)
-    with pytest.warns(RevpipeWarning, match="older adapter"):
-        pipeline(base).save_pretrained(tmp_path / "adapter")
 
 
 def from_scratch(family):

@@ -136,29 +136,15 @@ def from_scratch(folder):
         losses.append(pipe.step({"input_ids": tokens, "labels": tokens}, None).item())
         optimizer.step()
         optimizer.zero_grad()
-    with pytest.warns(RevpipeWarning, match="make_reversible"):
-        pipe.save_pretrained(folder)
+    pipe.save_pretrained(folder)
     return losses, tokens, pipe.evaluate({"input_ids": tokens, "labels": tokens}, None)
 
 
 def test_it_learns_from_scratch_and_loads_again(ranks, tmp_path):
     losses, tokens, last = ranks(2).run(from_scratch, tmp_path)[0]
     assert losses[-1] < losses[0] / 4
-    with warnings.catch_warnings(action="error", category=RevpipeWarning):
-        model = make_reversible(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    model = make_reversible(hf.AutoModelForCausalLM.from_pretrained(tmp_path, variant="reversible"))
     torch.testing.assert_close(model(tokens, labels=tokens).loss, last)
-
-
-def test_pretrained_weights_get_a_warning(tmp_path):
-    llama().save_pretrained(tmp_path)
-    with pytest.warns(RevpipeWarning, match="do not survive"):
-        make_reversible(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
-    with pytest.warns(RevpipeWarning, match="do not survive"):
-        pipe = pipeline(make_reversible(llama()), weights=tmp_path)
-    with pytest.warns(RevpipeWarning, match="trained on two streams"):
-        pipe.save_pretrained(tmp_path)
-    with pytest.warns(RevpipeWarning, match="trained on two streams"):
-        pipeline(llama(), weights=tmp_path)
 
 
 def test_what_two_streams_cannot_do_is_refused():

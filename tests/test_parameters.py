@@ -24,7 +24,7 @@ from reference import (
     plain_forward,
     reference,
 )
-from revpipe import ConfigError, RevpipeWarning, StreamError
+from revpipe import ConfigError, StreamError
 
 TOKENS = torch.randint(CLASSES, (2, 8), generator=torch.Generator().manual_seed(0))
 
@@ -63,13 +63,13 @@ def used_elsewhere():
         pipeline(model, loss_fn=penalised(model.parameters)).step(*batch(8))
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
 
-    # Its shape and type are as good as the owner's, and so are the values of what does not change.
-    for reach in (lambda m: m[0].weight.new_ones(m[0].weight.shape[0]).to(m[0].weight), lambda m: m[0].bias):
-        model, twin = borrowing(reach), borrowing(reach)
-        model[0].bias.requires_grad = twin[0].bias.requires_grad = False
-        F.cross_entropy(twin(batch(8)[0]), batch(8)[1]).backward()
-        (pipe := pipeline(model, 1, partition=[2, 2])).step(*batch(8))
-        assert_matches(pipe, gradients(twin))
+    def shaped(model):  # its shape and type are as good as the owner's
+        return model[0].weight.new_ones(model[0].weight.shape[0]).to(model[0].weight)
+
+    model, twin = borrowing(shaped), borrowing(shaped)
+    F.cross_entropy(twin(batch(8)[0]), batch(8)[1]).backward()
+    (pipe := pipeline(model, 1, partition=[2, 2])).step(*batch(8))
+    assert_matches(pipe, gradients(twin))
 
 
 def test_a_parameter_that_is_used_on_a_rank_that_does_not_train_it_is_named(ranks):
@@ -182,12 +182,14 @@ def outside_module():
     if pipe.is_first:
         torch.testing.assert_close(inputs.grad, twin_x.grad[own], rtol=1e-3, atol=1e-5)
 
-    with pytest.warns(RevpipeWarning, match="wrap their module in DistributedDataParallel"):
-        pipeline(model, 2, data_parallel=2).step(x[own], y[own], gate=twin(source[own]))
+    (bare := copy.deepcopy(encoder)).zero_grad()
+    pipe.step(x[own], y[own], gate=bare(source[own]))
+    torch.testing.assert_close(gradients(bare), gradients(twin), rtol=1e-3, atol=1e-5)
     with pytest.raises(ConfigError, match=r"computed from 0\.(weight|bias)"):
-        pipe.step(x[own], y[own], gate=model[0](source[own]))
+        (model := classifier())[1][0].f = parts.Gated()
+        pipeline(model, 2, data_parallel=2).step(x[own], y[own], gate=model[0](source[own]))
     scale = torch.ones((), requires_grad=True)
-    with pytest.warns(RevpipeWarning, match="no parameter of the model"):
+    with pytest.raises(ConfigError, match="no parameter of the model"):
         pipeline(classifier(), 2, loss_fn=lambda y, t: F.cross_entropy(y * scale, t), data_parallel=2).step(
             x, y
         )
@@ -199,19 +201,23 @@ def test_gradients_that_leave_the_pipeline_suit_distributed_data_parallel(ranks,
 
 
 def side_channel(mode):
-    def step(partition):
+    def built():
+        torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(6, WIDTH), parts.Part(), parts.Balancing(), nn.Linear(WIDTH, CLASSES))
-        loss_fn = lambda y, t: F.cross_entropy(y, t) + model[2].extra  # noqa: E731
+        return model, lambda y, t: F.cross_entropy(y, t) + model[2].extra
+
+    def step(partition):
+        model, loss_fn = built()
         pipeline(model, 2, ("zb-h1", 1), loss_fn, partition=partition, activations=mode).step(*batch(8))
 
-    with pytest.warns(RevpipeWarning, match=r"layer 2 keeps a tensor with its graph.*add_loss"):
+    with pytest.raises(ConfigError, match=r"layer 2 keeps a tensor with its graph.*add_loss"):
         step([3, 1])
     with pytest.raises((ConfigError, StreamError), match=r"reaches layer 2 by another way.*add_loss"):
         step([1, 3])
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_loss_that_leaves_its_layer_by_a_side_channel_is_noticed(ranks, mode):
+def test_a_loss_that_leaves_its_layer_by_a_side_channel_is_refused(ranks, mode):
     ranks(2).run(side_channel, mode)
 
 

@@ -24,10 +24,10 @@ class Sometimes(nn.Linear):
 
 
 def wrong_branch(fault, mode):
-    generator, model = torch.Generator(), classifier()
+    generator, model = torch.Generator(), classifier(fraction_bits=16)
     change, message = {
         "nan": (lambda x: x / 0, "gave NaN or inf; lower"),
-        "overflow": (lambda x: x * 1e7, "overflows the exact stream.*lower fraction_bits"),
+        "overflow": (lambda x: x * 1e7, "overflows the exact stream.*fraction_bits='auto'"),
         "rerun": (
             lambda x: x + torch.rand(WIDTH, generator=generator),
             "gave other bits when rerun.*deterministic",

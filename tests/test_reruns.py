@@ -225,9 +225,9 @@ def bias_free(**options):
 def small_values(scale):
     x, y = batch(8)
     for run in (lambda model: model(x * scale), lambda model: pipeline(model).step(x * scale, y)):
-        with pytest.warns(PrecisionWarning, match=r"use fraction_bits=\d+$") as caught:
-            run(bias_free())
-    model = bias_free(fraction_bits=int(str(caught[0].message).rpartition("=")[2]))
+        with pytest.warns(PrecisionWarning, match="use fraction_bits='auto'"):
+            run(bias_free(fraction_bits=16))
+    model = bias_free()
     pipe, expected = pipeline(model), reference(model, x * scale, y)[1]
     pipe.step(x * scale, y)
     for name, grad in gradients(pipe).items():
@@ -235,7 +235,7 @@ def small_values(scale):
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1e-4, 1e-6])
-def test_a_grid_that_is_too_coarse_gets_a_warning_whose_advice_helps(ranks, scale):
+def test_a_fixed_grid_that_is_too_coarse_gets_a_warning_whose_advice_helps(ranks, scale):
     ranks(2).run(small_values, scale)
 
 

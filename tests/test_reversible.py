@@ -155,7 +155,7 @@ class Times(nn.Module):
     ],
 )
 def test_what_int32_would_hide_is_an_error(factor, message):
-    model = sequence(3)
+    model = sequence(3, fraction_bits=16)
     model[1].f = Times(lambda: factor)
     with pytest.raises(StreamError, match=message):
         model(torch.randn(4, WIDTH))
@@ -166,7 +166,7 @@ def test_fraction_bits_set_the_range():
     assert sequence(1)(x * 0.8).min() > 31_000
     assert sequence(1, fraction_bits=8)(x).min() > 39_000
     with pytest.raises(StreamError, match=r"input .* overflows"):
-        sequence(1)(x)
+        sequence(1, fraction_bits=16)(x)
 
 
 @pytest.mark.parametrize("mode", ["checkpoint", "reverse"])

@@ -303,8 +303,8 @@ def half_stale():
     pipe.step(*batch(8))
     for owner in (pipe, twin):
         torch.optim.SGD(owner.parameters(), 0.1).step()
-    for take in (nn.Module.state_dict, lambda model: model[1].state_dict(), pickle.dumps, copy.deepcopy):
-        with pytest.warns(RevpipeWarning, match=r"pipe\.full_state_dict\(\)"):
+    for take in (nn.Module.state_dict, lambda model: model[1].state_dict(), pickle.dumps):
+        with pytest.raises(ConfigError, match=r"pipe\.full_state_dict\(\)"):
             take(model)
     whole = pipe.mesh.gather(pipe.full_state_dict())[0]
     assert list(whole) == list(twin.state_dict())
@@ -313,11 +313,11 @@ def half_stale():
         model.load_state_dict(whole)
         pickle.loads(pickle.dumps(model)).state_dict()
     pipe.step(*batch(8))
-    with pytest.warns(RevpipeWarning, match="in an earlier Pipeline"):
+    with pytest.raises(ConfigError, match="in an earlier Pipeline"):
         pipeline(model, data_parallel=2)
 
 
-def test_taking_the_state_of_a_half_trained_model_warns_and_the_whole_can_be_had(ranks):
+def test_taking_the_state_of_a_half_trained_model_is_refused_and_the_whole_can_be_had(ranks):
     ranks(2).run(half_stale)
 
 
@@ -411,15 +411,14 @@ def test_a_resumed_run_keeps_its_own_settings_and_an_export_moves_with_its_run(t
     ]
 
 
-def test_pruning_and_starting_again_spare_the_users_files(tmp_path, capsys):
+def test_pruning_and_starting_again_spare_the_users_files(tmp_path):
     stopped(out := tmp_path / "run", 2, checkpoint_every=1)
     (first := checkpoints(out)[1]).rename(tmp_path / "archive")
     first.symlink_to(tmp_path / "archive")
     stopped(out, 4)
     (checkpoints(out)[4] / "rank-0.pt").write_text("")
-    main(["export", str(out)])
-    assert "skipping a checkpoint" in capsys.readouterr().err
-    assert_same_bits(weights.read(out / "model.safetensors"), read_model(checkpoints(out)[3]))
+    main(["export", str(checkpoints(out)[3]), str(out / "model.safetensors")])
+    assert_same_bits(weights.read(out / "model.safetensors")[0], read_model(checkpoints(out)[3]))
     run_here(out=tmp_path / "errors", exp_mode="actv_err", weights=out, **TINY)
     assert [row["step"] for row in rows(tmp_path / "errors")] == [0, 1, 3]
 

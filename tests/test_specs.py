@@ -168,7 +168,7 @@ def test_a_rank_whose_layers_are_all_frozen_trains_resumes_and_keeps_them(ranks,
     ranks(2).run(stopping, stop_after=2, **options)
     ranks(2).run(run_here, resume=True, **options)
     torch.manual_seed(0)
-    first, trained = own_specs.frozen_start().model().state_dict(), weights.read(tmp_path)
+    first, trained = own_specs.frozen_start().model().state_dict(), weights.read(tmp_path)[0]
     assert torch.equal(trained["0.weight"], first["0.weight"])
     assert not torch.equal(trained["1.weight"], first["1.weight"])
 
@@ -178,7 +178,7 @@ def test_a_spec_may_name_a_built_in_data_set(tmp_path):
 
     run_here(out=tmp_path, model="own_specs:on_digits", steps=20, lr=0.02)
     images, labels = (torch.tensor(array[::5]) for array in load_digits(return_X_y=True))
-    trained = weights.read(tmp_path)
+    trained = weights.read(tmp_path)[0]
     logits = F.linear((images.float() - 4.9) / 6, trained["1.weight"], trained["1.bias"])
     assert summary(tmp_path)["test_loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-5)
 

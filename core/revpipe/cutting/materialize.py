@@ -54,12 +54,14 @@ def materialize(
     for tensor in filter(absent.name_of, stored):
         absent.give_memory(tensor)
     blank = {tensor for tensor in tensors if tensor.is_meta and tensor not in stored}
+    counted = set()
     if blank and model is not None:
+        counted = constructors.counted(model)
         huggingface.refuse_adapters_of_other_weights(model)
         for path, module in model.named_modules():
             if constructors.initialises(module) and not blank.isdisjoint(module.parameters()):
                 raise constructors.refusal(path, module)
-    for tensor, values in _initial_values(layers, seed, blank, stored, device, model is not None).items():
+    for tensor, values in _initial_values(layers, seed, blank, stored, device, counted).items():
         _take(tensor, values)
     for tensor in (tensor for tensor in tensors if tensor in stored):
         assert pretrained
@@ -147,9 +149,9 @@ def _initial_values(
     wanted: Collection[Tensor],
     stored: Collection[Tensor],
     device: torch.device,
-    as_built: bool,
+    counted: Collection[Tensor],
 ) -> dict[Tensor, Tensor]:
-    """With `as_built`, refuse a tensor that more was done to than its modules can do again."""
+    """Refuse a `counted` tensor that more was done to than its modules can do again."""
     found: dict[Tensor, Tensor] = {}
     if not wanted:
         return found
@@ -163,7 +165,7 @@ def _initial_values(
                 for tensor, (name, values, writes) in _initialised(layer, own, seed, stored, more).items():
                     if tensor not in wanted or tensor in found:
                         continue
-                    if as_built and tensor._version > writes:
+                    if tensor in counted and tensor._version > writes:
                         raise constructors.lost_values(name, "it was given after its module was made")
                     found[tensor] = shards.sharded_like(tensor, values).to(device)
     return found

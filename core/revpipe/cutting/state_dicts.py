@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from revpipe.cutting.absent import OtherRanks
+from revpipe.cutting.absent import OtherRanks, as_blanks
 from revpipe.cutting.containers import ContainerLogic, any_has_logic
 from revpipe.cutting.kinds import is_made_reversible, refuse_other_kind
 from revpipe.errors import ConfigError
@@ -74,8 +74,9 @@ class ModelState:
     def state_dict(self) -> OrderedDict[str, Any]:
         state: Any = OrderedDict()
         state._metadata = OrderedDict()
-        for path, container in self._containers.items():
-            container._save_to_state_dict(state, f"{path}." if path else "", keep_vars=False)
+        with as_blanks():  # a container's own parameter is a layer, maybe of another rank
+            for path, container in self._containers.items():
+                container._save_to_state_dict(state, f"{path}." if path else "", keep_vars=False)
         for key in state.keys() & self._order.keys():
             del state[key]
         for home, (name, module) in self._own.items():

@@ -20,6 +20,7 @@ from revpipe.experiments import sources
 from revpipe.experiments.settings import Settings
 from revpipe.models import ModelSpec
 from revpipe.models.builtin import built_in
+from revpipe.streams.grid import USUAL_BITS
 
 # Settings that do nothing unless the spec reads them.
 _OF_THE_STREAMS = ("stream", "fraction_bits", "branch_chunks")
@@ -39,7 +40,9 @@ class Loaded:
             return
         names = _OF_THE_MODEL + _OF_THE_STREAMS * (not settings.ordinary)
         for name in names + (*_OF_THE_DATA, "mixup", "cutmix") * self.spec.has_own_data:
-            if name not in self.read and (value := getattr(settings, name)) != getattr(Settings, name):
+            value = getattr(settings, name)
+            is_usual = value == getattr(Settings, name) or (name, value) == ("fraction_bits", USUAL_BITS)
+            if name not in self.read and not is_usual:
                 raise ConfigError(
                     f"--{name.replace('_', '-')}={value} would have no effect: {settings.model} did not read "
                     f"settings.{name} while it made the spec and built the model"

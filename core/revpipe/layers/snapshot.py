@@ -27,13 +27,14 @@ class Snapshots:
         self._constant: dict[int, int] = {}  # by the id of a large tensor, its version
         self._written: set[int] = set()
 
-    def take(self, device: torch.device) -> "Snapshot":
+    def take(self, device: torch.device | None = None) -> "Snapshot":
+        """With a `device`, it also has the state of torch's generators for that."""
         contents = self._contents
         if contents is None or not contents.unchanged() or contents.refrozen():
             contents = self._contents = Contents(self._module)
         tensors = {id(held.tensor): held.tensor for held in contents.untrained if is_dense(held.tensor)}
         copies = [(tensor, tensor.clone()) for tensor in tensors.values() if self._may_change(tensor)]
-        drawn_from = [*generators(device), *GLOBAL_GENERATORS, *contents.generators]
+        drawn_from = [*(generators(device) if device else ()), *GLOBAL_GENERATORS, *contents.generators]
         return Snapshot(contents, copies, RandomState(drawn_from))
 
     def _may_change(self, tensor: Tensor) -> bool:
@@ -55,8 +56,8 @@ class Snapshots:
                     self._written.add(id(tensor))
 
     @contextmanager
-    def undone(self, device: torch.device) -> Iterator[None]:
-        snapshot = self.take(device)
+    def undone(self) -> Iterator[None]:
+        snapshot = self.take()
         try:
             yield
         finally:

@@ -82,7 +82,7 @@ class Call:
         )
         sent = worker.transport.bytes_sent
         with (
-            worker.snapshots.undone(self.mesh.device),
+            worker.snapshots.undone(),
             worker.in_eval_mode() if eval_mode else nullcontext(),
             torch.compiler.set_stance("force_eager"),
         ):

@@ -62,7 +62,7 @@ class Step:
             finally:
                 worker.grids.move_to(bits)  # training must not depend on when it is evaluated
 
-        snapshot = worker.snapshots.take(self._mesh.device)
+        snapshot = worker.snapshots.take()  # the executor puts back torch's generators
         try:
             with hooks.held_back(self.parameters):
                 attempt = self._good_attempt(call, snapshot)
