@@ -132,6 +132,8 @@ class HalfStep(Saved):
         run = Run(layer, self._ctx, chunk, graph, inverts, fraction)
         self.runs.append(self._policy(run))
         output = self.runs[chunk].forward(value)
+        if self._ctx.dry:  # no backward pass follows, so the chunk's graph goes before the next is made
+            self.runs[chunk] = self._policy(run)
         self._updates += output.tensors
         self._trains |= output.needs_grad[0]
 
