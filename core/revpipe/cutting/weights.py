@@ -90,7 +90,7 @@ class Weights:
 
     def _note_contents(self) -> None:
         self._contents = self._listed()
-        self._parameters = [parameter for _, parameter in self.named(parameters=True)]
+        self.parameters = [parameter for _, parameter in self.named(parameters=True)]  # as of `change`
 
     def change(self) -> str | None:
         """Say what has been done to the model that the Pipeline cannot follow, if anything."""
@@ -105,7 +105,7 @@ class Weights:
             if unknown := self._unknown_parameter():
                 return _too_late(f"the parameter {unknown} was made")
             self._note_contents()
-        for (name, shape), parameter in zip(self._shapes.items(), self._parameters, strict=False):
+        for (name, shape), parameter in zip(self._shapes.items(), self.parameters, strict=False):
             if parameter.shape != shape:
                 return _too_late(f"the parameter {name} was resized")
         return None

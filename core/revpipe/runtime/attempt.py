@@ -58,7 +58,7 @@ class Attempt:
 
     def run(self) -> None:
         worker, mesh = self._worker, self._mesh
-        owners = [*(parameter for _, parameter in worker.weights.named(parameters=True)), *self.outside]
+        owners = [*worker.weights.parameters, *self.outside]
         self._accumulates = any(owner.grad is not None for owner in owners)
         worker.copies.begin_step()
         self._executor.run()

@@ -52,7 +52,7 @@ class Call:
 
     @property
     def is_coarse(self) -> bool:
-        parameters = (parameter for _, parameter in self.worker.weights.named(parameters=True))
+        parameters = self.worker.weights.parameters
         return self.work.autocast.enabled or any(parameter.itemsize < 4 for parameter in parameters)
 
     def weighting(self) -> Weighting:

@@ -49,7 +49,7 @@ class Step:
     def __init__(self, call: Call, loss_scale: float | None, prepare: Callable[[Weighting], None]) -> None:
         self._call, self._worker, self._mesh, self._training = call, call.worker, call.mesh, call.training
         self._loss_scale, self._prepare = loss_scale, prepare
-        self.parameters = [parameter for _, parameter in call.worker.weights.named(parameters=True)]
+        self.parameters = call.worker.weights.parameters
         self.make_audit: Callable[[], Audit] = Audit
         self._has_begun = False  # whether `.grad` may hold a part of this step's gradient
 
