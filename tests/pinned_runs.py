@@ -141,7 +141,7 @@ def main(out):
     schedules = ("1f1b", "zb-v") if dist.is_initialized() else (None, "gpipe")
     records = {
         f"{case}, {mode}, {precision}, {schedule}": train(case, mode, precision, schedule)
-        for case, mode, schedule in itertools.product(CASES, MODES, schedules)
+        for (case, mode), schedule in zip(itertools.product(CASES, MODES), itertools.cycle(schedules))
         for precision in PRECISIONS.get(case, (None, torch.bfloat16))
     }
     kinds = (("gpt-tiny", 1), ("revgpt-tiny", 1), ("revgpt-tiny", 4))

@@ -8,11 +8,11 @@ import tempfile
 import traceback
 from datetime import timedelta
 
+import torch
+import torch.distributed as dist
+
 
 def _serve(rank, world, store, backend, connection):
-    import torch
-    import torch.distributed as dist
-
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
@@ -30,12 +30,20 @@ def _serve(rank, world, store, backend, connection):
         connection.send_bytes(pickle.dumps(reply))
 
 
+# The ranks are forked from a server that has imported these once.
+_SLOW_IMPORTS = ["torch._dynamo", "revpipe.pipeline", "revpipe.experiments.launch", "pytest", "peft"]
+
+
 class Ranks:
-    def __init__(self, world, backend="gloo"):
+    """With `afresh`, each starts a new Python, which reads the environment as it is now."""
+
+    def __init__(self, world, backend="gloo", afresh=False):
         self.world, self._backend, self._processes = world, backend, []
+        self._method = "spawn" if afresh or torch.cuda.is_available() else "forkserver"
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(self._method)
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
         for rank in range(self.world):

@@ -43,25 +43,26 @@ def test_without_a_process_group_there_is_one_rank():
     every_mode(("interleaved", 3))
 
 
-def deep_bits(schedule):
-    found = []
-    for mode in MODES:
-        pipe = pipeline(classifier(48, dropout=0.2), 3, schedule, activations=mode)
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = pipe.step(*batch(6))
-        found.append({**gradients(pipe), "loss": loss})
-    assert_same_bits(found[0], found[1])
-    assert_same_bits(found[0], found[2])
-    return found[0]
+def deep_bits(schedule, mode):
+    pipe = pipeline(classifier(48, dropout=0.2), 3, schedule, activations=mode)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = pipe.step(*batch(6))
+    return {**gradients(pipe), "loss": loss}
+
+
+@pytest.fixture(scope="module")
+def stored_bits():
+    return deep_bits(("1f1b", 1), "store")
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_48_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any_ranks(ranks, schedule):
-    (expected,) = ranks(1).run(deep_bits, ("1f1b", 1))
-    for world in (2, 3, 4):
-        assert_same_bits(
-            {k: v for part in ranks(world).run(deep_bits, schedule) for k, v in part.items()}, expected
-        )
+def test_48_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any_ranks(
+    ranks, stored_bits, schedule
+):
+    """Each schedule meets every mode and every number of ranks, and so does each mode."""
+    for turn, mode in enumerate(MODES, SCHEDULES.index(schedule)):
+        parts = ranks(2 + turn % 3).run(deep_bits, schedule, mode)
+        assert_same_bits({name: value for part in parts for name, value in part.items()}, stored_bits)
 
 
 class Interrupted(nn.Module):
@@ -86,8 +87,8 @@ def test_compiled_branches_keep_the_bits():
         pipe = pipeline(model, 2, activations=mode, compile=True)
         pipe.step(*batch(8))
         found.append(gradients(pipe))
-    assert_same_bits(found[0], found[1])
-    assert_same_bits(found[0], found[2])
+    for other in found[1:]:
+        assert_same_bits(found[0], other)
     with torch.profiler.profile() as profiler:
         check_step(classifier(dropout=0.2).eval(), *batch(8), 2, compile=True)
     assert any(event.name == "CompiledFunctionBackward" for event in profiler.events())

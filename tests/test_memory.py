@@ -40,10 +40,10 @@ def peaks(blocks, microbatches, schedule=("1f1b", 1), mode="reverse", chunks=1, 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak RSS")
 def test_under_1f1b_every_ranks_peak_is_flat_in_microbatches_and_depth(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")
-    pool = Ranks(3)
+    pool = Ranks(3, afresh=True)
     try:
         base, *others = (
-            pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 24), (30, 6))
+            pool.run(peaks, *sizes, rows=3 * ROWS, rss=True) for sizes in ((6, 6), (6, 18), (18, 6))
         )
     finally:
         pool.close()

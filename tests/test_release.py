@@ -1,27 +1,32 @@
-"""Today's code beside the latest release's, which is taken from the git history."""
+"""Today's code beside the releases', which is taken from the git history."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from launching import ROOT, command, environment
+from launching import ROOT, TINY, command, environment, flags, rows, run_here
 from reference import batch, classifier, pipeline
 from revpipe import load_checkpoint, save_checkpoint
 
-RELEASE = "3089316"
+RELEASES = ("3089316", "807e954")
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "core"], capture_output=True)
+def source_of(release, folder):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", release, "core"], capture_output=True)
     if archive.returncode:
         pytest.skip("needs a clone with its history")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder / "core"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The first release, whose bits the second has too."""
+    return source_of(RELEASES[0], tmp_path_factory.mktemp("release"))
 
 
 def started(core, arguments):
@@ -80,7 +85,9 @@ def resumed_losses(path):
     return losses, scheduler.last_epoch
 
 
-def test_a_checkpoint_of_the_release_resumes_to_its_losses_and_can_be_saved_over(released, ranks, tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_checkpoint_of_a_release_resumes_to_its_losses_and_can_be_saved_over(release, ranks, tmp_path):
+    released = source_of(release, tmp_path)
     (tmp_path / "save.py").write_text(SAVE_AND_GO_ON)
     assert (
         started(f"{released}:{ROOT / 'tests'}", command(2, tmp_path / "save.py", tmp_path / "saved")).wait()
@@ -92,3 +99,16 @@ def test_a_checkpoint_of_the_release_resumes_to_its_losses_and_can_be_saved_over
     ] * 3
     save_checkpoint(tmp_path / "saved", pipeline(classifier()))
     assert not (tmp_path / "saved/state.pt").exists()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_run_of_a_release_resumes_to_its_rows(release, ranks, tmp_path):
+    settings = {**TINY, "steps": 4, "checkpoint_every": 2, "dropout": 0.1, "out": tmp_path / "run"}
+    job = started(source_of(release, tmp_path), [sys.executable, "-m", "revpipe", *flags(settings)])
+    assert job.wait() == 0
+    expected = rows(tmp_path / "run")
+    (tmp_path / "run/summary.json").unlink()
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000004")
+    ranks(2).run(run_here, resume=True, **settings)
+    assert rows(tmp_path / "run") == expected
+    assert json.loads((tmp_path / "run/run.json").read_text())["earlier_attempts"]
