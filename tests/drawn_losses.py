@@ -65,6 +65,9 @@ REDUCTIONS = {  # each with what it divides by: the rows, the mask's count or no
     "by its clamp": ("mask", lambda v, m: (v * m).sum() / m.float().sum().clamp(min=1)),
     "by its root": ("mixed", lambda v, m: v[m].sum() / m.sum().sqrt()),
     "largest": ("mixed", lambda v, m: v[m].max()),
+    "nanmean": ("mixed", lambda v, m: v.where(m, torch.nan).nanmean()),
+    "normalised": ("mixed", lambda v, m: (v * (m / m.sum())).sum()),
+    "softmax": ("mixed", lambda v, m: (v * m.double().softmax(0)).sum()),
     "norm": ("mixed", lambda v, m: v.norm() / 3),
     "soft maximum": ("mixed", lambda v, m: v.logsumexp(0)),
 }

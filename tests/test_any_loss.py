@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import families
+import parts
 from launching import ROOT, torchrun
 from reference import (
     CLASSES,
@@ -81,6 +82,7 @@ ADD_UP = {
     "masked mean": lambda out, t: each(out, t)[t >= 0].mean(),
     "by the mask's sum": lambda out, t: each(out, t).sum() / (t >= 0).sum(),
     "by its item": lambda out, t: each(out, t).sum() / (t >= 0).sum().item(),
+    "a mean times its count": lambda out, t: token_loss(out, t) * (t >= 0).sum().item(),
     "wrapped": token_loss,
     "masked z-loss": lambda out, t: token_loss(out, t) + 0.1 * out.logsumexp(-1)[t >= 0].square().mean(),
 }
@@ -137,9 +139,130 @@ def padded_late(name, zeroed):
 
 
 @pytest.mark.parametrize("zeroed", [False, True])
-@pytest.mark.parametrize("name", ["wrapped", "masked mean", "by its item", "z-loss"])
+@pytest.mark.parametrize(
+    "name", ["wrapped", "masked mean", "by its item", "a mean times its count", "z-loss"]
+)
 def test_padding_may_first_come_when_gradients_have_accumulated(ranks, name, zeroed):
     ranks(2).run(padded_late, name, zeroed)
+
+
+def by_position(out, t):
+    return (each(out, t).sum(0) / (t >= 0).sum(0).clamp(min=1)).mean()
+
+
+def warming_up(out, t):
+    rows = F.normalize(out.flatten(1), dim=1)
+    mixed = F.cross_entropy(rows @ rows.T.roll(1, 1), torch.arange(len(out)), reduction="none")
+    return (each(out, t).mean(1) + (t < 0).any().item() * mixed).mean()
+
+
+HIDDEN_AT_FIRST = {
+    "counts by position": by_position,
+    "nanmean": lambda out, t: each(out, t).where(t >= 0, torch.nan).nanmean(),
+    "divided before the sum": lambda out, t: (each(out, t).sum(1) / len(t[t >= 0])).sum(),
+    "normalised weights": lambda out, t: (each(out, t).mean(1) * (t >= 0).float().sum(1).softmax(0)).sum(),
+    "a factor of 0": warming_up,
+    "the easiest": lambda out, t: each(out, t).flatten().topk(int((t >= 0).sum()), largest=False)[0].mean(),
+}
+
+
+class OwnLoss(nn.Module):
+    def __init__(self, loss_fn):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.blocks, self.loss_fn = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(4)), loss_fn
+
+    def forward(self, tokens, labels):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return {"loss": self.loss_fn(self.head(x).float(), labels)}
+
+
+def hidden_at_first(name):
+    loss_fn = (HIDDEN_AT_FIRST | WAIT)[name]
+    pipes = [
+        pipeline(tagger(), loss_fn=loss_fn),
+        pipeline(OwnLoss(loss_fn), loss_fn=lambda out, _: out["loss"]),
+    ]
+    for seed, lengths in enumerate([(6,) * 8, LENGTHS]):
+        (tokens, labels), twin = padded(lengths, seed), OwnLoss(loss_fn)
+        twin(tokens, labels)["loss"].backward()
+        pipes[0].step(tokens, labels)
+        pipes[1].step(tokens, None, labels=labels)
+        assert_matches(pipes[0], reference(tagger(), tokens, labels, loss_fn)[1])
+        assert_matches(pipes[1], gradients(twin))
+        for pipe in pipes:
+            pipe.zero_grad()
+
+
+@pytest.mark.parametrize("name", [*HIDDEN_AT_FIRST, "root", "threshold", "z-loss"])
+def test_what_the_first_batch_hides_does_not_pass_for_proved_in_loss_fn_or_in_the_model(ranks, name):
+    ranks(2).run(hidden_at_first, name)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda out, t: F.cross_entropy(out, t) + 0.01 * contrastive(out[:, :4], t),
+        lambda out, t: (out - t[:, None]).square().mean().sqrt(),
+    ],
+)
+def test_sixteen_bits_do_not_hide_that_a_models_own_loss_mixes_rows(loss_fn):
+    (tokens, labels), twin = (own[:, 0] for own in padded()), OwnLoss(loss_fn)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = pipeline(OwnLoss(loss_fn), loss_fn=lambda out, _: out["loss"]).step(
+            tokens, None, labels=labels
+        )
+        assert loss.item() == pytest.approx(twin(tokens, labels)["loss"].item(), rel=1e-4)
+
+
+def annealed():
+    schedule = {"beta": 0.0}
+
+    def loss_fn(out, t):
+        loss = each(out, t).sum() + schedule["beta"] * out.square().sum()
+        assert torch.isfinite(loss)
+        return loss
+
+    (tokens, targets), pipe = padded(), pipeline(tagger(), 2, loss_fn=loss_fn, data_parallel=2)
+    for schedule["beta"] in (0.0, 0.5):
+        pipe.zero_grad()
+        pipe.step(tokens.chunk(2)[pipe.replica], targets.chunk(2)[pipe.replica])
+        assert_matches(pipe, reference(tagger(), tokens, targets, loss_fn)[1])
+
+
+def test_a_sum_with_a_factor_that_starts_at_0_stays_a_sum_over_replicas(ranks):
+    ranks(2).run(annealed)
+
+
+def test_a_step_that_is_repeated_moves_the_losss_own_state_once():
+    calls = []
+    pipe = pipeline(tagger(), loss_fn=counted(LOSSES["masked mean"], calls))
+    pipe.step(*padded((6,) * 8))
+    pipe.step(*padded())
+    assert calls == [2] * 8
+
+
+def naming_the_model():
+    model = families.build("llama")
+    model.model.layers[:3].requires_grad_(False)
+
+    def loss_fn(output, labels):
+        return F.cross_entropy(output.logits.view(-1, model.config.vocab_size), labels.view(-1))
+
+    families.check_model(model, *families.padded(), loss_fn)
+
+
+def test_a_loss_may_name_the_model_of_which_its_rank_has_only_a_part(ranks):
+    ranks(2).run(naming_the_model)
+
+
+def test_a_layer_that_a_trial_would_change_is_refused():
+    model = nn.Sequential(nn.Embedding(CLASSES, WIDTH), parts.Decaying())
+    with pytest.raises(ConfigError, match=r"changes 1\.bias each time.*loss_weight"):
+        pipeline(model, loss_fn=token_loss, activations="store").step(*padded())
 
 
 class Balancing(nn.Linear):
@@ -176,10 +299,10 @@ def test_under_every_schedule_with_extra_losses_and_accumulation(ranks, schedule
 
 def over_replicas():
     tokens, targets = padded()
-    for name, parts in (("contrastive", 2), ("masked mean", 1), ("a sum", 1)):
+    for name, count in (("contrastive", 2), ("masked mean", 1), ("a sum", 1)):
         twin, pipe = tagger(), pipeline(tagger(), 2, loss_fn=LOSSES[name], data_parallel=2)
-        losses = map(LOSSES[name], plain_forward(twin, tokens).chunk(parts), targets.chunk(parts))
-        (expected := sum(losses) / parts).backward()
+        losses = map(LOSSES[name], plain_forward(twin, tokens).chunk(count), targets.chunk(count))
+        (expected := sum(losses) / count).backward()
         loss = pipe.step(tokens.chunk(2)[pipe.replica], targets.chunk(2)[pipe.replica])
         torch.testing.assert_close(loss, expected.detach(), rtol=1e-4, atol=1e-4)
         assert_matches(pipe, gradients(twin))

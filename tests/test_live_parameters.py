@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim.swa_utils import AveragedModel
 
 import families
 from reference import (
@@ -89,6 +90,22 @@ def saved_by_itself(folder):
 
 def test_nor_can_it_save_itself(ranks, tmp_path):
     ranks(2).run(saved_by_itself, tmp_path)
+
+
+def averaged():
+    model, twin = classifier(), classifier()
+    pipe, ours, plain = pipeline(model), AveragedModel(model), AveragedModel(twin)
+    for _ in range(2):
+        train(pipe, pipe.step)
+        ours.update_parameters(model)
+        plain.update_parameters(trained_plainly(twin))
+    with pytest.raises(ConfigError, match=ABSENT):
+        ours(batch(4)[0])
+    assert_has_weights_of(pipeline(ours.module), plain.module)
+
+
+def test_an_averaged_model_has_the_same_layers_as_its_rank(ranks):
+    ranks(2).run(averaged)
 
 
 def freed():

@@ -32,7 +32,6 @@ LOSSES = {
     "two masks": lambda y, t: F.l1_loss(y[t > 0], 0 * y[t > 0]) + F.l1_loss(y[t <= 0], 0 * y[t <= 0]),
     "a part of a sum": lambda y, t: F.cross_entropy(y, t, reduction="sum") / 3,
     "a sum by its length": lambda y, t: F.cross_entropy(y, t, reduction="sum") / len(t),
-    "a mean times its count": lambda y, t: F.cross_entropy(y, t, WEIGHT) * WEIGHT[t[t >= 0]].sum().item(),
     "compiled": torch.compile(lambda y, t: F.cross_entropy(y, t), backend="eager"),
 }
 EACH_REPLICAS_OWN = ("two counts", "two masks")  # no one weighting fits both terms

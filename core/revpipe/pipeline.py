@@ -296,6 +296,7 @@ class Pipeline:
                     if weighting.waits
                     else "a batch runs as one microbatch"
                 )
+                how += ", in each replica by itself" * (self.mesh.replicas > 1)
                 print(
                     f"revpipe: the microbatches' losses do not add up to the batch's, so {how}",
                     file=sys.stderr,

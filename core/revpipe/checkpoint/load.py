@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from revpipe import tree
 from revpipe.checkpoint import zero
 from revpipe.checkpoint.manifest import PLAN, listed, verify
 from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, misplaced, regrouped
@@ -107,7 +108,12 @@ class _Source:
 
     def state_for(self, keyword: str, item: Any) -> Any:
         own = self.nearest if self.same_cut else None
-        if own and keyword in own.objects:
+        # A copy of the model has blanks for other ranks' layers, which are found by name.
+        if (
+            own
+            and keyword in own.objects
+            and not any(t.is_meta for t in tree.flatten(own.objects[keyword])[0])
+        ):
             return deepcopy(own.objects[keyword])  # out of the mapped file
         mine = own.optimizers.get(keyword) if own else None
         shares = [own] if own and mine else self._others()

@@ -102,7 +102,7 @@ def _handle(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if user == "step" or not name_of(first):
         raise refusal(next(filter(name_of, given)))
     if name == "detach" and (user == "checkpoint" or _caller() == "torch.optim.swa_utils"):
-        # An AveragedModel walks over all tensors. Its copies of the absent ones become NaN.
+        # An AveragedModel walks over all tensors, and `follow` has made its copies absent too.
         return _mark_of(first).blank if user == "checkpoint" else _hollow(first).clone()
     if _CONVERSIONS.fullmatch(name) and not (name == "detach" and _caller() == nn.Module.__module__):
         converted = first if name in ("data", "detach") else func(first.new_empty(0), *args[1:], **kwargs)
@@ -176,6 +176,16 @@ def give_memory(tensor: Tensor) -> None:
             tensor.data = values.fill_(values.dtype == torch.bool)
         else:
             tensor.data = values.normal_(0, 0.02) if values.dim() > 1 else values.fill_(0.1)
+
+
+def follow(copy: nn.Module, model: nn.Module) -> None:
+    """Make absent in a copy of the model all that is absent in the model."""
+    for tensors in (nn.Module.parameters, nn.Module.buffers):
+        for own, original in zip(tensors(copy), tensors(model), strict=False):
+            if name_of(original) and not name_of(own):
+                if is_dense(own):
+                    own.data = _hollow(own)
+                _mark(own, *_mark_of(original)[:2])
 
 
 class OtherRanks:

@@ -5,7 +5,6 @@ A meta tensor keeps no values, and only `reset_parameters` can be run a second t
 
 import inspect
 from collections import Counter
-from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -60,7 +59,6 @@ def refusal(path: str, module: nn.Module) -> ConfigError:
     return lost_values(path or "the model", f"{kind.__name__}'s constructor gave it with {_write_in(kind)}")
 
 
-@cache
 def _write_in(kind: type, known: tuple[str, ...] = _REPEATED) -> str | None:
     if reset_of(kind) or hasattr(kind, "post_init"):  # transformers has `_init_weights` in its place
         return None

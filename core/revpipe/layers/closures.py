@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CellType, CodeType, ModuleType
 from typing import Any
@@ -42,6 +42,13 @@ class Variables:
     def reached(self) -> list[Any]:
         return [getattr(self.function, "__self__", self.function), *self.bound, *self.by_name().values()]
 
+    def modules(self) -> nn.Module:
+        return nn.ModuleList([item for item in self.reached() if isinstance(item, nn.Module)])
+
+    @property
+    def package(self) -> str:
+        return str(getattr(self.function, "__module__", "")).partition(".")[0]
+
     def put_back(self) -> None:
         for cell, value in self.cells.values():
             cell.cell_contents = value
@@ -53,13 +60,23 @@ def state_kept(given: Any) -> Iterator[list[Any]]:
     """Put back whatever calls of that callable do to the objects that it reaches. Yield those objects."""
     variables = Variables(given)
     reached = variables.reached()
-    modules = nn.ModuleList([item for item in reached if isinstance(item, nn.Module)])
-    package = str(getattr(variables.function, "__module__", "")).partition(".")[0]
     try:
-        with State(Contents(modules, reached, package), Habits(), examine=True).replayed():
+        with State(
+            Contents(variables.modules(), reached, variables.package), Habits(), examine=True
+        ).replayed():
             yield reached
     finally:
         variables.put_back()
+
+
+@contextmanager
+def closures_kept(module: nn.Module) -> Iterator[None]:
+    """Do the same for each function that the module or one within it holds in an attribute."""
+    held = (item for inner in module.modules() for item in vars(inner).values())
+    with ExitStack() as stack:
+        for function in dict.fromkeys(item for item in held if inspect.isfunction(item) and item.__closure__):
+            stack.enter_context(state_kept(function))
+        yield
 
 
 def reads_only_its_arguments(given: Any, depth: int = 4) -> bool:

@@ -78,7 +78,7 @@ class Contents:
                 continue
             if not isinstance(item, Tensor):
                 self._visit(item, package, depth)
-            elif not (nn.parameter.is_lazy(item) or (item.requires_grad and item.is_inference())):
+            elif _has_values(item) and not (item.requires_grad and item.is_inference()):
                 kind = (
                     self.computed if item.grad_fn else self.trained if item.requires_grad else self.untrained
                 )
@@ -139,6 +139,11 @@ class Contents:
                     container[key] = item
             else:
                 (container.update if isinstance(container, set) else container.extend)(copy)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """A loss may reach the whole model, in which other ranks' tensors are absent."""
+    return not (nn.parameter.is_lazy(tensor) or "_absent" in vars(tensor))
 
 
 def _copied(container: Any) -> Any:

@@ -6,11 +6,13 @@ the moment that anything writes to it.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from revpipe.fingerprints import is_dense
+from revpipe.layers.closures import Variables
 from revpipe.layers.contents import Contents
 from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState, generators
 from revpipe.layers.state import version
@@ -19,23 +21,27 @@ _SMALL = 2**14  # elements
 
 
 class Snapshots:
-    """Takes snapshots of the state of one module. That is all it holds but its trained parameters."""
+    """Takes snapshots of the state of one module. That is all it holds but its trained parameters.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    They also cover all that `function` reaches.
+    """
+
+    def __init__(self, module: nn.Module, function: Any = None) -> None:
+        self._module, self._function = module, function
         self._contents: Contents | None = None
         self._constant: dict[int, int] = {}  # by the id of a large tensor, its version
         self._written: set[int] = set()
 
     def take(self, device: torch.device | None = None) -> "Snapshot":
         """With a `device`, it also has the state of torch's generators for that."""
-        contents = self._contents
+        contents, variables = self._contents, Variables(self._function)
         if contents is None or not contents.unchanged() or contents.refrozen():
-            contents = self._contents = Contents(self._module)
+            whole = nn.ModuleList([self._module, variables.modules()]) if self._function else self._module
+            contents = self._contents = Contents(whole, variables.reached(), variables.package)
         tensors = {id(held.tensor): held.tensor for held in contents.untrained if is_dense(held.tensor)}
         copies = [(tensor, tensor.clone()) for tensor in tensors.values() if self._may_change(tensor)]
         drawn_from = [*(generators(device) if device else ()), *GLOBAL_GENERATORS, *contents.generators]
-        return Snapshot(contents, copies, RandomState(drawn_from))
+        return Snapshot(contents, copies, RandomState(drawn_from), variables)
 
     def _may_change(self, tensor: Tensor) -> bool:
         if tensor.numel() <= _SMALL or id(tensor) in self._written:
@@ -65,10 +71,17 @@ class Snapshots:
 
 
 class Snapshot:
-    def __init__(self, contents: Contents, copies: list[tuple[Tensor, Tensor]], random: RandomState) -> None:
-        self._contents, self.copies, self._random = contents, copies, random
+    def __init__(
+        self,
+        contents: Contents,
+        copies: list[tuple[Tensor, Tensor]],
+        random: RandomState,
+        variables: Variables,
+    ) -> None:
+        self._contents, self.copies, self._random, self._variables = contents, copies, random, variables
 
     def restore(self) -> None:
+        self._variables.put_back()
         self._contents.put_back()
         self._random.restore()
         for tensor, copy in self.copies:

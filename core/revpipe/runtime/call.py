@@ -7,8 +7,11 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from revpipe import tree
+from revpipe.errors import ConfigError
+from revpipe.layers.closures import closures_kept
 from revpipe.layers.context import Autocast
 from revpipe.layers.host import NUM_ITEMS
 from revpipe.runtime.agreement import agree
@@ -17,6 +20,8 @@ from revpipe.runtime.executor import Executor, Work
 from revpipe.runtime.loss.counts import shares_of
 from revpipe.runtime.loss.criteria import Predictions, Weighting
 from revpipe.runtime.worker import Worker
+from revpipe.shards import local
+from revpipe.streams.checks import to_floats
 
 
 class Call:
@@ -30,6 +35,7 @@ class Call:
     ) -> None:
         self.worker, self.name, self.training = worker, name, name in ("step", "weigh")
         self.mesh = mesh = worker.mesh
+        self._has_written = False  # whether a dry run has changed a trained parameter
         self.is_first, self.is_last = worker.is_first, worker.is_last
         self.takes_num_items = worker.has_host and NUM_ITEMS in worker.all_side_names
         with torch.enable_grad():  # slices of a batch that needs a gradient must lead back to it
@@ -80,11 +86,30 @@ class Call:
         work = Work(
             copied, sizes, whole.samples, whole.key, whole.autocast, dry=self.training and not eval_mode
         )
-        sent = worker.transport.bytes_sent
+        sent, before = worker.transport.bytes_sent, _sums(worker.weights.parameters)
         with (
             worker.snapshots.undone(),
+            closures_kept(worker.held),
             worker.in_eval_mode() if eval_mode else nullcontext(),
             torch.compiler.set_stance("force_eager"),
         ):
             Executor(worker, work, Predictions(criteria)).run()
         worker.transport.bytes_sent = sent
+        pairs = zip(
+            worker.weights.named(parameters=True), before, _sums(worker.weights.parameters), strict=False
+        )
+        written = [name for (name, _), old, new in pairs if abs(new - old) > 0]
+        # A layer may clip its weights, which changes them only once.
+        if written := [name for own in self.mesh.gather(written) for name in own]:
+            if self._has_written:
+                raise ConfigError(
+                    f"the forward pass changes {written[0]} each time, so a trial of the loss would change "
+                    "it too; do that after the optimizer's step, or pass loss_weight"
+                )
+            self._has_written = True
+            self.dry_run(batch, sizes, [], eval_mode)
+
+
+def _sums(parameters: Sequence[Tensor]) -> list[float]:
+    """A write through `.data` shows only in the values."""
+    return to_floats([local(own.detach()).sum() if own.requires_grad else 0.0 for own in parameters])

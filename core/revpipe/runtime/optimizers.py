@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
 
+from revpipe.cutting import absent
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
@@ -87,6 +89,12 @@ def _guards() -> WeakSet[Guard]:
             guard.check_clipping(gradients)
         return total_norm(gradients, *args, **kwargs)
 
+    @wraps(update := AveragedModel.update_parameters)
+    def update_own_layers(averaged: AveragedModel, model: nn.Module) -> None:
+        absent.follow(averaged.module, model)
+        update(averaged, model)
+
+    AveragedModel.update_parameters = update_own_layers  # type: ignore[method-assign, assignment]
     register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
     clip_grad._get_total_norm = torch.compiler.disable(checked_norm)  # clipping has no hook of its own
     return guards

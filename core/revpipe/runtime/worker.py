@@ -62,8 +62,8 @@ class Worker:
         self.weighers["weigh"] = self.weighers["step"]
         self.grids, self.needs = Grids(model, layers), Needs()
         self._model, host = model, model[0].host
-        self._held = host.model if host else nn.ModuleList(layer.whole() for layer in layers.values())
-        self.snapshots = Snapshots(self._held)
+        self.held = host.model if host else nn.ModuleList(layer.whole() for layer in layers.values())
+        self.snapshots = Snapshots(self.held, None if objective.repeatable else objective.loss_fn)
         self.await_load((), "")
 
     def await_load(self, tensors: Collection[Tensor], refusal: str) -> None:
@@ -109,7 +109,7 @@ class Worker:
 
     @contextmanager
     def in_eval_mode(self) -> Iterator[None]:
-        flags = [(module, module.training) for module in self._held.modules()]
+        flags = [(module, module.training) for module in self.held.modules()]
         for layer in self.layers.values():
             layer.whole().eval()
         for module, _ in flags:  # a model's own forward may ask, on any rank

@@ -107,7 +107,8 @@ def _peaks(values: list[float]) -> tuple[float, float]:
 class FloatRecord(Record):
     """Sums of a few evenly spaced elements: of the original states, their squares, and the rebuilt states."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, refusal: Fault | None) -> None:
+        self._refusal = refusal  # for a stream so wide that rounding cannot explain a drift
         self.values = torch.zeros(3 * _SAMPLES, dtype=torch.float64, device=device)
         self._originals, self._squares, self._rebuilt = self.values.split(_SAMPLES)
 
@@ -120,6 +121,9 @@ class FloatRecord(Record):
 
     def forget_rebuilt(self) -> None:
         self._rebuilt.zero_()
+
+    def fault(self, values: list[float], rebuilt: bool) -> Fault | None:
+        return self._refusal if rebuilt and DRIFT_LIMIT < self.drift(values) < math.inf else None
 
     def drift(self, values: list[float]) -> float:
         if not (energy := sum(values[_SAMPLES:-_SAMPLES])):

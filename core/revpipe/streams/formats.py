@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from revpipe.choices import STREAMS, choose, count, is_auto
-from revpipe.streams.checks import ExactRecord, FloatRecord, Record
+from revpipe.streams.checks import ExactRecord, FloatRecord, Record, other_result
 from revpipe.streams.grid import USUAL_BITS
 from revpipe.streams.kernels import eager, kernels_for
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT
@@ -119,7 +119,7 @@ class FloatStream(Stream):
         return _FLOATS[self.name]
 
     def record(self, name: str, position: int, device: torch.device) -> Record:
-        return FloatRecord(device)
+        return FloatRecord(device, other_result(name, position) if self.storage == torch.float64 else None)
 
     def add(
         self,

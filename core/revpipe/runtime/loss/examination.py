@@ -60,6 +60,7 @@ class Examination:
 
     def __init__(self, model: Model, objective: Objective, weighs: bool) -> None:
         self._model, self._mesh, self._loss_fn, self._is_sure = model, model.mesh, objective.loss_fn, True
+        self._over_batch = objective.over_batch
         self._surveyor = Surveyor(
             self._loss_fn if weighs else None,
             model.batch.targets or [],
@@ -90,6 +91,8 @@ class Examination:
             return Knowledge("merges")
         verdicts = {n: own for n, own in pooling.verdicts.items() if n not in known}
         rules = {n: rule for n, own in verdicts.items() if (rule := self._rule(n, own))}
+        if self._over_batch:  # the user wants no weighting, not even of what the model has pooled
+            rules = {n: rule for n, rule in rules.items() if n not in survey.pooled}
         explained = pooling.dims.keys() | known | rules.keys()
         is_news = not is_plain or pooling.dims != survey.guessed_dims
         if is_news and survey.read <= explained and (rule := self._rule_of_loss(pooling.dims)):

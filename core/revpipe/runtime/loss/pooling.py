@@ -18,7 +18,7 @@ from revpipe.runtime.loss.criteria import Look
 from revpipe.runtime.loss.outputs import Dims, Output, measured_dims
 from revpipe.runtime.loss.rules import SAMPLES, SUM, additive_columns, seen_in
 from revpipe.runtime.loss.trial import Verdict
-from revpipe.runtime.loss.watch import Flow, Watch
+from revpipe.runtime.loss.watch import Flow, Watch, keeps_rows_apart
 
 
 class Form(NamedTuple):
@@ -79,6 +79,9 @@ class Comparison:
             if len({own[number] for own in self._shapes}) > 1 or any(
                 p.signature != both.signature for p in parts
             ):
+                continue
+            flows = [criterion.flows[number] for criterion in self.criteria]
+            if not keeps_rows_apart(flows[-1], flows[:-1]):
                 continue
             if not whole.isfinite().all():
                 verdicts[number] = None

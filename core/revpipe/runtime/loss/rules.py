@@ -53,6 +53,8 @@ class Rule:
     signature: tuple[Any, ...]
     columns: tuple[int, ...]
     ties: tuple[tuple[int, int], ...]
+    zeros: tuple[int, ...]  # columns that were 0 throughout, and may have hidden a term
+    positives: tuple[int, ...]  # those that never were, and may be divided by
     idle: frozenset[tuple[Any, ...]] = frozenset()  # the signatures of calls that count for nothing
 
     @staticmethod
@@ -76,8 +78,12 @@ class Rule:
         # Microbatches of other shapes, or in other replicas, cannot be tried together. If the loss counts
         # something that parts from the number of samples there, that is what it goes by.
         held = sorted(columns)
+        zeros = tuple(n for n, column in enumerate(tables[0]) if not any(column))
+        positives = tuple(n for n, column in enumerate(tables[0]) if all(column))
         for chosen in (held, [column for column in held if column != SAMPLES]):
-            if (rule := Rule(signature, tuple(chosen), tuple(ties), idle)).weights(seen) is not None:
+            if (rule := Rule(signature, tuple(chosen), tuple(ties), zeros, positives, idle)).weights(
+                seen
+            ) is not None:
                 return rule
         return None
 
@@ -93,8 +99,13 @@ class Rule:
             return [0.0] * len(seen)
         if not all(are_proportional(table[head], table[column]) for head, column in self.ties):
             return None
+        if any(any(table[column]) for column in self.zeros):
+            return None
         if (weights := agreed([table[column] for column in self.columns])) is None:
             return None
+        for column in self.positives:
+            if any(weight and not count for weight, count in zip(weights, table[column], strict=True)):
+                return None
         remaining = iter(weights)
         return [next(remaining) if own.signature == self.signature else 0.0 for own in seen]
 

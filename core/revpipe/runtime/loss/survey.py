@@ -28,6 +28,7 @@ class Survey:
     plain_values: set[tuple[Any, ...]] = field(default_factory=set)  # among them
     scalars: set[int] = field(default_factory=set)  # the outputs that are one float
     not_rows: set[int] = field(default_factory=set)  # those that do not look like rows
+    pooled: set[int] = field(default_factory=set)  # those in which the model has made one number of many
     read: set[int] = field(default_factory=set)  # those that the loss uses
     failed: bool = False  # the loss raised an error on a microbatch, or was not called
     stashed: bool = False  # it uses a tensor that a layer has left somewhere
@@ -47,7 +48,7 @@ class Survey:
         total = Survey(class_weights=max((own.class_weights for own in surveys), key=len))
         for own in surveys:
             total.sights += own.sights
-            for name in ("structures", "plain_values", "scalars", "not_rows", "read", "marks"):
+            for name in ("structures", "plain_values", "scalars", "not_rows", "pooled", "read", "marks"):
                 getattr(total, name).update(getattr(own, name))
             total.failed |= own.failed
             total.stashed |= own.stashed
@@ -77,6 +78,7 @@ class Surveyor:
         survey.plain_values.add(output.plain_values)
         survey.scalars |= {n for n, t in enumerate(tensors) if not t.dim() and t.is_floating_point()}
         survey.not_rows |= {*range(len(tensors))} - output.guessed_dims(self._sizes[microbatch]).keys()
+        survey.pooled |= {number for number, flow in flows.items() if flow.pools}
         self._note(within_model)
         if not survey.failed and (flow := self._call_loss(output, self._targets[microbatch])):
             flows[LOSS] = flow
@@ -104,7 +106,9 @@ class Surveyor:
             return None
         self._note(watch)
         flow = watch.flow_into(loss)
-        return flow._replace(counts=tuple(count._replace(term=None) for count in flow.counts))
+        return flow._replace(
+            counts=tuple(count._replace(term=None) for count in flow.counts), interims=frozenset()
+        )
 
     def _note(self, watch: Watch) -> None:
         self._survey.marks |= watch.marks

@@ -25,7 +25,7 @@ from revpipe.runtime.loss.counts import shares_of
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
 from revpipe.runtime.loss.rules import LOSS, SUM, Seen, additive_columns, seen_in
-from revpipe.runtime.loss.watch import Watch
+from revpipe.runtime.loss.watch import Flow, Watch, keeps_rows_apart
 
 _TOLERANCE = 1e-4
 _SMALL = 2**16  # values. Larger outputs are tried on fewer rows, to need no more memory than a step
@@ -44,6 +44,8 @@ class Verdict(NamedTuple):
 class _Call(NamedTuple):
     value: float
     seen: Seen
+    flow: Flow  # without its counts
+    has_zero_factor: bool
     # For the loss and then each of its terms: by set of rows, a projection of their outputs' gradients.
     gradients: list[list[Tensor]]
     factors: list[float]  # on the pooled outputs
@@ -100,11 +102,15 @@ class Trial:
         is_finite = math.isfinite(both.value) and all(own.isfinite().all() for own in both.gradients[0])
         if not (is_finite and (shown[0] or any(both.factors))):
             return None
-        if not all(shown[1:]):  # a term shows nothing of itself, so nothing is known of it
+        # Nothing is known of a term that shows nothing, but a rule lasts only as long as a factor stays 0.
+        if not (all(shown[1:]) or both.has_zero_factor):
             raise _Unprovable
         apart = [self._call(tensors, rows, n * sizes[0], [rows.size]) for n, rows in enumerate(pair)]
         # A loss may take another way for rows that count for nothing.
         signature, together = both.seen
+        is_alike = all(call.seen.signature == signature for call in apart)
+        if is_alike and not keeps_rows_apart(both.flow, [call.flow for call in apart]):
+            raise _Unprovable
         counts = [
             own.counts if own.signature == signature else (size, *[0.0] * len(together[1:]))
             for size, own in zip(sizes, (call.seen for call in apart), strict=True)
@@ -144,7 +150,7 @@ class Trial:
         given = [t.clone() if n in self.read else t for n, t in enumerate(own)]  # it may write to them
         targets = tree.map_tensors(rows.targets, lambda t: _widened(t.detach().to(self.device, copy=True)))
         watch, value = Watch(given, thorough=True), Output(given, self.template.skeleton).value()
-        with torch.autocast(self.device.type, enabled=False), _linear_in_numbers(), watch.watching():
+        with torch.autocast(self.device.type, enabled=False), watch.watching():
             loss = self.loss_fn(value, targets)
         flow, loss = watch.flow_into(loss), one_number(loss)
         del given, value
@@ -172,7 +178,10 @@ class Trial:
         others = sorted(set(leaves([loss.grad_fn])) - set(inputs.values()), key=id)
         theirs = torch.autograd.grad([loss], others, materialize_grads=True) if others else ()
         seen = seen_in([{LOSS: flow}], [rows.size])[0][LOSS]
-        return _Call(loss.item(), seen, gradients, factors, _projections(theirs))
+        has_zero = any("mul" in count.source and not count.value for count in flow.counts)
+        return _Call(
+            loss.item(), seen, flow._replace(counts=()), has_zero, gradients, factors, _projections(theirs)
+        )
 
 
 def combined(verdicts: Sequence[Verdict]) -> Verdict | None:
@@ -204,19 +213,6 @@ def _together(pieces: Sequence[Rows]) -> Rows:
 def _widened(tensor: Tensor) -> Tensor:
     """Sixteen bits would hide a small difference."""
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
-
-
-@contextmanager
-def _linear_in_numbers() -> Iterator[None]:
-    """Backward needs a term's value only if the loss is not linear in it, if only beyond some threshold."""
-
-    def pack(tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not tensor.dim():
-            raise _Unprovable
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        yield
 
 
 def _adds_up(both: _Call, apart: Sequence[_Call], shares: Sequence[float]) -> bool:

@@ -1,6 +1,11 @@
-"""Notes the counts that go into a loss as it is computed: a mean's divisor, a mask's sum, a factor.
+"""Notes what goes into a loss as it is computed: its operations, and counts such as a mean's divisor.
 
-It does not judge them. A trial shows which of them, if any, weigh the microbatches.
+Microbatches can be weighted only if the loss has this form:
+
+    work on each row by itself  ->  sums and means  ->  factors and further sums
+
+A watch marks a loss that has another. Trials then show whether the first part keeps the rows apart, and
+which of the counts, if any, weigh the microbatches.
 """
 
 import weakref
@@ -15,11 +20,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from revpipe.fingerprints import is_dense
 from revpipe.layers.graph import next_node_number
 from revpipe.runtime.loss.torch_losses import divisor, is_loss, reduction, smooths_weighted_classes
 
-_SUMS = (torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero)
 _WEIGHTS = frozenset({-1})  # in place of an output's number
+# Operations go by their names without underscores, so that `a * b`, `a *= b` and `a.mul(b)` differ little.
+_SUMS = frozenset({"sum", "count_nonzero"})
+_COPIES = frozenset({"to", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "get"})
+_ADDS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "neg"})
+_TIMES = frozenset({"mul", "rmul", "imul", "multiply"})
+_DIVIDES = frozenset({"div", "truediv", "itruediv", "idiv", "divide", "true_divide"})
+_ARITHMETIC = _ADDS | _TIMES | _DIVIDES | {"rdiv", "rtruediv", "pow"}
+_SHAPES = frozenset({"view", "reshape", "squeeze", "sum", "mean"})  # which leave one number as it is
 
 
 class Count(NamedTuple):
@@ -29,11 +42,25 @@ class Count(NamedTuple):
     term: GradientEdge | None = None  # the number that this operation made of many, in a trial
 
 
+class Interim(NamedTuple):
+    """A few facts of a tensor that was made on the way."""
+
+    order: tuple[int, int]
+    source: str
+    elements: int
+    total: float
+    norm: float
+
+
 class Flow(NamedTuple):
     """What has gone into a tensor."""
 
     counts: tuple[Count, ...] = ()
     outputs: frozenset[int] = frozenset()  # the numbers of the model's outputs
+    operations: frozenset[str] = frozenset()
+    interims: frozenset[Interim] = frozenset()  # only a thorough watch notes these
+    pools: bool = False  # many values were made into one number
+    has_terms: bool = False  # and those values came from the outputs
     unprovable: bool = False
     stashed: bool = False  # a tensor went into it that a layer had left somewhere, with its graph
 
@@ -46,6 +73,10 @@ class Flow(NamedTuple):
         return Flow(
             tuple(sorted(counts.values(), key=attrgetter("order"))),
             self.outputs | other.outputs,
+            self.operations | other.operations,
+            self.interims | other.interims,
+            self.pools or other.pools,
+            self.has_terms or other.has_terms,
             self.unprovable or other.unprovable,
             self.stashed or other.stashed,
         )
@@ -53,10 +84,27 @@ class Flow(NamedTuple):
     @property
     def signature(self) -> tuple[Any, ...]:
         """It is the same for two calls that compute in the same way."""
-        return *(own.source for own in self.counts), *sorted(self.outputs)
+        return *(own.source for own in self.counts), *sorted(self.outputs), *sorted(self.operations)
 
 
 _NOTHING = Flow()
+
+
+def keeps_rows_apart(together: Flow, apart: Sequence[Flow]) -> bool:
+    """Say whether each tensor on the way, for two sets of rows together, is made up of those for each set.
+
+    This holds whatever the factors are, so it also finds a term that a factor of 0 hides for now.
+    """
+    listed = [sorted(flow.interims) for flow in (together, *apart)]
+    if any(flow.unprovable for flow in (together, *apart)) or len(set(map(len, listed))) > 1:
+        return False
+    for whole, *parts in zip(*listed, strict=True):
+        is_constant = all(own[1:] == whole[1:] for own in parts)
+        error = abs(whole.total - sum(own.total for own in parts))
+        is_near = not error > 2e-2 * (abs(whole.total) + whole.norm)  # as it is where there is a NaN
+        if not (is_constant or (is_near and whole.elements == sum(own.elements for own in parts))):
+            return False
+    return True
 
 
 class Watch(TorchFunctionMode):
@@ -108,55 +156,116 @@ class Watch(TorchFunctionMode):
         if not isinstance(made, Tensor | tuple | int | float) or type(made) is torch.Size:
             return result
         given = _spread((*args, *kwargs.values()))
-        tensors, flow = [item for item in given if isinstance(item, Tensor)], _NOTHING
-        for tensor in tensors:
-            flow = flow.joined(self._flow(tensor))
-        if self._thorough and tensors:
-            flow = self._look_closely(flow, given, kwargs)
-        if isinstance(made, Tensor) and not made.dim() and tensors:
-            flow = flow.joined(self._counted(func, made, flow, tensors, args, kwargs))
-        if isinstance(made, int | float) and tensors and not tensors[0].dim():
+        tensors = [item for item in given if isinstance(item, Tensor)]
+        flows, flow = list(map(self._flow, tensors)), _NOTHING
+        for own in flows:
+            flow = flow.joined(own)
+        if isinstance(made, int | float):
             is_output = len(flow.outputs) == 1 and not flow.counts
-            if is_output or not flow.outputs:
+            if tensors and not tensors[0].dim() and (is_output or not flow.outputs):
                 self._in_python = self._in_python.joined(flow)
-        for tensor in _spread([made]):
-            if isinstance(tensor, Tensor):
-                self._remember(tensor, flow)
+            return result
+        results = [tensor for tensor in _spread([made]) if isinstance(tensor, Tensor)]
+        if tensors and results:
+            name = getattr(func, "__name__", "").strip("_")
+            call = _Operation(func, name, args, kwargs, tensors, flows, results)
+            flow = flow.joined(self._added_by(call, flow))
+        for tensor in results:
+            self._remember(tensor, flow)
         return result
 
-    def _counted(
-        self, func: Any, made: Tensor, flow: Flow, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]
-    ) -> Flow:
-        """Return the counts of an operation that has made one number."""
-        name = getattr(func, "__name__", "")
-        largest = max(tensor.numel() if tensor.dim() else -1 for tensor in tensors)
-        if largest < 0:
-            numbers = [item for item in args if type(item) in (int, float)]
-            return Flow(tuple(Count(next(self._order), name, n) for n in numbers)) if numbers else _NOTHING
-        if largest == 1 and made._is_view():
+    def _added_by(self, call: "_Operation", flow: Flow) -> Flow:
+        """Return what that operation adds to the `flow` of its arguments."""
+        name, made = call.name, call.results[0]
+        if name in _COPIES and made.shape == call.tensors[0].shape:
             return _NOTHING
-        is_term = bool(flow.outputs) and (made.is_floating_point() or made.is_complex())
+        largest = max(tensor.numel() if tensor.dim() else -1 for tensor in call.tensors)
+        added = Flow(operations=frozenset({name}))
+        if made.dim():
+            added = added._replace(counts=self._factors(call) if name in _ARITHMETIC else ())
+            if self._thorough:
+                added = added._replace(interims=self._interims(call), unprovable=flow.pools)
+        elif largest < 0:
+            added = added._replace(counts=self._factors(call), unprovable=not call.is_linear())
+        elif largest > 1 or not made._is_view():
+            added = self._pooled(call, bool(flow.outputs), largest)
+        return self._look_closely(added, call, flow) if self._thorough else added
+
+    def _factors(self, call: "_Operation") -> tuple[Count, ...]:
+        """Return the plain numbers that go into it, and the single ones from outside."""
+        values: list[Tensor | float] = [abs(item) for item in call.args if type(item) in (int, float)]
+        for tensor, flow in zip(call.tensors, call.flows, strict=True):
+            if flow is _NOTHING and not tensor.dim() and call.name in _ARITHMETIC:
+                values.append(tensor.detach().abs())
+        return tuple(Count(next(self._order), call.name, value) for value in values)
+
+    def _interims(self, call: "_Operation") -> frozenset[Interim]:
+        order, found = next(self._order), []
+        for place, tensor in enumerate(call.results):
+            values = tensor.detach()
+            if not is_dense(values) or values.is_complex() or not values.numel():
+                total = norm = 0.0
+            elif values.is_floating_point():
+                total, norm = values.sum().item(), torch.linalg.vector_norm(values).item()
+            else:
+                total, norm = values.sum().item(), 0.0
+            found.append(Interim((order, place), call.name, tensor.numel(), total, norm))
+        return frozenset(found)
+
+    def _pooled(self, call: "_Operation", of_outputs: bool, largest: int) -> Flow:
+        """Return the flow of an operation that has made one number of many."""
+        name, made = call.name, call.results[0]
+        is_term = of_outputs and (made.is_floating_point() or made.is_complex())
+        is_torchs = "reduction" in call.kwargs and is_loss(call.func)
         values: list[Tensor | float]
-        if "reduction" in kwargs and is_loss(func):
-            values = [0 if reduction(kwargs) == "sum" else divisor(func, args, kwargs)]
+        if is_torchs:
+            values = [0 if reduction(call.kwargs) == "sum" else divisor(call.func, call.args, call.kwargs)]
         elif is_term or made.is_complex():
-            values = [0 if func in _SUMS else largest]
+            values = [0 if name in _SUMS else largest]
         else:  # a mask's mean stands for its sum too
-            values = [made.detach().clone(), *([] if func in _SUMS else [made.detach() * largest])]
+            values = [made.detach().clone(), *([] if name in _SUMS else [made.detach() * largest])]
         is_tried = self._thorough and not self._within_model and is_term and made.requires_grad
         term = get_gradient_edge(made) if is_tried else None
-        return Flow(tuple(Count(next(self._order), name, value, term) for value in values))
+        if self._within_model and self._thorough and made.is_floating_point():
+            # There it is not known which tensors come from the weights, but a mask's sum is a whole number.
+            is_term = is_term or is_torchs or bool(made.detach() % 1)
+        return Flow(
+            tuple(Count(next(self._order), name, value, term) for value in values),
+            operations=frozenset({name}),
+            pools=True,
+            has_terms=is_term,
+            unprovable=is_term and not (is_torchs or name in ("sum", "mean", "dot")),
+        )
 
-    def _look_closely(self, flow: Flow, given: list[Any], options: dict[str, Any]) -> Flow:
+    def _look_closely(self, added: Flow, call: "_Operation", flow: Flow) -> Flow:
+        options = call.kwargs
         if "ignore_index" in options:
             self.marks.add(options["ignore_index"])
             if (weight := options.get("weight")) is not None:
                 self.class_weights.append(weight.detach().to("cpu", copy=True))
             if smooths_weighted_classes(options) and not options["weight"].all():
-                return flow._replace(unprovable=True)  # a microbatch may count for 0, and still add to it
-        elif not flow.outputs and len(given) == 2 and type(given[1]) in (int, float):
-            self.marks.add(given[1])
-        return flow
+                return added._replace(unprovable=True)  # a microbatch may count for 0, and still add to it
+        elif not flow.outputs and len(call.args) == 2 and type(call.args[1]) in (int, float):
+            self.marks.add(call.args[1])
+        return added
+
+
+class _Operation(NamedTuple):
+    func: Callable[..., Any]
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]  # among the arguments
+    flows: list[Flow]  # theirs
+    results: list[Tensor]
+
+    def is_linear(self) -> bool:
+        """For one on single numbers: whether it is linear in the terms, or has none."""
+        terms = [tensor for tensor, flow in zip(self.tensors, self.flows, strict=True) if flow.has_terms]
+        if not terms or self.name in _ADDS or self.name in _SHAPES:
+            return True
+        is_dividend = self.name in _DIVIDES and self.args[0] is terms[0]
+        return len(terms) == 1 and (self.name in _TIMES or is_dividend)
 
 
 def _spread(items: Sequence[Any]) -> list[Any]:
