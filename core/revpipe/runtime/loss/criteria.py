@@ -19,10 +19,11 @@ from revpipe.layers.graph import Grads, Graph, next_node_number
 from revpipe.layers.random_state import seed_of
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss import outputs
+from revpipe.runtime.loss.flows import Flow
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
 from revpipe.runtime.loss.rules import LOSS
-from revpipe.runtime.loss.watch import Flow, Watch
+from revpipe.runtime.loss.watch import Watch
 
 
 @dataclass(frozen=True)

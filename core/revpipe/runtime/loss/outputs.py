@@ -15,7 +15,7 @@ from torch import Tensor
 from revpipe.errors import ConfigError
 from revpipe.layers.nests import Nest
 from revpipe.runtime.batch import RAGGED
-from revpipe.runtime.loss.watch import Count, Flow
+from revpipe.runtime.loss.flows import Count, Flow
 
 Dims = dict[int, int]  # by an output's number, the dimension of its rows
 

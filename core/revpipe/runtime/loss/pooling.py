@@ -15,10 +15,11 @@ from revpipe.fingerprints import distance, is_dense, projection
 from revpipe.runtime.batch import Piece
 from revpipe.runtime.loss.counts import shares_of
 from revpipe.runtime.loss.criteria import Look
+from revpipe.runtime.loss.flows import Flow, keeps_rows_apart
 from revpipe.runtime.loss.outputs import Dims, Output, measured_dims
 from revpipe.runtime.loss.rules import SAMPLES, SUM, additive_columns, seen_in
 from revpipe.runtime.loss.trial import Verdict
-from revpipe.runtime.loss.watch import Flow, Watch, keeps_rows_apart
+from revpipe.runtime.loss.watch import Watch
 
 
 class Form(NamedTuple):

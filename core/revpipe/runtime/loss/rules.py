@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from revpipe.runtime.loss.counts import agreed, are_proportional
-from revpipe.runtime.loss.watch import Flow
+from revpipe.runtime.loss.flows import Flow
 from revpipe.streams.checks import to_floats
 
 LOSS = -1  # the *subject* of a rule is the loss, or a pooled output under its number

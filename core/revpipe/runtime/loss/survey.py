@@ -12,11 +12,12 @@ from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.runtime.loss import outputs
 from revpipe.runtime.loss.criteria import Look
+from revpipe.runtime.loss.flows import Flow
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
 from revpipe.runtime.loss.rules import LOSS, Sights, seen_in
 from revpipe.runtime.loss.trial import quietly
-from revpipe.runtime.loss.watch import Flow, Watch
+from revpipe.runtime.loss.watch import Watch
 
 
 @dataclass

@@ -22,10 +22,11 @@ from revpipe.layers import extras
 from revpipe.layers.graph import leaves
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss.counts import shares_of
+from revpipe.runtime.loss.flows import Flow, keeps_rows_apart
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
 from revpipe.runtime.loss.rules import LOSS, SUM, Seen, additive_columns, seen_in
-from revpipe.runtime.loss.watch import Flow, Watch, keeps_rows_apart
+from revpipe.runtime.loss.watch import Watch
 
 _TOLERANCE = 1e-4
 _SMALL = 2**16  # values. Larger outputs are tried on fewer rows, to need no more memory than a step

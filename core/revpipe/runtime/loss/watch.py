@@ -12,16 +12,16 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from revpipe.fingerprints import is_dense
 from revpipe.layers.graph import next_node_number
+from revpipe.runtime.loss.flows import NOTHING, Count, Flow, Interim
 from revpipe.runtime.loss.torch_losses import divisor, is_loss, reduction, smooths_weighted_classes
 
 _WEIGHTS = frozenset({-1})  # in place of an output's number
@@ -33,78 +33,6 @@ _TIMES = frozenset({"mul", "rmul", "imul", "multiply"})
 _DIVIDES = frozenset({"div", "truediv", "itruediv", "idiv", "divide", "true_divide"})
 _ARITHMETIC = _ADDS | _TIMES | _DIVIDES | {"rdiv", "rtruediv", "pow"}
 _SHAPES = frozenset({"view", "reshape", "squeeze", "sum", "mean"})  # which leave one number as it is
-
-
-class Count(NamedTuple):
-    order: int
-    source: str  # the operation that it went into
-    value: Tensor | float
-    term: GradientEdge | None = None  # the number that this operation made of many, in a trial
-
-
-class Interim(NamedTuple):
-    """A few facts of a tensor that was made on the way."""
-
-    order: tuple[int, int]
-    source: str
-    elements: int
-    total: float
-    norm: float
-
-
-class Flow(NamedTuple):
-    """What has gone into a tensor."""
-
-    counts: tuple[Count, ...] = ()
-    outputs: frozenset[int] = frozenset()  # the numbers of the model's outputs
-    operations: frozenset[str] = frozenset()
-    interims: frozenset[Interim] = frozenset()  # only a thorough watch notes these
-    pools: bool = False  # many values were made into one number
-    has_terms: bool = False  # and those values came from the outputs
-    unprovable: bool = False
-    stashed: bool = False  # a tensor went into it that a layer had left somewhere, with its graph
-
-    def joined(self, other: "Flow") -> "Flow":
-        if other is _NOTHING or other is self:
-            return self
-        if self is _NOTHING:
-            return other
-        counts = {own.order: own for own in (*self.counts, *other.counts)}
-        return Flow(
-            tuple(sorted(counts.values(), key=attrgetter("order"))),
-            self.outputs | other.outputs,
-            self.operations | other.operations,
-            self.interims | other.interims,
-            self.pools or other.pools,
-            self.has_terms or other.has_terms,
-            self.unprovable or other.unprovable,
-            self.stashed or other.stashed,
-        )
-
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        """It is the same for two calls that compute in the same way."""
-        return *(own.source for own in self.counts), *sorted(self.outputs), *sorted(self.operations)
-
-
-_NOTHING = Flow()
-
-
-def keeps_rows_apart(together: Flow, apart: Sequence[Flow]) -> bool:
-    """Say whether each tensor on the way, for two sets of rows together, is made up of those for each set.
-
-    This holds whatever the factors are, so it also finds a term that a factor of 0 hides for now.
-    """
-    listed = [sorted(flow.interims) for flow in (together, *apart)]
-    if any(flow.unprovable for flow in (together, *apart)) or len(set(map(len, listed))) > 1:
-        return False
-    for whole, *parts in zip(*listed, strict=True):
-        is_constant = all(own[1:] == whole[1:] for own in parts)
-        error = abs(whole.total - sum(own.total for own in parts))
-        is_near = not error > 2e-2 * (abs(whole.total) + whole.norm)  # as it is where there is a NaN
-        if not (is_constant or (is_near and whole.elements == sum(own.elements for own in parts))):
-            return False
-    return True
 
 
 class Watch(TorchFunctionMode):
@@ -119,7 +47,7 @@ class Watch(TorchFunctionMode):
         self.class_weights: list[Tensor] = []
         self._within_model, self._thorough, self._order = outputs is None, thorough, count()
         self._first_node = next_node_number()
-        self._in_python = _NOTHING  # what has left torch as a plain number
+        self._in_python = NOTHING  # what has left torch as a plain number
         self._flows: dict[int, tuple[weakref.ref[Tensor], Flow]] = {}
         for number, tensor in enumerate(outputs or ()):
             self._remember(tensor, Flow(outputs=frozenset({number})))
@@ -141,9 +69,9 @@ class Watch(TorchFunctionMode):
             return known[1]
         if self._within_model:
             is_hidden_state = tensor.is_floating_point() and tensor.dim() > 2
-            return Flow(outputs=_WEIGHTS) if is_hidden_state or isinstance(tensor, nn.Parameter) else _NOTHING
+            return Flow(outputs=_WEIGHTS) if is_hidden_state or isinstance(tensor, nn.Parameter) else NOTHING
         if not (self._thorough and tensor.grad_fn):
-            return _NOTHING
+            return NOTHING
         # If it is new, scripted code made it, say, and what that divided by cannot be seen.
         return Flow(unprovable=True, stashed=tensor.grad_fn._sequence_nr() < self._first_node)
 
@@ -157,7 +85,7 @@ class Watch(TorchFunctionMode):
             return result
         given = _spread((*args, *kwargs.values()))
         tensors = [item for item in given if isinstance(item, Tensor)]
-        flows, flow = list(map(self._flow, tensors)), _NOTHING
+        flows, flow = list(map(self._flow, tensors)), NOTHING
         for own in flows:
             flow = flow.joined(own)
         if isinstance(made, int | float):
@@ -178,7 +106,7 @@ class Watch(TorchFunctionMode):
         """Return what that operation adds to the `flow` of its arguments."""
         name, made = call.name, call.results[0]
         if name in _COPIES and made.shape == call.tensors[0].shape:
-            return _NOTHING
+            return NOTHING
         largest = max(tensor.numel() if tensor.dim() else -1 for tensor in call.tensors)
         added = Flow(operations=frozenset({name}))
         if made.dim():
@@ -195,7 +123,7 @@ class Watch(TorchFunctionMode):
         """Return the plain numbers that go into it, and the single ones from outside."""
         values: list[Tensor | float] = [abs(item) for item in call.args if type(item) in (int, float)]
         for tensor, flow in zip(call.tensors, call.flows, strict=True):
-            if flow is _NOTHING and not tensor.dim() and call.name in _ARITHMETIC:
+            if flow is NOTHING and not tensor.dim() and call.name in _ARITHMETIC:
                 values.append(tensor.detach().abs())
         return tuple(Count(next(self._order), call.name, value) for value in values)
 
