@@ -59,8 +59,10 @@ def test_a_sequence_alone_matches_autograd(mode):
 def test_the_host_waits_for_the_gpu_once_a_step(mode):
     pipe, (x, y) = pipeline(classifier(), activations=mode, device="cuda"), batch(8)
     pipe.step(x, y)
-    x, y = x.cuda(), y.cuda()
+    x = x.cuda()
     assert synchronisations(lambda: pipe.step(x, y)) == 1
+    y = y.cuda()  # they have to be counted before the step
+    assert synchronisations(lambda: pipe.step(x, y)) == 2
 
 
 @pytest.mark.parametrize("mode", ["checkpoint", "reverse"])

@@ -11,7 +11,6 @@ from revpipe.cutting.layers import layers_of
 from revpipe.data.batches import Data
 from revpipe.data.dataset import sha256
 from revpipe.data.digest import files_digest, pieces_of
-from revpipe.data.folder import ImageFolder
 from revpipe.data.pairs import Pairs
 from revpipe.data.user_code import blamed
 from revpipe.data.walk import files_at
@@ -110,9 +109,9 @@ class Task:
             return {}
         if isinstance(self.data, Pairs):
             return {"spec_samples": self.data.thorough_digest(control.gather, control.rank)}
-        if isinstance(self.data, ImageFolder):
+        if spot_digest := getattr(self.data, "spot_digest", None):  # of a folder of images
             with control.together():
-                digest = self.data.spot_digest() if control.rank == 0 else ""
+                digest = spot_digest() if control.rank == 0 else ""
             return {"images": control.gather(digest)[0]}
         return {}
 

@@ -124,7 +124,7 @@ class Watch(TorchFunctionMode):
         values: list[Tensor | float] = [abs(item) for item in call.args if type(item) in (int, float)]
         for tensor, flow in zip(call.tensors, call.flows, strict=True):
             if flow is NOTHING and not tensor.dim() and call.name in _ARITHMETIC:
-                values.append(tensor.detach().abs())
+                values.append((tensor.detach() * 1).abs())  # it may be a bool
         return tuple(Count(next(self._order), call.name, value) for value in values)
 
     def _interims(self, call: "_Operation") -> frozenset[Interim]:
