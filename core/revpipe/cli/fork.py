@@ -6,9 +6,11 @@ once, and torchrun forks the ranks from it. A forked process cannot use CUDA, so
 
 import gc
 import logging
+import multiprocessing
 import os
 import signal
 import sys
+from multiprocessing.synchronize import Barrier
 
 from revpipe.choices import MAX_RANKS
 from revpipe.cli import main as entry
@@ -52,7 +54,7 @@ def main(arguments: list[str]) -> None:
     for name in (SignalException.__module__, "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        elastic_launch(config, _rank)(arguments[1:])
+        elastic_launch(config, _rank)(arguments[1:], multiprocessing.get_context("fork").Barrier(ranks))
     except SignalException as error:  # it has passed the signal on, and waited for the ranks to save
         raise Stopped(f"stopped by {error.sigval.name}") from None
     except ChildFailedError as error:
@@ -62,10 +64,13 @@ def main(arguments: list[str]) -> None:
         sys.exit(failure.exitcode)
 
 
-def _rank(arguments: list[str]) -> None:
+def _rank(arguments: list[str], forked: Barrier) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # the launcher's handlers came along
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A thread of the launcher serves each rank that connects. A rank that is forked meanwhile may inherit a
+    # lock which that thread holds, and hang. So none connects until all are forked.
+    forked.wait()
     try:
         entry.main(arguments)
     except SystemExit as end:  # the launcher would wait for ever for a rank that succeeds without returning
