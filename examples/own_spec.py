@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from revpipe import ReversibleBlock, ReversibleSequence
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 
 class Mix(nn.Module):

@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import revpipe
 from own_specs import WORDS, padded, sentences
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 
 def llama(depth=2):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from revpipe import ReversibleBlock, ReversibleSequence
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 WORDS = 7
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import own_specs
 from revpipe import ReversibleBlock, ReversibleSequence
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 
 class Growing(nn.Linear):

@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import inspect
 import re
 import shutil
@@ -17,30 +18,76 @@ from launching import ROOT, environment
 SOURCE, PAGE = ROOT / "core/revpipe", (ROOT / "docs/architecture.md").read_text()
 
 
-def imported(file):
-    """The top-level parts of revpipe that a file imports, wherever in it."""
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{file} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            paths = (f"{prefix}{alias.name}.".split(".") for alias in node.names)
-            yield from (
-                path[1] for path in paths if path[0] == "revpipe" and path[1] not in ("", "__version__")
-            )
+FILES = {
+    ".".join(file.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in SOURCE.rglob("*.py")
+}
+TREES = {module: ast.parse(file.read_text()) for module, file in FILES.items()}
+
+
+def imports(module):
+    """All that the module imports, wherever in it."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in FILES else node.module
+
+
+def part_of(module):
+    return module.partition(".")[2].partition(".")[0]
 
 
 def test_imports_run_down_the_pages_table():
     table = PAGE.partition("| In `core/revpipe` |")[2].partition("\n\n")[0]
     order = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)", row.split("|")[1])]
-    files = [file for file in SOURCE.rglob("*.py") if file.parent != SOURCE or not file.stem.startswith("__")]
-    parts = {file: file.relative_to(SOURCE).parts[0].removesuffix(".py") for file in files}
-    assert sorted(order) == sorted(set(parts.values()))
-    for file, part in parts.items():
-        assert set(imported(file)) <= set(order[order.index(part) :]), file
+    modules = [module for module in FILES if part_of(module) not in ("", "__main__")]
+    assert sorted(order) == sorted(set(map(part_of, modules)))
+    for module in modules:
+        used = {part_of(name) for name in imports(module) if name.startswith("revpipe.")}
+        assert used <= set(order[order.index(part_of(module)) :]), module
 
 
-def test_the_files_that_the_page_names_exist():
-    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", PAGE)) - {"layers/policies/offload.py"}:
+def test_no_files_import_each_other_even_by_way_of_others():
+    graph = {module: set(imports(module)) & FILES.keys() - {"revpipe"} for module in FILES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def users_of(*packages):
+    prefixes = tuple(f"{package}." for package in packages)
+    return {module for module in FILES if any(f"{name}.".startswith(prefixes) for name in imports(module))}
+
+
+def test_only_the_policies_know_those_that_rerun():
+    classes = [f"revpipe.policies.{name}" for name in ("checkpoint", "selective", "rerun")]
+    assert set(map(part_of, users_of(*classes))) == {"policies"}
+
+
+def test_only_one_package_of_the_library_imports_transformers():
+    assert set(map(part_of, users_of("transformers", "peft"))) - {"experiments", "gpu_check"} == {
+        "huggingface"
+    }
+
+
+def test_only_one_module_has_torchs_private_names():
+    private = {
+        name for kind in (torch.Tensor, torch.nn.Module(), torch, torch.autograd) for name in dir(kind)
+    }
+    private = {name for name in private if re.match("_[A-Za-z]", name)}
+    found = {
+        (module, node.attr)
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in private and ast.unparse(node.value) != "self"
+    }
+    assert {item for item in found if item[0] != "revpipe._torch"} == set()
+
+
+def test_the_files_that_the_pages_name_exist():
+    text = PAGE + (ROOT / "docs/internals.md").read_text()
+    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", text)) - {"policies/offload.py"}:
         assert (SOURCE / path).exists() or (ROOT / path).exists(), path
 
 
@@ -62,15 +109,14 @@ revpipe.cli.main.main(["--activations=offload", "--depth=2", "--steps=2", "--out
 """
 
 
-def test_the_pages_new_policy_works_in_one_file_and_one_line(tmp_path):
+def test_the_pages_new_policy_works_in_one_file(tmp_path):
     copy = tmp_path / "copied/revpipe"
     shutil.copytree(SOURCE, copy)
-    policy, registration = re.findall(r"```python\n(.*?)```", PAGE.partition("## Adding a policy")[2], re.S)[
-        :2
-    ]
-    (copy / "layers/policies/offload.py").write_text(policy)
-    choices = copy / "choices.py"
-    choices.write_text(re.sub(r"^ACTIVATIONS = .*\n", registration, choices.read_text(), flags=re.M))
+    (copy / "policies/offload.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.S)[0])
+    choices, registry = copy / "choices.py", copy / "policies/registry.py"
+    choices.write_text(choices.read_text().replace("ACTIVATIONS = (", 'ACTIVATIONS = ("offload", '))
+    with registry.open("a") as file:
+        file.write('from revpipe.policies.offload import Offload\nKEEPING["offload"] = Offload\n')
     variables = {**environment(), "PYTHONPATH": f"{copy.parent}:{ROOT / 'tests'}"}
     script = f"import revpipe.cli.main{USE_THE_NEW_POLICY}"
     subprocess.run([sys.executable, "-c", script], check=True, env=variables, cwd=tmp_path)

@@ -20,12 +20,14 @@ from revpipe import (
     save_checkpoint,
 )
 from revpipe.cli.main import main
-from revpipe.cutting.layers import layers_of
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import Stopped
+from revpipe.huggingface.models import initialisers
 from revpipe.measure.memory import peak_bytes
+from revpipe.own_forward.model import layered
 from revpipe.plan.costs import CHUNKS
-from revpipe.plan.measuring import Measuring, probe_for
+from revpipe.plan.measuring import Measuring, strategies_to_measure
+from revpipe.plan.probe import Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
 from revpipe.runtime.loss.objective import Objective
@@ -100,9 +102,9 @@ def test_a_branch_with_an_extra_loss_is_never_run_in_chunks():
     def can_be_chunked(kind):
         model = nn.Sequential(ReversibleSequence([ReversibleBlock(kind(branch()), kind(branch()))]))
         x, mesh = torch.randn(8, 8), Mesh(1, torch.device("cpu"), 60)
-        probe = probe_for(
-            layers_of(model), Request.checked("1f1b", "auto", 1, "auto", None, None), False, True
-        )
+        cut, request = layered(model), Request.checked("1f1b", "auto", 1, "auto", None, None)
+        strategies = strategies_to_measure(cut.layers, request, chunked=True)
+        probe = Probe(cut, initialisers, strategies, optional=True, splits=False, compile=False)
         measuring = Measuring(
             mesh, probe, Objective(lambda y, _: y.mean()), None, Sample.of(mesh, (x, x, {}), 1, False), str
         )

@@ -7,15 +7,15 @@ import random
 import pytest
 import torch
 
-from revpipe.bench.budgets.report import paired_ratio, report
-from revpipe.bench.budgets.rivals import Rivals, variants
-from revpipe.bench.budgets.sweep import budgets_for, duel, least_memory
-from revpipe.bench.budgets.track import Entrant, Track
-from revpipe.bench.contest import Contest
-from revpipe.bench.report import Score, median_interval, speed_ratio
-from revpipe.bench.setups import SWEEPS
 from revpipe.cli.main import main
 from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.bench.budgets.report import paired_ratio, report
+from revpipe.experiments.bench.budgets.rivals import Rivals, variants
+from revpipe.experiments.bench.budgets.sweep import budgets_for, duel, least_memory
+from revpipe.experiments.bench.budgets.track import Entrant, Track
+from revpipe.experiments.bench.contest import Contest
+from revpipe.experiments.bench.report import Score, median_interval, speed_ratio
+from revpipe.experiments.bench.setups import SWEEPS
 from revpipe.experiments.provenance import hardware
 from revpipe.experiments.settings import Settings
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from reference import CLASSES, Apply, assert_same_bits, batch, check_step, gradients, pipeline, sequence
 from revpipe.measure.memory import peak_bytes
-from revpipe.runtime import stage
+from revpipe.policies import segments
 
 WIDTH = 24
 
@@ -118,5 +118,5 @@ def test_neither_the_input_nor_the_outputs_gradient_outlives_its_layer(monkeypat
         return peak_bytes(torch.device("cpu"), lambda: pipe.step(x, y))
 
     shared = peak()
-    monkeypatch.setattr(stage, "_chained", list)
+    monkeypatch.setattr(segments, "chained", lambda layers, _: layers)
     assert shared <= peak()

@@ -45,7 +45,7 @@ def test_other_spellings_give_the_clean_files_runs():
     assert fingerprints(project(typed, scale="Quick")) == fingerprints(project(clean))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = (ROOT / "config.yaml").read_text()
     (tmp_path / "config.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))

@@ -18,13 +18,13 @@ from PIL import Image
 
 from launching import TINY, flags, rows, run_here, torchrun
 from revpipe import ConfigError
-from revpipe.data import fashion
-from revpipe.data.batches import Batches
-from revpipe.data.dataset import sha256
-from revpipe.data.digits import digits
-from revpipe.data.folder import ImageFolder
-from revpipe.data.text import text
 from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.data import fashion
+from revpipe.experiments.data.batches import Batches
+from revpipe.experiments.data.dataset import sha256
+from revpipe.experiments.data.digits import digits
+from revpipe.experiments.data.folder import ImageFolder
+from revpipe.experiments.data.text import text
 
 CPU = torch.device("cpu")
 
@@ -52,7 +52,7 @@ def test_replicas_see_each_sample_once_an_epoch_and_a_batch_depends_only_on_its_
 
 def test_text_is_the_same_however_it_was_saved(tmp_path):
     content, digests = "Grüße aus Köln\nzweite Zeile\n" * 9, set()
-    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")):
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n")):
         (tmp_path / "t.txt").write_text(content, encoding, newline=newline)
         digests.add(text(tmp_path / "t.txt", 8).digest)
     assert digests == {sha256(content.encode())}
@@ -60,9 +60,10 @@ def test_text_is_the_same_however_it_was_saved(tmp_path):
     assert text(tmp_path, 8).digest in digests
     with pytest.raises(ConfigError, match="a context of 999 needs"):
         text(tmp_path / "t.txt", 999)
-    (tmp_path / "t.txt").write_text(content, "latin-1")
-    with pytest.raises(ConfigError, match=r"t\.txt is not UTF-8"):
-        text(tmp_path / "t.txt", 8)
+    for encoding in ("latin-1", "utf-16"):
+        (tmp_path / "t.txt").write_text(content, encoding)
+        with pytest.raises(ConfigError, match=r"t\.txt is not UTF-8"):
+            text(tmp_path / "t.txt", 8)
 
 
 @pytest.fixture
@@ -162,8 +163,8 @@ def test_a_damaged_image_is_named_and_only_by_ranks_that_need_images(images):
 def test_workers_outlive_a_sigterm_from_outside_but_not_their_rank(images):
     script = f"""
         import multiprocessing, pathlib, subprocess
-        from revpipe.data.batches import Batches
-        from revpipe.data.folder import ImageFolder
+        from revpipe.experiments.data.batches import Batches
+        from revpipe.experiments.data.folder import ImageFolder
 
         shares = Batches(ImageFolder(pathlib.Path({str(images)!r}), 32), 4, 2, workers=1).training(range(99))
         next(shares)
@@ -282,7 +283,7 @@ def test_a_corpus_is_mapped_once_for_all_ranks(ranks, tmp_path):
 def listed(images, out):
     from unittest import mock
 
-    from revpipe.data.folder import Listing
+    from revpipe.experiments.data.folder import Listing
     from revpipe.experiments.launch import run_all
     from revpipe.experiments.settings import Settings
 

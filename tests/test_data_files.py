@@ -11,14 +11,14 @@ import torch
 
 from launching import TINY, rows, run_here
 from revpipe import ConfigError
-from revpipe.data.cifar import Cifar
-from revpipe.data.tokens import Tokens, shards
-from revpipe.data.walk import Skipped
+from revpipe.experiments.data.cifar import Cifar
+from revpipe.experiments.data.tokens import Tokens, shards
+from revpipe.experiments.data.walk import Skipped
 
 IDS = np.random.default_rng(0).integers(300, size=201)
 
 
-def tokens(path, kind=None, context=10, **options):
+def tokens(path, kind="uint16", context=10, **options):
     return Tokens(shards(path, kind, Skipped()), context, **options)
 
 
@@ -34,7 +34,8 @@ def test_tokens_are_the_same_however_they_were_saved(tmp_path):
     (tmp_path / "header.bin").write_bytes(header + IDS.astype("<u2").tobytes())
     np.save(tmp_path / "long.npy", IDS)
     np.save(tmp_path / "rows.npy", IDS.astype(">i4").reshape(3, 67))
-    found = [tokens(file, "uint32" if file.stem == "wide" else None) for file in tmp_path.iterdir()]
+    kinds = {"short": "uint16", "wide": "uint32"}
+    found = [tokens(file, kinds.get(file.stem)) for file in tmp_path.iterdir()]
     assert len({data.digest for data in found}) == 1
     for data in found:
         (inputs, targets), (test_inputs, test_targets) = everything(data, "train"), everything(data, "test")
@@ -62,11 +63,9 @@ def test_a_folder_has_shards_and_held_out_files(tmp_path):
 @pytest.mark.parametrize(
     ("name", "write", "message"),
     [
-        ("t.bin", lambda file: IDS.astype("<u4").tofile(file), "more than 16 bits; pass --token-type"),
         ("t.bin", lambda file: file.write_bytes(IDS.astype("<u2").tobytes()[:-1]), "cut short"),
         ("t.bin", lambda file: file.write_bytes(b""), "is empty"),
-        ("t.bin", lambda file: file.write_text("1 2 3\n" * 50), "seems to be text"),
-        ("t.bin", lambda file: torch.save(torch.tensor(IDS), file), "is an archive"),
+        ("t.pt", lambda file: torch.save(torch.tensor(IDS), file), "is not a .bin or .npy file"),
         ("t.bin", os.mkfifo, "not a regular file"),
         ("t.npy", lambda file: np.save(file, IDS / 2), "tokens are integers"),
         ("t.npy", lambda file: np.save(file, np.r_[IDS, -100]), "the token -100"),
@@ -82,12 +81,19 @@ def test_a_bad_corpus_is_named(tmp_path, name, write, message):
         tokens(tmp_path / name)
 
 
+def test_the_type_of_bare_tokens_is_not_guessed(tmp_path):
+    IDS.astype("<u2").tofile(tmp_path / "t.bin")
+    with pytest.raises(ConfigError, match="pass --token-type"):
+        tokens(tmp_path / "t.bin", kind=None)
+
+
 def test_tokens_train_as_the_same_bytes_do_as_text(ranks, tmp_path):
     (tmp_path / "t.txt").write_text(text := "the quick brown fox " * 40)
     np.array(list(text.encode()), "<u2").tofile(tmp_path / "t.bin")
     options = {**TINY, "model": "revgpt-tiny", "context": 8, "steps": 2}
     run_here(out=tmp_path / "text", data_dir=tmp_path / "t.txt", **options)
     options |= {"out": tmp_path / "tokens", "data_dir": tmp_path / "t.bin", "dataset": "tokens"}
+    options["token_type"] = "uint16"
     ranks(2).run(run_here, vocabulary=256, **options)
     assert rows(tmp_path / "tokens") == rows(tmp_path / "text")
     run_here(vocabulary=256, resume=True, **options)  # one rank finds the digest that two found

@@ -123,8 +123,10 @@ def test_the_report_sets_each_speed_against_torchs_checkpoints_and_keeps_failure
 def test_the_benchmark_runs_what_one_gpu_allows_and_refuses_the_rest(capsys):
     ran = []
     with (
-        mock.patch("revpipe.bench.contest.Contest.run", lambda contest: ran.append(contest._name)),
-        mock.patch("revpipe.bench.overhead.run", lambda *_: ran.append("overhead")),
+        mock.patch(
+            "revpipe.experiments.bench.contest.Contest.run", lambda contest: ran.append(contest._name)
+        ),
+        mock.patch("revpipe.experiments.bench.overhead.run", lambda *_: ran.append("overhead")),
         mock.patch.multiple("torch.cuda", is_available=lambda: True, device_count=lambda: 1),
     ):
         main(["bench"])

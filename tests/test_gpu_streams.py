@@ -22,10 +22,10 @@ from revpipe import (
     load_checkpoint,
     save_checkpoint,
 )
-from revpipe.data.augment import Recipe
-from revpipe.data.batches import Batches
-from revpipe.data.folder import ImageFolder
-from revpipe.data.stand_in import write as write_images
+from revpipe.experiments.data.augment import Recipe
+from revpipe.experiments.data.batches import Batches
+from revpipe.experiments.data.folder import ImageFolder
+from revpipe.experiments.data.stand_in import write as write_images
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.timing import Stopwatch
 
@@ -190,7 +190,7 @@ class Collecting:
 
 
 def test_a_forked_worker_frees_none_of_the_ranks_pinned_memory():
-    from revpipe.data.digits import digits
+    from revpipe.experiments.data.digits import digits
 
     gc.disable()
     try:

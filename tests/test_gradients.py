@@ -24,7 +24,7 @@ from reference import (
     sequence,
 )
 from revpipe import Plan
-from revpipe.cutting.layers import layers_of
+from revpipe.own_forward.model import layered
 from revpipe.schedule.generators import placement
 
 
@@ -100,7 +100,7 @@ def random_case(seed):
     shared, modules = nn.Linear(WIDTH, WIDTH), [nn.Linear(6, WIDTH)]
     name, chunks = rng.choice(SCHEDULES)
     stages = len(placement(name, world, chunks))
-    while len(layers_of(nn.Sequential(*modules))) < stages + 2 or rng.random() < 0.5:
+    while len(layered(nn.Sequential(*modules)).layers) < stages + 2 or rng.random() < 0.5:
         kind = rng.choice(["sequence", "sequence", "twice", "shared", "nested", "in place"])
         options = {"stream": rng.choice(["exact", "fp32", "fp64"]), "chunks": rng.choice([1, 2])}
         if kind == "sequence":
@@ -112,7 +112,7 @@ def random_case(seed):
         else:
             modules.append(shared if kind == "shared" else branch())
     model = nn.Sequential(*modules, nn.Linear(WIDTH, CLASSES))
-    layers = layers_of(model)
+    layers = layered(model).layers
     for layer in layers[: rng.choice([0, 0, 1, 4])] + rng.sample(layers[:-1], 1):
         layer.module.requires_grad_(False)
     model[-1].requires_grad_(True)

@@ -132,6 +132,7 @@ def test_a_tuple_of_side_inputs_follows_a_branchs_chunks():
 
 
 def test_a_container_that_cannot_be_rebuilt_is_named():
-    model = nn.Sequential(nn.Linear(6, 2), Apply(lambda x: collections.defaultdict(list, x=x)), nn.Identity())
+    inputs, targets = batch(8)
+    model = nn.Sequential(Apply(lambda given: given["x"]), nn.Linear(6, 2))
     with pytest.raises(ConfigError, match="a defaultdict cannot be rebuilt"):
-        pipeline(model).step(*batch(8))
+        pipeline(model).step((collections.defaultdict(list, x=inputs),), targets)

@@ -13,9 +13,9 @@ from scipy.io import savemat
 
 from launching import TINY, run_here
 from revpipe import ConfigError
-from revpipe.data.augment import Recipe
-from revpipe.data.batches import Batches
-from revpipe.data.folder import ImageFolder
+from revpipe.experiments.data.augment import Recipe
+from revpipe.experiments.data.batches import Batches
+from revpipe.experiments.data.folder import ImageFolder
 
 CPU = torch.device("cpu")
 CLASSES = {

@@ -8,15 +8,19 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from revpipe import models
-from revpipe.cutting.layers import layers_of
 from revpipe.models.blocks import Mlp
+from revpipe.own_forward.model import layered
 from revpipe.plan.request import Request
 
 TOKENS, IMAGES = torch.zeros(1, 8, dtype=torch.long), torch.zeros(1, 1, 16, 16)
 
 
 def cut(model, stages, partition=None):
-    return Request.checked("1f1b", 4, 1, "store", partition, None).first_plan(layers_of(model), stages).bounds
+    return (
+        Request.checked("1f1b", 4, 1, "store", partition, None)
+        .first_plan(layered(model).layers, stages)
+        .bounds
+    )
 
 
 def block(width, hidden):
@@ -52,7 +56,7 @@ CASES = {
 def test_the_default_cuts_costliest_stage_is_the_cheapest_possible(case, stages):
     make, x = CASES[case]
     model, flops = make(), []
-    for layer in layers_of(model):
+    for layer in layered(model).layers:
         with FlopCounterMode(display=False) as counter:
             x = layer.module(x)
         flops.append(counter.get_total_flops())
@@ -64,7 +68,7 @@ def test_the_default_cuts_costliest_stage_is_the_cheapest_possible(case, stages)
     bounds = cut(model, stages)
     assert costliest(bounds) <= 1.02 * best
     for start, end in pairwise(bounds):
-        assert any(list(layer.module.parameters()) for layer in layers_of(model)[start:end])
+        assert any(list(layer.module.parameters()) for layer in layered(model).layers[start:end])
 
 
 def test_even_still_counts_layers():

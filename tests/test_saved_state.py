@@ -207,17 +207,23 @@ def by_position(path):
     whole, log = Box(shadow=[torch.zeros_like(p) for p in model.parameters()]), Box(losses=[])
     load_checkpoint(path, pipe, torch.optim.Adagrad(model.parameters()), ema=whole, log=log)
     torch.testing.assert_close(whole.state["shadow"], list(classifier(seed=1).parameters()))
-    assert log.state == {"losses": [3.0, 2.0], "recent": deque([2.0]), "by_class": {1: [5]}}
-    assert log.state["recent"].maxlen == 4 and log.state["by_class"][7] == []
+    assert log.state == {"losses": [3.0, 2.0]}
     save_checkpoint(path, pipe, torch.optim.Adagrad(model.parameters(), initial_accumulator_value=3))
     optimizer = torch.optim.Adagrad((model := classifier()).parameters())
     load_checkpoint(path, pipe := pipeline(model, partition=[2, 8]), optimizer)
     assert {optimizer.state[p]["sum"].mean().item() for p in pipe.parameters()} == {3}
 
 
+@pytest.mark.parametrize("container", [deque([2.0], 4), defaultdict(list, {1: [5]})])
+def test_state_that_torch_would_not_load_is_refused_when_it_is_saved(tmp_path, container):
+    with pytest.raises(ConfigError, match=r"cannot save log: .* lists, sets, plain dicts"):
+        save_checkpoint(tmp_path / "saved", pipeline(classifier()), log=Box(recent=container))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_list_in_the_order_of_another_ranks_parameters_is_refused(ranks, tmp_path):
     pipe = pipeline(classifier(seed=1))
-    log = Box(losses=[3.0, 2.0], recent=deque([2.0], 4), by_class=defaultdict(list, {1: [5]}))
+    log = Box(losses=[3.0, 2.0])
     ema = Box(shadow=[p.detach() for p in pipe.parameters()])
     save_checkpoint(tmp_path / "saved", pipe, torch.optim.Adagrad(pipe.parameters()), ema=ema, log=log)
     ranks(2).run(by_position, tmp_path / "saved")

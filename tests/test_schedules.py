@@ -12,19 +12,19 @@ from revpipe import ConfigError
 from revpipe.cli.main import main
 from revpipe.plan.links import Links
 from revpipe.plan.partition import balanced
-from revpipe.schedule.actions import Pass, Schedule, Transfer
-from revpipe.schedule.checker import buffer_bound, check_passes, check_programs
-from revpipe.schedule.generators import LOOPED, SCHEDULES, forward_only, generate
-from revpipe.schedule.lowering import lower, lower_naively
+from revpipe.schedule.actions import Action, Pass, Program, Schedule, Transfer
+from revpipe.schedule.checker import check_passes, check_programs
+from revpipe.schedule.generators import SCHEDULES, buffer_bound, forward_only, generate
+from revpipe.schedule.lowering import lower
 from revpipe.schedule.table import from_csv, resolve, to_csv
-from revpipe.schedule.transfers import Link, Replay, StageCost
+from revpipe.schedule.transfers import Link, Simulation, StageCost
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_size_completes_without_buffering_within_its_bound(name):
     for ranks in (1, 2, 3, 4, 5, 8):
         for microbatches in (1, 2, 3, 5, 8, 17):
-            for chunks in (1, 2, 3) if name in LOOPED else (1,):
+            for chunks in (1, 2, 3) if SCHEDULES[name].loops else (1,):
                 schedule = generate(name, ranks, microbatches, chunks)
                 check_passes(schedule)
                 assert max(check_programs(schedule, lower(schedule))) <= buffer_bound(schedule)
@@ -68,8 +68,8 @@ def test_schedules_and_help_need_no_torch():
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_csv_round_trips_as_a_spreadsheet_saves_it(name, tmp_path):
-    schedule = generate(name, 3, 4, 1 + (name in LOOPED))
-    text = to_csv(schedule).lower().replace(",", '";;" ').replace("\n", ";\r\n")
+    schedule = generate(name, 3, 4, SCHEDULES[name].usual_chunks)
+    text = to_csv(schedule).lower().replace(",", ",, ").replace("\n", ',""\r\n')
     (tmp_path / "s.csv").write_text(text + "\r\n", encoding="utf-8-sig")
     read = resolve(tmp_path / "s.csv", 3, 4)
     assert (read.orders, read.placement) == (schedule.orders, schedule.placement)
@@ -85,6 +85,7 @@ def test_csv_round_trips_as_a_spreadsheet_saves_it(name, tmp_path):
         ("0F0,0B0,0I0", "0I0 of rank 0 repeats"),
         ("0F0,0B0\n0F1", "0F1 of rank 1: that stage is on rank 0"),
         ("0F0,0X0", "'0X0' in line 1, column 2"),
+        ("0F0;0B0", "'0F0;0B0' in line 1, column 1 .* separated by commas"),
         ("0F0,9F0", "misses the pass 1F0"),
         ("0F999999999", "above the limit"),
         ("", "no passes"),
@@ -151,7 +152,7 @@ def test_transfers_that_share_a_stream_take_turns():
     schedule = generate("1f1b", 2, 4)
     costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 2
     apart, shared = (
-        max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=serial)]).ends)
+        max(Simulation(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=serial)]).ends)
         for serial in (False, True)
     )
     assert apart < shared == 8
@@ -161,11 +162,33 @@ def test_a_step_waits_for_the_slowest_link_that_its_cut_crosses():
     links = Links([Link(bandwidth=1), Link(bandwidth=0.1), Link(bandwidth=1e-9)])  # nothing crosses the last
     schedule = generate("1f1b", 3, 1)
     costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 3
-    assert max(Replay(schedule, lower(schedule), costs, links.along(schedule.placement)).ends) == 2 * (1 + 10)
+    assert max(Simulation(schedule, lower(schedule), costs, links.along(schedule.placement)).ends) == 2 * (
+        1 + 10
+    )
 
 
 def test_a_ranks_two_links_carry_messages_at_once():
     # On one stream, the middle rank's 4 messages for each microbatch would take 4 × 8 seconds.
     schedule = generate("gpipe", 3, 8)
     costs = [StageCost(dict.fromkeys("FB", 0.0), forward_message=1, backward_message=1)] * 3
-    assert max(Replay(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=True)] * 2).ends) == 2 * 9
+    assert (
+        max(Simulation(schedule, lower(schedule), costs, [Link(bandwidth=1, serial=True)] * 2).ends) == 2 * 9
+    )
+
+
+def lower_naively(schedule: Schedule) -> tuple[Program, ...]:
+    """Receive, compute, send. This deadlocks 1F1B without buffering: the checker's negative control."""
+    places = schedule.placement
+
+    def around(rank: int, action: Pass) -> list[Action]:
+        actions: list[Action] = [action]
+        if (taken := schedule.consumes(action)) and places[taken.source] != rank:
+            actions.insert(0, Transfer("recv", taken, places[taken.source]))
+        if (given := schedule.produces(action)) and places[given.target] != rank:
+            actions += (Transfer(kind, given, places[given.target]) for kind in ("send", "release"))
+        return actions
+
+    return tuple(
+        tuple(step for action in order for step in around(rank, action))
+        for rank, order in enumerate(schedule.orders)
+    )

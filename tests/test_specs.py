@@ -17,12 +17,12 @@ import own_specs
 from launching import ROOT, rows, run_here, summary
 from revpipe import ConfigError
 from revpipe.cli.main import main
-from revpipe.data.batches import Batches
-from revpipe.data.pairs import Pairs
 from revpipe.errors import Stopped
 from revpipe.experiments import sources, specs, weights
+from revpipe.experiments.data.batches import Batches
+from revpipe.experiments.data.pairs import Pairs
 from revpipe.experiments.settings import Settings
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 SMALL = {"batch_size": 8, "num_microbatches": 2, "steps": 4}
 

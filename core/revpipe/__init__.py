@@ -19,13 +19,13 @@ from revpipe.errors import (
 if TYPE_CHECKING:
     from revpipe.checkpoint.load import load_checkpoint
     from revpipe.checkpoint.save import save_checkpoint
-    from revpipe.cutting.reversing import make_reversible
     from revpipe.distributed.launch import init_distributed
     from revpipe.layers.extras import add_loss, log_metric
-    from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
     from revpipe.loss import ChunkedCrossEntropy
     from revpipe.pipeline import Pipeline
     from revpipe.plan.plan import Plan
+    from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
+    from revpipe.reversing import make_reversible
     from revpipe.scaler import LossScaler
 
 __version__ = "0.1.0"
@@ -35,13 +35,13 @@ _HOMES = {
     "LossScaler": "scaler",
     "Pipeline": "pipeline",
     "Plan": "plan.plan",
-    "ReversibleBlock": "layers.modules",
-    "ReversibleSequence": "layers.modules",
+    "ReversibleBlock": "reversible.modules",
+    "ReversibleSequence": "reversible.modules",
     "add_loss": "layers.extras",
     "init_distributed": "distributed.launch",
     "load_checkpoint": "checkpoint.load",
     "log_metric": "layers.extras",
-    "make_reversible": "cutting.reversing",
+    "make_reversible": "reversing",
     "save_checkpoint": "checkpoint.save",
 }
 

@@ -1,14 +1,22 @@
 """The names and counts that users choose, and the checks on them."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from numbers import Integral
 
 from revpipe.errors import ConfigError
 
 STREAMS = ("exact", "fp64", "fp32", "bf16", "fp16")
-# Each names a file in layers/policies.
 ACTIVATIONS = ("store", "selective", "checkpoint", "reverse", "restart", "reverse-stage")
+
+# The built-in data sets:
+FOLDERS = ("imagenet", "image-folder")
+CIFARS = ("cifar-10", "cifar-100")
+TEXTS = ("text", "tokens")
+DATASETS = ("digits", "fashion-mnist", *CIFARS, *FOLDERS, *TEXTS)
+NEED_A_PATH = (*FOLDERS, *CIFARS, "tokens")
+TOKEN_TYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 
 MAX_RANKS = 16_384
 MAX_MICROBATCHES = 65_536
@@ -41,3 +49,7 @@ def count(what: str, value: object, most: int | None = None, least: int = 1) -> 
 
 def is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def dataset_named(what: str, value: object) -> str:
+    return choose(what, re.sub(r"(?i)cifar ?(?=\d)", "cifar-", str(value)), DATASETS)

@@ -1,10 +1,8 @@
 """Reading files as people save them, and writing files that are whole or absent."""
 
-import codecs
 import fcntl
 import glob
 import hashlib
-import io
 import json
 import os
 import re
@@ -22,12 +20,10 @@ ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 
 def text_pieces(path: Path) -> Iterator[str]:
-    """The file's text with `\\n` line ends, a piece at a time: UTF-8, or UTF-16 behind a byte-order mark."""
+    """Yield a UTF-8 file's text with `\\n` line ends, a piece at a time."""
     try:
-        with path.open("rb") as raw:
-            wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig") as text:
-                yield from iter(lambda: text.read(2**20), "")
+        with path.open(encoding="utf-8-sig") as text:
+            yield from iter(lambda: text.read(2**20), "")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -143,7 +139,10 @@ def write_json(path: Path, record: Any) -> None:
 
 
 def leave_for_torchrun(error_file: str | None, message: str) -> None:
-    """torchrun ends its report with what a failed rank has left in the file that ERROR_FILE names."""
+    """Write the message with which torchrun ends its report, into the file that a rank's ERROR_FILE names.
+
+    torch's `record` would put a traceback there, and cannot speak for another rank that hangs.
+    """
     if error_file:
         details = {"py_callstack": f"revpipe: {message}", "timestamp": str(int(time.time()))}
         with suppress(OSError, ConfigError):

@@ -1,7 +1,6 @@
 """The Pipeline that users train with."""
 
 import hashlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,31 +10,34 @@ import torch
 from torch import Tensor, nn
 
 from revpipe.checkpoint.gather import gathered_state
-from revpipe.checkpoint.pretrained import save_pretrained
-from revpipe.cutting import huggingface, kinds
-from revpipe.cutting.layers import layers_of
+from revpipe.checks import optimizers
 from revpipe.cutting.materialize import materialize
-from revpipe.cutting.pretrained import Pretrained
-from revpipe.cutting.state_dicts import ModelState, containers_of
+from revpipe.cutting.state_dicts import ModelState
 from revpipe.cutting.weights import Weights, usages
-from revpipe.distributed.launch import default_device
+from revpipe.distributed.launch import select_device
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.norm import grad_norm, multiply_gradients
 from revpipe.errors import ConfigError
+from revpipe.huggingface import adapters
+from revpipe.huggingface.loading import Pretrained
+from revpipe.huggingface.models import initialisers
+from revpipe.huggingface.reversible import refuse_unreversed
+from revpipe.huggingface.saving import save_pretrained
 from revpipe.layers.layer import Layer
-from revpipe.layers.modules import sequences_within
-from revpipe.plan.choice import Choice, mixing_refusal
-from revpipe.plan.losses import Unplanned
+from revpipe.own_forward.model import layered
+from revpipe.own_forward.reversed_list import is_made_reversible
+from revpipe.plan.current import CurrentPlan, Unplanned
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
 from revpipe.plan.sample import checked_sample
-from revpipe.runtime import optimizers
+from revpipe.reversible.modules import sequences_within
+from revpipe.runtime.agreement import EVALUATE, LOSS_SHARES, PREDICT, STEP, Purpose
+from revpipe.runtime.attempt import Result
 from revpipe.runtime.call import Call
-from revpipe.runtime.loss.criteria import Weighting
-from revpipe.runtime.loss.mixing import mixes_samples
+from revpipe.runtime.inference import infer
 from revpipe.runtime.loss.objective import LossFn, Objective
-from revpipe.runtime.step import Outcome, Step
+from revpipe.runtime.training import train_step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.table import to_csv
@@ -115,73 +117,70 @@ class Pipeline:
         device_mesh: Any = None,
         loss_over: str = "auto",
     ) -> None:
-        self._model, layers = model, layers_of(model, blocks)
+        self._model = layered(model, blocks)
         optimizers.refuse_wrappers(model)
-        kinds.refuse_unreversed(model)
-        tensors, objective = usages(layers), Objective.checked(loss_fn, loss_weight, loss_over)
-        if objective.runs_head and layers[0].host:
-            raise ConfigError(
-                "ChunkedCrossEntropy runs the last layer of an nn.Sequential, but this model's own forward "
-                "makes the logits; use torch's cross_entropy on them"
-            )
+        refuse_unreversed(model)
+        usages(self._model)  # refuses lazy modules
+        objective = Objective.checked(loss_fn, loss_weight, loss_over)
+        if objective.runs_head:
+            self._model.check_last_layer_is_callable()
         request = Request.checked(
             schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget
         )
-        self.device = default_device(model) if device is None else torch.device(device)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(torch.cuda.current_device() if self.device.index is None else self.device)
-            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.device = select_device(model, device)
         self.mesh = mesh = Mesh(data_parallel, self.device, timeout, device_mesh)
+        self.layer_names = [layer.name for layer in self._model.layers]
         self.steps = 0  # calls of `step` so far; part of the key to the random numbers
         self.drift = 0.0  # the last step's largest relative error of a rebuilt float stream
         self.metrics: dict[str, float] = {}  # of the last call, from `add_loss` and `log_metric`
         self.loss_scale: float | None = None  # set by a LossScaler
 
         with mesh.control.together():
-            self._choice = Choice(
-                Planner(mesh, layers, request, objective, compile), plan, sample is not None
-            )
+            planner = Planner(mesh, self._model, request, objective, compile, initialisers)
+            self._current = CurrentPlan(planner, plan, has_sample=sample is not None)
             given = None if sample is None else checked_sample(sample)
-            pretrained = None if weights is None else Pretrained(weights, model, layers)
-            tensors = pretrained.usages if pretrained else tensors
-        identity = _identity(layers, request, self.plan, self.schedule, mesh.replicas)
+            pretrained = None if weights is None else Pretrained(weights, self._model)
+        identity = _identity(self._model.layers, request, self.plan, self.schedule, mesh.replicas)
         given_too = {"sample": sample is not None, "weights": weights is not None, "loss_over": loss_over}
         mesh.control.agree({**identity, **given_too, "kind of loss": objective.is_declared})
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say
         if plan is None and request.activations != "auto":
-            for sequence in (sequence for layer in layers for sequence in sequences_within(layer.module)):
-                sequence.activations = request.activations
+            for layer in self._model.layers:
+                for sequence in sequences_within(layer.module):
+                    sequence.activations = request.activations
 
         # Without a sample the layers are placed now, and the first batch decides the rest of the plan.
-        if self._choice.is_open and given:
-            self._choice.measure(given, placed=False)
-
-        owners = self.plan.owners(self.schedule)
-        self._layers = {layer.index: layer for layer in layers if owners[layer.index] == mesh.pp_rank}
-        self.layer_names = [layer.name for layer in layers]
-        lost_adapter = huggingface.lost_adapter(model)
-        with mesh.control.together():
-            materialize(list(self._layers.values()), self.device, seed, pretrained, model)
-        if compile:
-            self._layers = {index: layer.compiled() for index, layer in self._layers.items()}
-        self.weights = Weights(tensors, self._layers, owners, containers_of(model, layers))
-        self._worker = Worker(mesh, layers, self._layers, self.weights, objective)
-        self._worker.await_load(lost_adapter, huggingface.LOST_ADAPTER)
-        self._follow_plan()
-        self.model_state = ModelState(model, layers, self._layers, self._worker.other_ranks)
+        if self._current.needs_planning and given:
+            self._current.measure(given, placed=False)
+        self._place_layers(objective, seed, pretrained, compile)
         self._guard = optimizers.Guard(mesh, self.weights)
-        self._may_mix, self._has_told = self._choice.chooses_microbatches, objective.over_batch
+
+    def _place_layers(
+        self, objective: Objective, seed: int, pretrained: Pretrained | None, compile: bool
+    ) -> None:
+        """Give this rank's layers their memory, and make its stages of them."""
+        model, mesh, owners = self._model, self.mesh, self.plan.owners(self.schedule)
+        own = [layer for layer in model.layers if owners[layer.index] == mesh.pp_rank]
+        lost_adapter = adapters.lost_adapter(model.module)
+        with mesh.control.together():
+            materialize(model, own, self.device, seed, initialisers, pretrained)
+        layers = {layer.index: layer.compiled() if compile else layer for layer in own}
+        self.weights = Weights(model, layers, owners)
+        self._worker = worker = Worker(mesh, model, layers, self.weights, objective)
+        worker.await_load(lost_adapter, adapters.LOST_ADAPTER)
+        self._follow_plan()
+        self.model_state = ModelState(model, layers, worker.other_ranks, is_made_reversible(model.module))
         if pretrained:
-            self._worker.other_ranks.give_up(with_meta=False)
+            worker.other_ranks.give_up(with_meta=False)
 
     def _follow_plan(self) -> None:
         self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
 
     def repeat_microbatches(self, earlier: Plan, replicas: int) -> None:
         """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
-        if self._choice.repeat(earlier, replicas):
+        if self._current.repeat(earlier, replicas):
             self._follow_plan()
 
     @property
@@ -196,11 +195,11 @@ class Pipeline:
     @property
     def plan(self) -> Plan:
         """The one in force."""
-        return self._choice.plan
+        return self._current.plan
 
     @property
     def schedule(self) -> Schedule:
-        return self._choice.schedule
+        return self._current.schedule
 
     @property
     def num_microbatches(self) -> int:
@@ -234,30 +233,42 @@ class Pipeline:
 
     def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
         """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
-        if self._choice.is_open:
-            self._choice.measure((inputs, targets, side), placed=True)
+        if self._current.needs_planning:
+            self._current.measure((inputs, targets, side), placed=True)
             self._follow_plan()
         try:
             with span("step"):
-                outcome = self._run("step", inputs, targets, side)
+                result = self._train(inputs, targets, side)
         except Unplanned as found:
-            self._choice.replan((inputs, targets, side), found.weighting, has_begun=self.steps > 0)
+            self._current.replan((inputs, targets, side), found.weighting, has_begun=self.steps > 0)
             self._follow_plan()
             return self.step(inputs, targets, **side)
         self.steps += 1
-        self.drift = outcome.drift
+        self.drift, self.metrics = result.drift, result.metrics
         warn_of_drift(self.drift)
-        return outcome.loss
+        return result.loss
+
+    @torch.compiler.disable  # within a training step that the caller has compiled
+    def _train(self, inputs: Any, targets: Any, side: dict[str, Any]) -> Result:
+        with torch.inference_mode(False), self._worker.other_ranks.absent(for_good=True):
+            call = Call(self._worker, STEP, self.steps, inputs, targets, side)
+            self._current.refuse_mixing(call)
+            return train_step(call, self.loss_scale, self._current.prepare)
 
     def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
-        """The batch's loss in eval mode, on every rank."""
-        with self._worker.in_eval_mode():
-            return self._run("evaluate", inputs, targets, side).loss
+        """Return the batch's loss in eval mode, on every rank."""
+        return self._infer(EVALUATE, inputs, targets, side)[0]
 
     def predict(self, inputs: Any, **side: Any) -> Any:
-        """The model's outputs in eval mode on the rank with the last stage, and None on the others."""
-        with self._worker.in_eval_mode():
-            return self._run("predict", inputs, None, side).predictions
+        """Return the model's outputs in eval mode on the rank with the last stage, and None on the others."""
+        return self._infer(PREDICT, inputs, None, side)[1]
+
+    @torch.compiler.disable
+    def _infer(self, purpose: Purpose, inputs: Any, targets: Any, side: dict[str, Any]) -> tuple[Tensor, Any]:
+        with self._worker.in_eval_mode(), self._worker.other_ranks.absent(for_good=False):
+            result, outputs = infer(Call(self._worker, purpose, self.steps, inputs, targets, side))
+        self.metrics = result.metrics
+        return result.loss, outputs
 
     def loss_shares(self, batches: Sequence[tuple[Any, Any]], training: bool = True) -> list[float]:
         """Return the weight of each batch's loss in the loss of all of them. The weights add up to 1.
@@ -270,37 +281,8 @@ class Pipeline:
             for own in zip(*batches, strict=True)
         )
         with nullcontext() if training else worker.in_eval_mode(), worker.other_ranks.absent(for_good=False):
-            call = Call(worker, "weigh" if training else "evaluate", self.steps, inputs, targets, {})
+            call = Call(worker, LOSS_SHARES if training else EVALUATE, self.steps, inputs, targets, {})
             return call.shares_by_batch([len(own[0] or own[1] or ()) for own in batches])
-
-    @torch.compiler.disable  # within a training step that the caller has compiled
-    def _run(self, name: str, inputs: Any, targets: Any, side: dict[str, Any]) -> Outcome:
-        worker, trains = self._worker, name == "step"
-        with torch.inference_mode(False) if trains else nullcontext(), worker.other_ranks.absent(trains):
-            call = Call(worker, name, self.steps, inputs, targets, side)
-            if trains and self._may_mix and not call.is_listed:
-                if mixes_samples(call):
-                    raise mixing_refusal("a layer")
-                self._may_mix = False
-            outcome = Step(call, self.loss_scale, self._prepare).run()
-        self.metrics = outcome.metrics
-        return outcome
-
-    def _prepare(self, weighting: Weighting) -> None:
-        self._choice.prepare(weighting)
-        if (weighting.waits or weighting.merges) and not self._has_told:
-            self._has_told = True
-            if self.mesh.rank == 0:
-                how = (
-                    "it is called once, on all outputs"
-                    if weighting.waits
-                    else "a batch runs as one microbatch"
-                )
-                how += ", in each replica by itself" * (self.mesh.replicas > 1)
-                print(
-                    f"revpipe: the microbatches' losses do not add up to the batch's, so {how}",
-                    file=sys.stderr,
-                )
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's parameters, under their names in the uncut model."""
@@ -322,7 +304,7 @@ class Pipeline:
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a Hugging Face or peft model for `from_pretrained`. Every rank must call this."""
-        save_pretrained(Path(folder), self._model, self)
+        save_pretrained(Path(folder), self._model.module, self)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():

@@ -1,7 +1,6 @@
-"""Takes the tensors out of nested tuples, lists and dicts, and puts them back."""
+"""Walks over the tensors in nested tuples, lists and dicts. `nests.py` takes them out and puts them back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,22 +10,16 @@ from torch import Tensor
 from revpipe.errors import ConfigError
 
 
-@dataclass(frozen=True)
-class _Hole:
-    index: int
+def items_in(value: Any) -> list[Any]:
+    """Return all that it holds at any depth, other than the containers themselves."""
+    if not isinstance(value, dict | tuple | list):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [inner for item in items for inner in items_in(item)]
 
 
-_ONE_TENSOR = _Hole(0)
-
-
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return like(value, {key: _mapped(item, kind, change) for key, item in value.items()})
-    if isinstance(value, tuple | list):
-        return like(value, [_mapped(item, kind, change) for item in value])
-    return value
+def tensors_in(value: Any) -> list[Tensor]:
+    return [item for item in items_in(value) if isinstance(item, Tensor)]
 
 
 def like(container: Any, contents: Any) -> Any:
@@ -40,7 +33,13 @@ def like(container: Any, contents: Any) -> Any:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    return _mapped(value, Tensor, change)
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return like(value, {key: map_tensors(item, change) for key, item in value.items()})
+    if isinstance(value, tuple | list):
+        return like(value, [map_tensors(item, change) for item in value])
+    return value
 
 
 def to_device(value: Any, device: torch.device) -> Any:
@@ -57,9 +56,7 @@ def is_per_sample(value: list[Any] | tuple[Any, ...], samples: int) -> bool:
         return False
     if isinstance(value, tuple):
         return all(isinstance(item, str) for item in value)
-    found: list[Any] = []
-    _mapped(value, Tensor | _Hole, found.append)  # type: ignore[arg-type]
-    return not found
+    return not tensors_in(value)
 
 
 def rows(value: Any, part: slice, samples: int) -> Any:
@@ -75,38 +72,26 @@ def rows(value: Any, part: slice, samples: int) -> Any:
     return like(value, [rows(item, part, samples) for item in value])
 
 
+def own_leaf(tensor: Tensor) -> Tensor:
+    """Return it as a new leaf, which catches its gradient."""
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
 def needing_grad(value: Any) -> list[Tensor]:
-    return [tensor for tensor in flatten(value)[0] if tensor.requires_grad]
+    return [tensor for tensor in tensors_in(value) if tensor.requires_grad]
 
 
-def flatten(value: Any) -> tuple[list[Tensor], Any]:
-    """The tensors, and the skeleton that is left."""
-    if isinstance(value, Tensor):
-        return [value], _ONE_TENSOR
-    tensors: list[Tensor] = []
-
-    def take(tensor: Tensor) -> _Hole:
-        tensors.append(tensor)
-        return _Hole(len(tensors) - 1)
-
-    return tensors, map_tensors(value, take)
+def foreign_type(value: Any) -> type | None:
+    """Return the type of an object in it that may hide tensors, if there is one."""
+    plain = Tensor | bool | int | float | str | None
+    return next((type(item) for item in items_in(value) if not isinstance(item, plain)), None)
 
 
-def unflatten(tensors: Sequence[Tensor], skeleton: Any) -> Any:
-    if type(skeleton) is _Hole:
-        return tensors[skeleton.index]
-    return _mapped(skeleton, _Hole, lambda hole: tensors[hole.index])
-
-
-def foreign_type(skeleton: Any) -> type | None:
-    """The type of an object that may hide tensors from `flatten`, if there is one."""
-    if type(skeleton) is _Hole:
-        return None
-    if isinstance(skeleton, dict | tuple | list):
-        items = skeleton.values() if isinstance(skeleton, dict) else skeleton
-        return next(filter(None, map(foreign_type, items)), None)
-    plain = skeleton is None or isinstance(skeleton, bool | int | float | str)
-    return None if plain else type(skeleton)
+def storage_id(value: Any) -> int | None:
+    """Return what is the same for tensors that share memory, as long as one of them lives."""
+    return (
+        id(value.untyped_storage()) if isinstance(value, Tensor) and value.layout == torch.strided else None
+    )
 
 
 def as_bytes(contiguous: Tensor) -> Tensor:

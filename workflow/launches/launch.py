@@ -8,7 +8,7 @@ import shlex
 
 from launches.config import Config
 from launches.sweeps import Run
-from revpipe.data.names import FOLDERS
+from revpipe.choices import FOLDERS
 from revpipe.experiments import inputs, sources
 from revpipe.experiments.cost import estimate
 from revpipe.experiments.settings import Settings

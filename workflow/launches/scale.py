@@ -8,10 +8,9 @@ from launches.config import Config, checked
 from launches.launch import Launch
 from launches.rehearsal import rehearsed
 from launches.sweeps import Run, runs_of, slug
-from revpipe.choices import choose
-from revpipe.data.names import FOLDERS
-from revpipe.data.splits import splits
+from revpipe.choices import FOLDERS, choose
 from revpipe.errors import ConfigError
+from revpipe.experiments.data.splits import splits
 
 
 class Scale:

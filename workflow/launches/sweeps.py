@@ -9,8 +9,7 @@ from functools import cached_property
 from itertools import product
 
 from launches.config import Config, key_of
-from revpipe.choices import MAX_RANKS, choose, count, suggestion
-from revpipe.data.names import FOLDERS
+from revpipe.choices import FOLDERS, MAX_RANKS, choose, count, suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.sources import is_spec

@@ -4,8 +4,10 @@ import pandas as pd
 from matplotlib.figure import SubFigure
 
 from paper import artifacts, style
-from revpipe.schedule.generators import LOOPED, SCHEDULES, generate
-from revpipe.schedule.simulator import Link, timeline, uniform_costs
+from revpipe.policies.estimates import uniform_costs
+from revpipe.schedule.generators import SCHEDULES, generate
+from revpipe.schedule.simulator import timeline
+from revpipe.schedule.transfers import Link
 
 SIZE = (style.PAGE, 6.2)
 _RANKS, _MICROBATCHES = 4, 8
@@ -14,7 +16,7 @@ _RANKS, _MICROBATCHES = 4, 8
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     panels = figure.subplots(len(SCHEDULES), sharex=True)
     for axes, name in zip(panels, SCHEDULES, strict=True):
-        schedule = generate(name, _RANKS, _MICROBATCHES, 1 + (name in LOOPED))
+        schedule = generate(name, _RANKS, _MICROBATCHES, SCHEDULES[name].usual_chunks)
         costs = uniform_costs(schedule, "store", 1, 1, 1)
         result = timeline(schedule, costs, Link())
         passes = [

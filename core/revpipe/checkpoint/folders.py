@@ -3,11 +3,9 @@
 import os
 from pathlib import Path
 
-from revpipe.checkpoint.manifest import MANIFEST, PLAN, listed, replaced_path
+from revpipe.checkpoint.manifest import MANIFEST, PATTERNS, listed, replaced_path
 from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.files import sync, unused
-
-_PATTERNS = (MANIFEST, PLAN, ".metadata", "*.distcp", "state.pt", "rank-*.pt")
 
 
 def own_files(path: Path) -> list[str] | None:
@@ -68,7 +66,7 @@ def _empty(old: Path, into: Path) -> None:
     if not old.exists():
         return
     for entry in list(old.iterdir()):
-        if not (os.path.lexists(into / entry.name) or (broken and any(map(entry.match, _PATTERNS)))):
+        if not (os.path.lexists(into / entry.name) or (broken and any(map(entry.match, PATTERNS)))):
             entry.rename(into / entry.name)
     if any(old.iterdir()):
         old.rename(unused(into / "set-aside"))

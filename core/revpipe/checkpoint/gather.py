@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any
 
-from revpipe import shards
+from revpipe import _torch, shards
 from revpipe.checkpoint.rollback import copy_on_host
 from revpipe.cutting.state_dicts import ModelState
 from revpipe.distributed.mesh import Mesh
@@ -16,7 +16,7 @@ def gathered_state(
     """The first replica's. It travels an entry at a time, so no other rank needs room for a copy."""
     with mesh.control.together("full_state_dict"):
         own: Any = model_state.state_dict() if mesh.replica == 0 else {}
-    listings = mesh.gather((list(own), getattr(own, "_metadata", {})))
+    listings = mesh.gather((list(own), _torch.versions_in(own)))
     homes = {key: rank for rank, (keys, _) in reversed(list(enumerate(listings))) for key in keys}
     listed = dict.fromkeys(key for keys, _ in listings for key in keys if only is None or key in only)
     whole: Any = OrderedDict()
@@ -29,7 +29,7 @@ def gathered_state(
                 mesh.control.send(copy_on_host(value), 0)
             elif mesh.rank == 0:
                 whole[key] = mesh.control.receive(homes[key])
-    whole._metadata = OrderedDict(pair for _, versions in listings for pair in versions.items())
+    setattr(whole, _torch.VERSIONS, OrderedDict(pair for _, own in listings for pair in own.items()))
     if mesh.rank == 0 and only is None and (logic := model_state.container_logic):
         whole = logic.applied_to(whole)
         whole.update({key: copy_on_host(value) for key, value in whole.items() if key not in homes})

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from revpipe import tree
 from revpipe.checkpoint import zero
 from revpipe.checkpoint.manifest import PLAN, listed, verify
-from revpipe.checkpoint.merging import Differs, Saved, joined_groups, merged, misplaced, regrouped
+from revpipe.checkpoint.merging import Differs, RankState, joined_groups, merged, misplaced, regrouped
 from revpipe.checkpoint.optimizer import Packed, group_names, has_groups, unpacked
 from revpipe.checkpoint.protocols import Stateful, Trained, given_objects
 from revpipe.checkpoint.reader import Reader, blank, read_into
@@ -112,7 +112,7 @@ class _Source:
         if (
             own
             and keyword in own.objects
-            and not any(t.is_meta for t in tree.flatten(own.objects[keyword])[0])
+            and not any(t.is_meta for t in tree.tensors_in(own.objects[keyword]))
         ):
             return deepcopy(own.objects[keyword])  # out of the mapped file
         mine = own.optimizers.get(keyword) if own else None
@@ -164,7 +164,9 @@ class _Source:
 
     def _merged(self, states: Sequence[Any], shares: Sequence[Share], present: Any) -> Any:
         names = {name for usage in self._pipe.weights.usages for name in usage.names}
-        saved = [Saved(state, set(share.tensors or ())) for state, share in zip(states, shares, strict=True)]
+        saved = [
+            RankState(state, set(share.tensors or ())) for state, share in zip(states, shares, strict=True)
+        ]
         return merged(saved, present, names, set(self._own))
 
     def _scheduler(self, keyword: str, optimizer: Optimizer, shares: Sequence[Share]) -> Any:

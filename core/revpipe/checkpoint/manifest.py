@@ -1,6 +1,7 @@
 """A checkpoint's list of files and digests, by which it is known to be whole."""
 
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 
 from revpipe.distributed.control import ControlPlane
@@ -10,6 +11,8 @@ from revpipe.files import read_versioned
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 PLAN = "plan.json"  # there only if the planner chose the number of microbatches
+# All that a checkpoint of any version may hold, also one that was cut off.
+PATTERNS = (MANIFEST, PLAN, ".metadata", ".metadata.tmp", "*.distcp", "state.pt", "rank-*.pt")
 
 
 def listed(path: Path) -> dict[str, str]:
@@ -35,10 +38,10 @@ def verify(path: Path, control: ControlPlane | None = None) -> Path:
     return path
 
 
-def damage(path: Path, control: ControlPlane) -> ConfigError | None:
-    """What is wrong with the checkpoint. Every rank calls this."""
+def damage(path: Path, control: ControlPlane | None = None) -> ConfigError | None:
+    """Return what is wrong with the checkpoint. With a `control`, every rank calls this."""
     try:
-        with control.together():
+        with control.together() if control else nullcontext():
             verify(path, control)
     except NewerFormatError:
         raise

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from revpipe import _torch
+
 # The lists in which torch's schedulers have an item for each group of parameters.
 _BY_GROUP = frozenset(
-    {"base_lrs", "_last_lr", "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums"}
+    {"base_lrs", _torch.LAST_RATES, "lr_lambdas", "max_lrs", "min_lrs", "base_momentums", "max_momentums"}
 )
 
 
@@ -21,7 +23,7 @@ class Differs(Exception):
     """Its argument is the path of the entry."""
 
 
-class Saved(NamedTuple):
+class RankState(NamedTuple):
     state: Any
     tensors: Collection[str]  # the names of those that its rank held
 
@@ -49,7 +51,7 @@ def _tensor_named(key: Any, names: Collection[str]) -> str | None:
 
 
 def merged(
-    saved: Sequence[Saved], present: Any, names: Collection[str], own: Collection[str], path: str = ""
+    saved: Sequence[RankState], present: Any, names: Collection[str], own: Collection[str], path: str = ""
 ) -> Any:
     """`present` is the object's state now, `names` are all the model's tensors, and `own` this rank's."""
     first = saved[0].state
@@ -60,7 +62,7 @@ def merged(
     result, present = copy(first), present if isinstance(present, dict) else {}
     result.clear()
     for key in dict.fromkeys(key for state, _ in saved for key in state):
-        holders = [Saved(state[key], tensors) for state, tensors in saved if key in state]
+        holders = [RankState(state[key], tensors) for state, tensors in saved if key in state]
         if name := _tensor_named(key, names):
             if key not in present and name not in own:
                 continue
@@ -129,4 +131,4 @@ def joined_groups(states: Sequence[Any]) -> Any:
             else joined_groups([s[key] for s in states])
             for key in first
         }
-    return merged([Saved(state, ()) for state in states], None, (), ())
+    return merged([RankState(state, ()) for state in states], None, (), ())

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from revpipe.checkpoint.merging import Differs, Saved, equal, merged
+from revpipe.checkpoint.merging import Differs, RankState, equal, merged
 from revpipe.checkpoint.protocols import Trained
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
@@ -119,7 +119,7 @@ def unpacked(
         for source in {id(source): source for source in used or saved}.values()
     ]
     try:
-        shared = merged([Saved(state, ()) for state in rest], None, (), ())
+        shared = merged([RankState(state, ()) for state in rest], None, (), ())
     except Differs as entry:
         raise ConfigError(
             f"{path}: the ranks' {keyword}{entry} differ, so it loads only on the same cut"

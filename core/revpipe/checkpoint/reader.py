@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
+from revpipe import _torch
 from revpipe.checkpoint.manifest import listed
 from revpipe.errors import ConfigError
 
@@ -47,13 +48,11 @@ class _Unpickler(pickle.Unpickler):
         "TensorStorageMetadata",
         "ChunkStorageMetadata",
         "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
     )
     _ALLOWED = frozenset(
         {
             *(("torch.distributed.checkpoint.metadata", name) for name in _RECORDS),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            ("torch.serialization", "_get_layout"),
+            *_torch.INDEX_RECORDS,
             ("torch", "Size"),
         }
     )

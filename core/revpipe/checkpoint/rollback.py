@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
+from revpipe import tree
 from revpipe.checkpoint.protocols import Stateful, Trained
 from revpipe.cutting import absent
 
@@ -32,13 +32,5 @@ def undone_on_error(pipe: Trained, objects: Iterable[Stateful]) -> Iterator[None
 
 
 def copy_on_host(state: Any) -> Any:
-    copies = {id(t): t if t.is_meta else t.detach().to("cpu", copy=True) for t in _tensors(state)}
+    copies = {id(t): t if t.is_meta else t.detach().to("cpu", copy=True) for t in tree.tensors_in(state)}
     return deepcopy(state, copies)
-
-
-def _tensors(state: Any) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, dict | list | tuple):
-        for item in state.values() if isinstance(state, dict) else state:
-            yield from _tensors(item)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.optim import Optimizer
 
-from revpipe import tree
+from revpipe import _torch, tree
 from revpipe.checkpoint import folders, shares
 from revpipe.checkpoint.manifest import FORMAT_VERSION, MANIFEST, PLAN, digests_of
 from revpipe.checkpoint.optimizer import group_names, has_groups, packed
@@ -79,13 +79,13 @@ def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[share
     """And the tensors that are saved by name."""
     names = [name for usage in pipe.weights.own for name in usage.names]
     share = shares.Share(pipe.steps, torch.get_rng_state(), extra, {}, {}, pipe.mesh.replicas, names)
-    share.grids, share.made_reversible = pipe.fraction_bits, pipe.model_state.is_made_reversible
+    share.grids, share.made_reversible = pipe.fraction_bits, pipe.model_state.made_reversible
     if pipe.mesh.device.type == "cuda":
         share.gpu_random = torch.cuda.get_rng_state(pipe.mesh.device)
     state, tensors = pipe.model_state.state_dict(), {}
-    share.versions = dict(state._metadata)  # type: ignore[attr-defined]
+    share.versions = dict(_torch.versions_in(state))
     for key, value in state.items():
-        if isinstance(value, Tensor) and is_dense(local(value)) and not key.endswith("_extra_state"):
+        if isinstance(value, Tensor) and is_dense(local(value)) and not key.endswith(_torch.EXTRA_STATE):
             tensors[f"model/{key}"] = value
         else:
             share.model[key] = value

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -48,35 +47,10 @@ def _more_data() -> AbstractContextManager[None]:
     """Types that hold only data, besides those that torch loads by default."""
     dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
     builders = (np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0])
-    wanted: list[Any] = [
-        np.ndarray,
-        np.dtype,
-        *dtypes,
-        *builders,
-        defaultdict,
-        deque,
-        frozenset,
-        range,
-        slice,
-    ]
+    containers = (list, dict, defaultdict, deque, frozenset, range, slice)
+    wanted: list[Any] = [np.ndarray, np.dtype, *dtypes, *builders, *containers, int, float]
     known = torch.serialization.get_safe_globals()  # leaving the context would remove these too
-    return torch.serialization.safe_globals(
-        [item for item in (*wanted, list, dict, int, float) if item not in known]
-    )
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, item: Any) -> Any:
-        """torch's safe loader cannot add items to these, so they get them when they are made."""
-        if type(item) is deque:
-            return deque, (list(item), item.maxlen)
-        if type(item) is defaultdict:
-            return defaultdict, (item.default_factory, dict(item))
-        return NotImplemented
-
-
-def _save(value: Any, stream: Any) -> None:
-    torch.save(value, stream, SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+    return torch.serialization.safe_globals([item for item in wanted if item not in known])
 
 
 def _loaded(file: Path | io.BytesIO) -> Any:
@@ -88,15 +62,15 @@ def write(share: Share, file: Path) -> None:
     """What would not load is refused now."""
     with file.open("wb") as stream:
         try:
-            _save(vars(share), stream)
+            torch.save(vars(share), stream)
             stream.flush()
             _loaded(file)
         except (pickle.PickleError, AttributeError, TypeError):
             parts = {"extra": share.extra, **share.objects, **share.optimizers, **share.model}
             raise ConfigError(
                 f"cannot save {next(name for name, part in parts.items() if not _is_data(part))}: a "
-                "checkpoint holds only tensors, arrays, numbers, strings, containers, and the classes that "
-                "torch.serialization.add_safe_globals was given"
+                "checkpoint holds only tensors, arrays, numbers, strings, tuples, lists, sets, plain dicts, "
+                "and the classes that torch.serialization.add_safe_globals was given"
             ) from None
         except RuntimeError as error:  # torch's writer hides a full disk behind an error of its own
             raise error.__context__ or error from None
@@ -106,7 +80,7 @@ def write(share: Share, file: Path) -> None:
 def _is_data(value: Any) -> bool:
     buffer = io.BytesIO()
     try:
-        _save(value, buffer)
+        torch.save(value, buffer)
         _loaded(io.BytesIO(buffer.getvalue()))
     except (pickle.PickleError, AttributeError, TypeError):
         return False

@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from revpipe.bench.setups import ONE_RANK, SETUPS, SWEEPS
 from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
+from revpipe.experiments.bench.setups import ONE_RANK, SETUPS, SWEEPS
 from revpipe.experiments.values import whole
 
 
@@ -34,9 +34,9 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from revpipe.bench import overhead, unmodified
-    from revpipe.bench.budgets import sweep
-    from revpipe.bench.contest import Contest
+    from revpipe.experiments.bench import overhead, unmodified
+    from revpipe.experiments.bench.budgets import sweep
+    from revpipe.experiments.bench.contest import Contest
 
     gpus = torch.cuda.device_count() if changes["device"] != "cpu" and torch.cuda.is_available() else 0
     names = _possible(names, bool(given.setups), gpus, ranks)

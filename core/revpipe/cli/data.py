@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> None:
     given = parser.parse(arguments)
     name = choose("data", given.name, _NAMES)
 
-    from revpipe.data import fashion, stand_in, text
+    from revpipe.experiments.data import fashion, stand_in, text
 
     if name == "stand-in":
         if any(given.out.glob("*")):

@@ -13,8 +13,9 @@ from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
 from revpipe.experiments.values import real, size, whole
 from revpipe.files import write_atomically
-from revpipe.schedule.generators import LOOPED, SCHEDULES
-from revpipe.schedule.simulator import peak_memory, timeline, uniform_costs
+from revpipe.policies.estimates import uniform_costs
+from revpipe.schedule.generators import SCHEDULES
+from revpipe.schedule.simulator import peak_memory, timeline
 from revpipe.schedule.table import is_file, read_csv, resolve, to_csv
 from revpipe.schedule.transfers import Link
 
@@ -68,7 +69,11 @@ def main(arguments: list[str]) -> None:
     stream = int(read(size, "stream-bytes"))
     blocks, block = read(real, "blocks"), int(read(size, "block-bytes", 16 * stream))
     link = Link(read(real, "latency"), read(size, "bandwidth", float("inf")), serial=bool(given.bandwidth))
-    counts = (("ranks", ranks), ("num-microbatches", microbatches), ("chunks-per-rank", 1 + (name in LOOPED)))
+    counts = (
+        ("ranks", ranks),
+        ("num-microbatches", microbatches),
+        ("chunks-per-rank", 1 if is_file(name) else SCHEDULES[name].usual_chunks),
+    )
     ranks, microbatches, chunks = (int(read(whole, *flag)) for flag in counts)
     # Each pass is gone through three times: to lay it out, to time it, and for its memory.
     passes = ranks * microbatches * (2 if name == "zb-v" else chunks) * (3 if name.startswith("zb") else 2)

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from revpipe import tree
+from revpipe import _torch, tree
 from revpipe.cutting.weights import Usage, holder
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
@@ -49,14 +49,14 @@ class _Absent:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.subclasses_ignored():
             return _handle(func, args, kwargs or {})
 
     def __repr__(self) -> str:
         return f"<{name_of(self)}, which another rank holds>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.subclasses_ignored():
             return _absent_like(self, self, _mark_of(self).kind)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -93,7 +93,7 @@ def refusal(tensor: Any) -> ConfigError:
 
 def _handle(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, user = getattr(func, "__name__", ""), _user.get()
-    given = tree.flatten([list(args), kwargs])[0]
+    given = tree.tensors_in([list(args), kwargs])
     first, *others = given
     if name in ("__get__", "__set__") and (own := func.__self__.__name__) in ("data", "T", "mT", "H", "mH"):
         name = own if name == "__get__" else "set data"
@@ -204,9 +204,13 @@ class OtherRanks:
     def _present(self) -> Iterator[tuple[str, Tensor, bool]]:
         """Yield each one's name, the tensor, and whether it is a part of the model's state dict."""
         for name, module, key in self._places:
-            tensor = module._parameters[key] if key in module._parameters else getattr(module, key, None)
+            tensor = (
+                parameters[key]
+                if key in (parameters := _torch.parameters_of(module))
+                else getattr(module, key, None)
+            )
             if not isinstance(tensor, _Absent) and isinstance(tensor, Tensor):
-                yield name, tensor, key not in module._non_persistent_buffers_set
+                yield name, tensor, key not in _torch.unsaved_buffers(module)
 
     def give_up(self, with_meta: bool = True) -> None:
         """Make them absent for good, since their owners' values have moved on.

@@ -5,10 +5,11 @@ A meta tensor keeps no values, and only `reset_parameters` can be run a second t
 
 import inspect
 from collections import Counter
-from typing import Any
+from functools import lru_cache
 
 from torch import Tensor, nn
 
+from revpipe._torch import reset_of
 from revpipe.errors import ConfigError
 from revpipe.layers.closures import names_in
 
@@ -24,11 +25,6 @@ _WRITES = frozenset(
 _REPEATED = ("torch", "transformers", "peft", "revpipe")  # the packages whose constructors are known
 
 
-def reset_of(module: Any) -> Any:
-    """nn.MultiheadAttention has only the second spelling."""
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-
-
 def lost_values(name: str, cause: str) -> ConfigError:
     return ConfigError(
         f"{name} is on the meta device, which has lost the initial values that {cause}; set them in a "
@@ -36,9 +32,12 @@ def lost_values(name: str, cause: str) -> ConfigError:
     )
 
 
-def initialises(module: nn.Module) -> bool:
-    """A write through `.data` leaves no trace in a meta tensor, so the constructor's code is read."""
-    return _write_in(type(module)) is not None
+def refuse_initialising(model: nn.Module, blank: set[Tensor]) -> None:
+    """A write through `.data` leaves no trace in a meta tensor, so the constructors' code is read."""
+    for path, module in model.named_modules():
+        kind: type = type(module)
+        if (write := _write_in(kind)) and not blank.isdisjoint(module.parameters()):
+            raise lost_values(path or "the model", f"{kind.__name__}'s constructor gave it with {write}")
 
 
 def counted(model: nn.Module) -> set[Tensor]:
@@ -48,17 +47,14 @@ def counted(model: nn.Module) -> set[Tensor]:
     transformers writes, whose `_init_weights` has the last word.
     """
     uses = Counter(tensor for _, tensor in model.named_parameters(remove_duplicate=False))
-    written = (module for module in model.modules() if _write_in(type(module), known=("torch",)))
+    kinds: dict[nn.Module, type] = {module: type(module) for module in model.modules()}
+    written = (module for module, kind in kinds.items() if _write_in(kind, known=("torch",)))
     return {*model.buffers(), *(tensor for tensor, count in uses.items() if count == 1)} - {
         tensor for module in written for tensor in (*module.parameters(), *module.buffers())
     }
 
 
-def refusal(path: str, module: nn.Module) -> ConfigError:
-    kind = type(module)
-    return lost_values(path or "the model", f"{kind.__name__}'s constructor gave it with {_write_in(kind)}")
-
-
+@lru_cache
 def _write_in(kind: type, known: tuple[str, ...] = _REPEATED) -> str | None:
     if reset_of(kind) or hasattr(kind, "post_init"):  # transformers has `_init_weights` in its place
         return None

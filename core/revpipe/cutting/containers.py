@@ -4,31 +4,24 @@ They may rename any entry, so a checkpoint keeps the layers' entries under their
 containers add as an object of its own.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn, strided
+from torch import nn
 
+from revpipe import _torch, tree
 from revpipe.cutting import absent
 from revpipe.layers.parts import OneTensor, Part, joined
 
-_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
-_HOOKS = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
 
+def has_logic(container: nn.Module) -> bool:
+    def methods(kind: type[nn.Module]) -> tuple[Any, ...]:
+        return kind.state_dict, kind.load_state_dict, _torch.own_state_loader(kind)
 
-def any_has_logic(containers: Iterable[nn.Module]) -> bool:
-    return any(
-        any(getattr(container, hooks) for hooks in _HOOKS)
-        or any(getattr(type(container), name) is not getattr(nn.Module, name) for name in _METHODS)
-        for container in containers
-    )
+    has_hooks = _torch.has_saving_hooks(container) or _torch.has_loading_hooks(container)
+    return has_hooks or methods(type(container)) != methods(nn.Module)
 
 
 class ContainerLogic:
@@ -44,8 +37,12 @@ class ContainerLogic:
                 for path, module in self._parts
                 for key, value in module.state_dict().items()
             }
-        storages = set(map(_storage, plain.values())) - {None}
-        return {k: value for k, value in whole.items() if k not in plain and _storage(value) not in storages}
+        storages = set(map(tree.storage_id, plain.values())) - {None}
+        return {
+            k: value
+            for k, value in whole.items()
+            if k not in plain and tree.storage_id(value) not in storages
+        }
 
     def load_state_dict(self, added: Mapping[str, Any]) -> None:
         """Call this once the layers are loaded. They take their own state again."""
@@ -70,12 +67,10 @@ class ContainerLogic:
             return self._model.state_dict()
 
 
-def _storage(value: Any) -> int | None:
-    return id(value.untyped_storage()) if isinstance(value, Tensor) and value.layout == strided else None
-
-
 def _copy_entries(plain: Any, *, destination: Any, prefix: str, keep_vars: bool) -> None:
     destination.update((key, value) for key, value in plain.items() if key.startswith(prefix))
-    destination._metadata.update(
-        (path, version) for path, version in plain._metadata.items() if f"{path}.".startswith(prefix)
+    _torch.versions_in(destination).update(
+        (path, version)
+        for path, version in _torch.versions_in(plain).items()
+        if f"{path}.".startswith(prefix)
     )

@@ -7,14 +7,15 @@ A model built on the meta device has none. What no file holds is then initialise
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from revpipe import shards
-from revpipe.cutting import absent, constructors, huggingface
-from revpipe.cutting.pretrained import Pretrained
+from revpipe import _torch, shards
+from revpipe._torch import version
+from revpipe.cutting import absent, constructors
+from revpipe.cutting.model import LayeredModel
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
@@ -26,16 +27,28 @@ _CPU = torch.device("cpu")
 _UNSET = 0xA5  # in each byte of a tensor that has no NaN
 
 
+Initialisers = Callable[[nn.Module], Mapping[nn.Module, Callable[[], None]]]
+
+
+class Stored(Protocol):
+    """Files that have the values of some of the model's tensors."""
+
+    def __contains__(self, tensor: Tensor) -> bool: ...
+    def read(self, like: Tensor, device: torch.device) -> Tensor: ...
+
+
 def materialize(
-    layers: list[Layer],
+    model: LayeredModel,
+    layers: Sequence[Layer],
     device: torch.device,
     seed: int,
-    pretrained: Pretrained | None = None,
-    model: nn.Module | None = None,
+    initialisers: Initialisers = lambda module: {},
+    pretrained: Stored | None = None,
 ) -> None:
-    """Move, read or initialise the layers in place. A shared tensor keeps the values of its first user.
+    """Move, read or initialise those layers of the model in place. Each parameter stays the object it was.
 
-    Each parameter stays the object that it was. `model` is the user's, and is left out for copies.
+    A shared tensor keeps the values of its first user. `initialisers(module)` gives what the constructors
+    did to the modules within it beyond their `reset_parameters`.
     """
     tensors = {tensor: name for layer in reversed(layers) for name, tensor in layer.named_tensors()}
     needed = sum(shards.local(tensor).nbytes for tensor in tensors if tensor.is_meta)
@@ -54,15 +67,10 @@ def materialize(
     for tensor in filter(absent.name_of, stored):
         absent.give_memory(tensor)
     blank = {tensor for tensor in tensors if tensor.is_meta and tensor not in stored}
-    counted = set()
-    if blank and model is not None:
-        counted = constructors.counted(model)
-        huggingface.refuse_adapters_of_other_weights(model)
-        for path, module in model.named_modules():
-            if constructors.initialises(module) and not blank.isdisjoint(module.parameters()):
-                raise constructors.refusal(path, module)
-    for tensor, values in _initial_values(layers, seed, blank, stored, device, counted).items():
-        _take(tensor, values)
+    if blank:
+        more = initialisers(nn.ModuleList([model.module, *(layer.module for layer in layers)]))
+        for tensor, values in _initial_values(model, layers, seed, blank, stored, device, more).items():
+            _take(tensor, values)
     for tensor in (tensor for tensor in tensors if tensor in stored):
         assert pretrained
         values = shards.sharded_like(tensor, pretrained.read(tensor, device))
@@ -78,19 +86,9 @@ def materialize(
         whole.to(device)
 
 
-def _take(tensor: Any, values: Tensor) -> None:
+def _take(tensor: Tensor, values: Tensor) -> None:
     """Give a meta tensor those values. It keeps its attributes and hooks, and its place in any optimizer."""
-    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    values = _in_place_of(tensor, values.detach())
-    if shards.is_sharded(tensor):
-        vars(values).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, values)
-    else:  # `swap_tensors` does this too, but not for a tensor that has a view or a weak reference
-        torch._C._swap_tensor_impl(tensor, values)
-    if hooks[0]:
-        tensor._backward_hooks = hooks[0]
-    if hooks[1]:
-        tensor._post_accumulate_grad_hooks = hooks[1]
+    _torch.swap_contents(tensor, _in_place_of(tensor, values.detach()))
 
 
 def _put(module: nn.Module, name: str, tensor: Tensor) -> None:
@@ -144,34 +142,35 @@ def _replaced(places: Sequence[Place], blanks: Mapping[Tensor, Tensor]) -> Itera
 
 
 def _initial_values(
+    model: LayeredModel,
     layers: Sequence[Layer],
     seed: int,
-    wanted: Collection[Tensor],
+    wanted: set[Tensor],
     stored: Collection[Tensor],
     device: torch.device,
-    counted: Collection[Tensor],
+    more: Mapping[nn.Module, Callable[[], None]],
 ) -> dict[Tensor, Tensor]:
-    """Refuse a `counted` tensor that more was done to than its modules can do again."""
+    """Return the values for the `wanted` tensors. Refuse one that more was done to than can be done again."""
+    constructors.refuse_initialising(model.module, wanted)
+    counted = constructors.counted(model.module)
     found: dict[Tensor, Tensor] = {}
-    if not wanted:
-        return found
-    host = layers[0].host
     places = [list(_held(layer.whole())) for layer in layers]
-    more = huggingface.initialisers(host.model if host else nn.ModuleList(layer.module for layer in layers))
     # The modules around a layer may initialise it too, and must find nothing else that they could overwrite.
-    with _replaced(list(_held(host.model)) if host else [], {}):
+    with _replaced(list(_held(nn.ModuleList(model.parents.values()))), {}):
         for layer, own in zip(layers, places, strict=True):
-            if any(tensor in wanted for _, _, tensor in own):
-                for tensor, (name, values, writes) in _initialised(layer, own, seed, stored, more).items():
-                    if tensor not in wanted or tensor in found:
-                        continue
-                    if tensor in counted and tensor._version > writes:
-                        raise constructors.lost_values(name, "it was given after its module was made")
-                    found[tensor] = shards.sharded_like(tensor, values).to(device)
+            if wanted.isdisjoint(tensor for _, _, tensor in own):
+                continue
+            for tensor, (name, values, writes) in _initialised(model, layer, own, seed, stored, more).items():
+                if tensor not in wanted or tensor in found:
+                    continue
+                if tensor in counted and version(tensor) > writes:
+                    raise constructors.lost_values(name, "it was given after its module was made")
+                found[tensor] = shards.sharded_like(tensor, values).to(device)
     return found
 
 
 def _initialised(
+    model: LayeredModel,
     layer: Layer,
     places: Sequence[Place],
     seed: int,
@@ -182,7 +181,7 @@ def _initialised(
 
     Every tensor is replaced by a blank, so the layer draws the same numbers whatever it shares.
     """
-    host, found = layer.host, {}
+    found = {}
     blanks = {tensor: _blank(tensor) for _, _, tensor in places if tensor not in stored}
     paths = {
         module: path for part in layer.parts for path, module in part.module.named_modules(prefix=part.path)
@@ -194,18 +193,19 @@ def _initialised(
     writes = dict.fromkeys(blanks, 0)
     with _replaced(now, in_place), random_state_kept(_CPU), torch.no_grad(), _CPU:
         torch.default_generator.manual_seed(seed_of((seed, "weights", layer.index)))
-        for module in (*_children_first(layer.whole()), *reversed(host.parents.values() if host else ())):
-            if reset := constructors.reset_of(module):
-                before = [blank._version for blank in blanks.values()]
+        for module in (*_children_first(layer.whole()), *reversed(list(model.parents.values()))):
+            if reset := _torch.reset_of(module):
+                before = list(map(version, blanks.values()))
                 reset()
-                for (tensor, blank), version in zip(blanks.items(), before, strict=True):
-                    writes[tensor] += blank._version - version
-            more.get(module, bool)()
+                for (tensor, blank), earlier in zip(blanks.items(), before, strict=True):
+                    writes[tensor] += version(blank) - earlier
+            if module in more:
+                more[module]()
         values = [getattr(module, name) for module, name, _ in places]
     for (module, name, tensor), own in zip(places, values, strict=True):
         if tensor.is_meta and tensor in blanks and tensor not in found:
             if _is_blank(own):
-                owner = host.model.get_submodule(paths[module]) if host else module
+                owner = model.parents.get(paths[module], module)
                 raise ConfigError(
                     f"{joined(paths[module], name)} is on the meta device and nothing initialises it; "
                     f"give {type(owner).__name__} a reset_parameters() that does"

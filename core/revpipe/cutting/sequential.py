@@ -1,18 +1,57 @@
 """Lists the layers of an `nn.Sequential`: its ordinary modules, and each branch of its reversible blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 from torch import nn
 
+from revpipe import _torch
+from revpipe.cutting.model import Copy, LayeredModel, duplicate
+from revpipe.cutting.stage import Stage, StageOptions
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
-from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
+from revpipe.layers.observations import Observations
 from revpipe.layers.ordinary import Join, Ordinary
 from revpipe.layers.side import is_plain
+from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
 from revpipe.streams.formats import Stream
 
 
-def sequential_layers(model: nn.Module) -> list[Layer]:
+class SequentialModel(LayeredModel):
+    needs_targets = repeats_outputs = True
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, _layers(module), {})
+
+    @property
+    def depth(self) -> int:
+        """The most modules with weights that one of its Sequentials has of one class."""
+        lists = [module for module in self.module.modules() if isinstance(module, nn.Sequential)]
+        kinds = [[type(item) for item in own if list(item.parameters())] for own in lists]
+        return max((own.count(kind) for own in kinds for kind in set(own)), default=1)
+
+    def keywords(self, layer: Layer) -> frozenset[str]:
+        return layer.side_names
+
+    def is_outside_blocks(self, layer: Layer) -> bool:
+        return layer.is_last
+
+    def check_last_layer_is_callable(self) -> None:
+        """It always is."""
+
+    def stage(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> Stage:
+        return Stage(layers, policies, options)
+
+    def copies(self) -> Iterator[AbstractContextManager[Copy]]:
+        return map(self._copied, self.layers)
+
+    @contextmanager
+    def _copied(self, layer: Layer) -> Iterator[Copy]:
+        yield Copy(self, replace(layer, module=duplicate(layer.module), observations=Observations()))
+
+
+def _layers(model: nn.Module) -> list[Layer]:
     layers: list[Layer] = []
     unjoined: ReversibleSequence | None = None
 
@@ -36,7 +75,6 @@ def sequential_layers(model: nn.Module) -> list[Layer]:
         layers.append(ordinary("(final join)", nn.Identity()))
     if not layers:
         raise ConfigError("the model has no layers")
-    assert isinstance(layers[-1], Ordinary)
     layers[-1].is_last = True
     return layers
 
@@ -55,6 +93,8 @@ def _leaves(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         return
     if own := [name for name, _ in module.named_parameters(path, recurse=False)]:
         raise ConfigError(f"the parameter {own[0]} belongs to no layer")
-    for name, child in module._modules.items():  # named_children() would skip a module that is used twice
+    for name, child in _torch.children_of(
+        module
+    ).items():  # named_children() would skip a module that is used twice
         if child is not None:
             yield from _leaves(child, f"{path}.{name}" if path else name)

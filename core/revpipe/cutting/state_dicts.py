@@ -1,58 +1,43 @@
 """A rank's part of the uncut model's state dict, through its modules' own methods and hooks."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe import _torch
 from revpipe.cutting.absent import OtherRanks, as_blanks
-from revpipe.cutting.containers import ContainerLogic, any_has_logic
-from revpipe.cutting.kinds import is_made_reversible, refuse_other_kind
+from revpipe.cutting.containers import ContainerLogic, has_logic
+from revpipe.cutting.kinds import refuse_other_kind
+from revpipe.cutting.model import LayeredModel
 from revpipe.errors import ConfigError
-from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
 from revpipe.shards import is_sharded, sharded_like
 
-Versions = Mapping[str, Any]  # what torch keeps in a state dict's `_metadata`, by the module's path
-
-
-def _containers(module: nn.Module, path: str, layers: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules around the layers. They may have buffers and extra state that are no layer's."""
-    if path not in layers:
-        yield path, module
-        for name, child in module._modules.items():
-            if child is not None:
-                yield from _containers(child, joined(path, name), layers)
-
-
-def containers_of(model: nn.Module, layers: Sequence[Layer]) -> dict[str, nn.Module]:
-    return dict(_containers(model, "", {part.home for layer in layers for part in layer.parts}))
+Versions = Mapping[str, Any]  # each module's version in a state dict, by its path
 
 
 class ModelState:
     """`own` are the indices of this rank's layers. Every rank has the containers' state."""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], own: Collection[int], other_ranks: OtherRanks
+        self, model: LayeredModel, own: Collection[int], other_ranks: OtherRanks, made_reversible: bool
     ) -> None:
+        layers, self.made_reversible = model.layers, made_reversible
         parts = {part.home: part for layer in layers for part in layer.parts}
         self._order = {part.home: layer.index for layer in reversed(layers) for part in layer.parts}
         self._own = {part.home: part for layer in layers if layer.index in own for part in layer.parts}
-        self._containers, self._other_ranks = containers_of(model, layers), other_ranks
-        self._model, self._logic = model, ContainerLogic(model, list(parts.values()))
-
-    @property
-    def is_made_reversible(self) -> bool:
-        return is_made_reversible(self._model)
+        self._containers, self._other_ranks = model.containers(), other_ranks
+        self._model, self._logic = model.module, ContainerLogic(model.module, list(parts.values()))
 
     def check_kind(self, was_made_reversible: bool | None, source: object) -> None:
         """Such weights have an ordinary model's names. With None, the source does not say what it holds."""
-        refuse_other_kind(self._model, was_made_reversible, source)
+        refuse_other_kind(self.made_reversible, was_made_reversible, source)
 
     @property
     def container_logic(self) -> ContainerLogic | None:
-        return self._logic if any_has_logic(self._containers.values()) else None
+        return self._logic if any(map(has_logic, self._containers.values())) else None
 
     def foreign_parameters(self) -> set[Tensor]:
         own = {parameter for _, module in self._own.values() for parameter in module.parameters()}
@@ -73,17 +58,17 @@ class ModelState:
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state: Any = OrderedDict()
-        state._metadata = OrderedDict()
+        setattr(state, _torch.VERSIONS, OrderedDict())
         with as_blanks():  # a container's own parameter is a layer, maybe of another rank
             for path, container in self._containers.items():
-                container._save_to_state_dict(state, f"{path}." if path else "", keep_vars=False)
+                _torch.save_own_state(container, state, f"{path}." if path else "")
         for key in state.keys() & self._order.keys():
             del state[key]
         for home, (name, module) in self._own.items():
             own = module.state_dict()
             state.update((joined(name, key), value) for key, value in own.items())
-            for path, version in getattr(own, "_metadata", {}).items():
-                state._metadata[joined(home, path)] = version
+            for path, version in _torch.versions_in(own).items():
+                _torch.versions_in(state)[joined(home, path)] = version
         return state
 
     def check(self, shapes: Mapping[str, Any], source: object) -> None:
@@ -119,7 +104,7 @@ class ModelState:
         """
         present = self.state_dict()
         if versions is None:
-            versions = present._metadata  # type: ignore[attr-defined]
+            versions = _torch.versions_in(present)
         shares: dict[str, Any] = {path: OrderedDict() for path in (*self._own, *self._containers)}
         for key, value in state.items():
             if (home := self._home(key)) in shares:
@@ -130,9 +115,8 @@ class ModelState:
         for name, (_, module) in self._own.items():
             paths = (path for path, _ in module.named_modules(remove_duplicate=False))
             named = {path: joined(name, path) for path in paths}
-            shares[name]._metadata = {
-                path: versions[full] for path, full in named.items() if full in versions
-            }
+            known = {path: versions[full] for path, full in named.items() if full in versions}
+            setattr(shares[name], _torch.VERSIONS, known)
             try:
                 module.load_state_dict(shares[name])
             except RuntimeError as error:
@@ -143,12 +127,13 @@ class ModelState:
             logic.load_state_dict(theirs if added is None else added)
         else:
             for path, container in self._containers.items():
-                container._load_from_state_dict(shares[path], "", {}, False, [], [], [])
+                _torch.load_own_state(container, shares[path])
         self._other_ranks.give_up()
 
 
 def _has_own_logic(module: nn.Module) -> bool:
     kind = type(module)
-    overrides = (kind._load_from_state_dict, kind.load_state_dict, kind.set_extra_state)
-    hooked = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
-    return bool(hooked) or not all(getattr(m, "__module__", "").startswith("torch.nn.") for m in overrides)
+    overrides = (_torch.own_state_loader(kind), kind.load_state_dict, kind.set_extra_state)
+    return _torch.has_loading_hooks(module) or not all(
+        getattr(m, "__module__", "").startswith("torch.nn.") for m in overrides
+    )

@@ -1,12 +1,14 @@
 """The model's parameters and buffers: their names, the layers that use them, and those that a rank holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe import _torch
+from revpipe.cutting.model import LayeredModel
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
@@ -25,10 +27,10 @@ class Usage:
         return self.names[0]
 
 
-def usages(layers: Sequence[Layer]) -> list[Usage]:
+def usages(model: LayeredModel) -> list[Usage]:
     """Every parameter and buffer once, in the layers' order."""
     found: dict[int, tuple[dict[str, None], dict[int, None], bool]] = {}
-    for index, (path, module) in ((layer.index, part) for layer in layers for part in layer.parts):
+    for index, (path, module) in ((layer.index, part) for layer in model.layers for part in layer.parts):
         for is_parameter, named in ((True, module.named_parameters), (False, module.named_buffers)):
             for name, tensor in named(path, remove_duplicate=False):
                 if nn.parameter.is_lazy(tensor):
@@ -36,8 +38,8 @@ def usages(layers: Sequence[Layer]) -> list[Usage]:
                 names, users, _ = found.setdefault(id(tensor), ({}, {}, is_parameter))
                 names[name] = users[index] = None
     # A model's own forward may use its modules in another order than it names them in.
-    model = layers[0].host.model if layers[0].host else nn.Module()
-    listed = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    whole = model.module
+    listed = (*whole.named_parameters(remove_duplicate=False), *whole.named_buffers(remove_duplicate=False))
     order = {name: position for position, (name, _) in enumerate(listed)}
     return [
         Usage(tuple(sorted(names, key=lambda name: order.get(name, 0))), tuple(users), kind)
@@ -46,29 +48,25 @@ def usages(layers: Sequence[Layer]) -> list[Usage]:
 
 
 class Weights:
-    """One rank's tensors. `layers` are its own by index, and layer i is on pipeline rank `owners[i]`.
+    """One rank's tensors. `layers` are its own by index, and layer i is on pipeline rank `owners[i]`."""
 
-    `containers` are the modules around the model's layers, by path.
-    """
-
-    def __init__(
-        self,
-        usages: list[Usage],
-        layers: dict[int, Layer],
-        owners: Sequence[int],
-        containers: Mapping[str, nn.Module] | None = None,
-    ) -> None:
-        self.usages, self.owners, self._layers = usages, owners, layers
+    def __init__(self, model: LayeredModel, layers: dict[int, Layer], owners: Sequence[int]) -> None:
+        self.usages, self.owners, self._layers = usages(model), owners, layers
         self._holders = {
             usage.name: holder(layers[own[0]], usage)
-            for usage in usages
+            for usage in self.usages
             if (own := [index for index in usage.layers if index in layers])
         }
-        self.own = [usage for usage in usages if usage.name in self._holders]
+        self.own = [usage for usage in self.usages if usage.name in self._holders]
         modules = [module for layer in layers.values() for module in layer.whole().modules()]
-        self._tables = [table for module in modules for table in (module._parameters, module._modules)]
+        self._tables = [
+            table
+            for module in modules
+            for table in (_torch.parameters_of(module), _torch.children_of(module))
+        ]
         self._children = [
-            (path, own._modules, dict(own._modules)) for path, own in (containers or {}).items()
+            (path, _torch.children_of(own), dict(_torch.children_of(own)))
+            for path, own in model.containers().items()
         ]
         self._names = {name: usage for usage in self.own for name in usage.names}
         self._shapes = {name: parameter.shape for name, parameter in self.named(parameters=True)}

@@ -3,7 +3,7 @@
 Shapes, losses and verdicts travel on a gloo group between the hosts, so they never stall a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -125,6 +125,12 @@ class ControlPlane:
             raise
         if failure := next(filter(None, self.gather(None, call)), None):
             raise failure
+
+    def on_rank_0(self, work: Callable[[], T]) -> T:
+        """Do that work on rank 0 alone. Every rank gets its result, or its error."""
+        with self.together():
+            result = work() if self.rank == 0 else None
+        return self.gather(result)[0]  # type: ignore[return-value]
 
     def shareable(self, error: Exception) -> RevpipeError:
         """The error as the other ranks should raise it."""

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revpipe import _torch
 from revpipe.distributed.mesh import Mesh
 
-Layout = tuple[int, int] | None  # of a sparse gradient, its sparse dimensions and its number of entries
+SparseLayout = tuple[int, int] | None  # of a sparse gradient, its sparse dimensions and its number of entries
 
 
-def layout_of(grad: Tensor) -> Layout:
-    return (grad.sparse_dim(), grad._nnz()) if grad.is_sparse else None
+def layout_of(grad: Tensor) -> SparseLayout:
+    return (grad.sparse_dim(), len(_torch.sparse_entries(grad)[1])) if grad.is_sparse else None
 
 
 def broadcast(
-    mesh: Mesh, grad: Tensor | None, layout: Layout, like: Tensor, source: int, group: Any
+    mesh: Mesh, grad: Tensor | None, layout: SparseLayout, like: Tensor, source: int, group: Any
 ) -> Tensor:
     """The gradient of the parameter `like` on the rank `source`, which alone passes its `grad`."""
     if layout is None:
@@ -26,7 +27,7 @@ def broadcast(
         indices = like.new_empty(layout, dtype=torch.int64)
         values = like.new_empty((layout[1], *like.shape[layout[0] :]))
     else:
-        indices, values = grad._indices(), grad._values()
+        indices, values = _torch.sparse_entries(grad)
     for part in (indices, values):
         mesh.broadcast(part, source, group)
     return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)

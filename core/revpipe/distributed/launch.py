@@ -1,9 +1,7 @@
 """Picks this process's device and backend, and makes process groups."""
 
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from revpipe import _torch
 from revpipe.choices import choose
 from revpipe.errors import ConfigError
 
@@ -47,7 +46,16 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
     return chosen
 
 
-def default_device(model: nn.Module) -> torch.device:
+def select_device(model: nn.Module, asked: torch.device | str | None) -> torch.device:
+    """Return the device for a Pipeline of that model. A GPU becomes the current one."""
+    device = _default_device(model) if asked is None else torch.device(asked)
+    if device.type != "cuda":
+        return device
+    torch.cuda.set_device(torch.cuda.current_device() if device.index is None else device)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _default_device(model: nn.Module) -> torch.device:
     """The model's GPU, or else the device of `init_distributed`, or else this rank's GPU under NCCL."""
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
@@ -68,7 +76,7 @@ def new_group(ranks: list[int], timeout: timedelta, backend: str, members_only: 
     its `members_only`, all ranks of the job must ask for the group.
     """
     if members_only:
-        with _named_apart(ranks):
+        with _torch.group_named_apart(ranks):
             return new_group(ranks, timeout, backend) if dist.get_rank() in ranks else None
     polite = False
     if backend == "gloo" and hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -80,25 +88,3 @@ def new_group(ranks: list[int], timeout: timedelta, backend: str, members_only: 
     finally:
         if polite:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
-_made: Counter[tuple[int, ...]] = Counter()
-
-
-@contextmanager
-def _named_apart(ranks: list[int]) -> Iterator[None]:
-    """torch names a group by a count of earlier ones, which ranks outside a mesh would get wrong.
-
-    Its `use_local_synchronization` counts too: the groups that a process has, and those differ among the
-    members. So the name comes from the members, and from how often they alone have made such a group.
-    """
-    world, default = dist.distributed_c10d._world, dist.group.WORLD
-    assert default is not None
-    before = world.group_count, default.bound_device_id
-    _made[tuple(ranks)] += dist.get_rank() in ranks
-    # With a bound device, NCCL would split the default group, and wait for all of it.
-    world.group_count, default.bound_device_id = abs(hash((*ranks, -1, _made[tuple(ranks)]))), None
-    try:
-        yield
-    finally:
-        world.group_count, default.bound_device_id = before

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revpipe import shards
+from revpipe import _torch, shards
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.fingerprints import is_dense
@@ -21,7 +21,7 @@ def grad_norm(mesh: Mesh, weights: Weights) -> Tensor:
     for (dtype, is_plain), places in _alike(grads).items():
         own: list[Any] = [grads[place] for place in places]
         wide = torch.promote_types(dtype, torch.float32)
-        found = torch._foreach_norm(own, 2, wide) if is_plain else [_norm(grad, wide) for grad in own]
+        found = _torch.norm_each(own, 2, wide) if is_plain else [_norm(grad, wide) for grad in own]
         for place, norm in zip(places, torch.stack(found).double().unbind(), strict=True):
             norms[1 + place] = norm
     return torch.linalg.vector_norm(mesh.all_reduce(torch.stack(norms), mesh.pipeline_group()))
@@ -37,13 +37,13 @@ def multiply_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
     for (dtype, _), places in _alike(grads).items():
         # One kernel serves all of them only if the factor has their type.
         own = factor.to(dtype) if dtype == torch.float32 else factor
-        torch._foreach_mul_([grads[place] for place in places], own)
+        _torch.multiply_each([grads[place] for place in places], own)
 
 
 def divide_gradients(parameters: Iterable[Tensor], divisor: float) -> None:
     grads = [shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
     for places in _alike(grads).values():
-        torch._foreach_div_([grads[place] for place in places], divisor)
+        _torch.divide_each([grads[place] for place in places], divisor)
 
 
 def _alike(grads: Iterable[Tensor | None]) -> dict[tuple[torch.dtype, bool], list[int]]:

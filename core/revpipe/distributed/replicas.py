@@ -14,7 +14,7 @@ from revpipe.distributed.mesh import Mesh
 BUCKET_BYTES = 25 * 2**20
 
 
-class Offer(NamedTuple):
+class GradientInventory(NamedTuple):
     """What a rank has after its passes."""
 
     gradients: dict[str, bool]  # whether each is sparse
@@ -32,11 +32,11 @@ class Replicas:
     def _copy_first(self, tensor: Tensor) -> None:
         self._mesh.broadcast(tensor, self._mesh.rank_of(self._mesh.pp_rank, replica=0), self._group)
 
-    def offer(self) -> Offer:
+    def inventory(self) -> GradientInventory:
         if self._group is None:
-            return Offer({}, {})
+            return GradientInventory({}, {})
         grads = ((name, parameter.grad) for name, parameter in self._weights.named(parameters=True))
-        return Offer(
+        return GradientInventory(
             {name: grad.is_sparse for name, grad in grads if grad is not None},
             {
                 name: (tuple(buffer.shape), buffer.dtype)
@@ -44,8 +44,10 @@ class Replicas:
             },
         )
 
-    def synchronise(self, gradients: Iterable[tuple[str, bool]], offers: Sequence[Offer]) -> None:
-        """Average those gradients, and take the first replica's buffers. `offers` are each replica's.
+    def synchronise(
+        self, gradients: Iterable[tuple[str, bool]], inventories: Sequence[GradientInventory]
+    ) -> None:
+        """Average those gradients, and take the first replica's buffers. `inventories` are each replica's.
 
         The mean is of what earlier steps left in `.grad`, which is the same in all, and of this step's.
         """
@@ -65,7 +67,7 @@ class Replicas:
             self._average(waiting)
         for name, buffer in self._weights.named(parameters=False):
             # A table that has grown in one replica goes with that replica's other attributes, and stays.
-            if len({offer.buffers.get(name) for offer in offers}) == 1:
+            if len({inventory.buffers.get(name) for inventory in inventories}) == 1:
                 self._copy_first(buffer)
 
     def _sparse_mean(self, parameter: Tensor) -> Tensor | None:

@@ -49,9 +49,9 @@ class RollCall:
             self._store.set(str(self._rank), json.dumps(status))
             self._store.set("alarm", "")
 
-    def blame(self, peer: int, symptom: str, hint: str) -> RankError:
+    def blame(self, partner: int, symptom: str, hint: str) -> RankError:
         """Name the rank that is at fault. The `hint` is for when there is none."""
-        statuses: dict[int, int | str] = {self._rank: peer}
+        statuses: dict[int, int | str] = {self._rank: partner}
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
         with suppress(RuntimeError):
             while len(statuses) < self._world and time.monotonic() < deadline:
@@ -65,7 +65,7 @@ class RollCall:
                             f"rank {rank} failed: {status}"
                         )
 
-        suspect, visited = peer, set()
+        suspect, visited = partner, set()
         while suspect in statuses and suspect not in visited:
             visited.add(suspect)
             suspect = int(statuses[suspect])

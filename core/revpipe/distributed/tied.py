@@ -4,21 +4,21 @@ Sums are taken in an order that does not depend on the cut. So each layer that u
 its own gradient, and these parts are added in layer order when the step ends.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor
 
+from revpipe.cutting.stage import Scope
 from revpipe.cutting.weights import Usage, Weights
-from revpipe.distributed.gradients import Layout, added, broadcast, layout_of
+from revpipe.distributed.gradients import SparseLayout, added, broadcast, layout_of
 from revpipe.distributed.mesh import Mesh
 
 # Beyond this many users a gradient each would make memory grow with depth, so there is one a rank.
 MAX_ORDERED_USES = 4
 
-Part = tuple[str, int]  # a parameter's name, and the layer that collects this part of its gradient
-Scope = Callable[[], AbstractContextManager[None]]
+Contribution = tuple[str, int]  # a parameter's name, and the layer that collects this part of its gradient
 
 
 class TiedWeights:
@@ -31,7 +31,7 @@ class TiedWeights:
         }
         tied = [usage for usage in weights.own if usage.name in self._groups]
         self._parameters = [usage for usage in tied if usage.is_parameter]
-        self._parts: dict[Part, Tensor | None] = {}
+        self._parts: dict[Contribution, Tensor | None] = {}
         for usage in tied:  # all copies start from the first, whatever seeds the ranks had
             self._copy_from(usage.layers[0], usage, weights[usage])
 
@@ -69,11 +69,11 @@ class TiedWeights:
         with self._collecting([(usage, _stray(self._mesh.pp_rank)) for usage in split]):
             yield
 
-    def collected(self) -> dict[Part, Layout]:
+    def collected(self) -> dict[Contribution, SparseLayout]:
         """The parts that got a gradient on this rank."""
         return {part: layout_of(grad) for part, grad in self._parts.items() if grad is not None}
 
-    def add_up(self, collected: Mapping[Part, Layout]) -> None:
+    def add_up(self, collected: Mapping[Contribution, SparseLayout]) -> None:
         """Add to every copy's `.grad` the parts that the replica's ranks have collected."""
         for usage in self._parameters:
             parameter, group = self._weights[usage], self._groups[usage.name]

@@ -2,10 +2,9 @@
 
 An activation is announced by a header with its shapes, so they may change at any microbatch. Each tensor
 travels as it is, without packing, and a buffer lives no longer than its message. A tensor that a model on a
-GPU keeps on the host stays there, and travels by gloo. A `peer` is a pipeline rank.
+GPU keeps on the host stays there, and travels by gloo. A `partner` is a pipeline rank.
 """
 
-import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,9 +30,6 @@ from revpipe.layers.activation import Activation, Buffer, buffers_of
 from revpipe.spans import span
 from revpipe.tree import as_bytes
 
-# In every byte of a gradient that is None. In fp16 that is a NaN, and in the other types about −4e37 or
-# beyond.
-_NONE = 0xFD
 _HOST = torch.device("cpu")
 
 
@@ -45,7 +41,7 @@ class Pending:
     tensors: list[Tensor]
     nccl_works: list[Any]
     gloo_works: list[Any]
-    flags: bytearray | None = None  # of gradients from NCCL: which of them are not None
+    flags: bytearray = field(default_factory=bytearray)  # of gradients: which of them are not None
     homes: list[torch.device] = field(default_factory=list)  # of received tensors: where each belongs
 
 
@@ -53,7 +49,7 @@ class Transport:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._control, self._waiting_for = mesh, mesh.control, mesh.watchdog.waiting_for
         self._members = mesh.members
-        self._groups: dict[int, Any] = {}  # by peer
+        self._groups: dict[int, Any] = {}  # by partner
         self._wire = mesh.device if mesh.nccl else _HOST  # gloo sends from host memory only
         self.bytes_sent = self._bytes_held = 0
 
@@ -61,23 +57,32 @@ class Transport:
         """Prepare for transfers between those pairs of pipeline ranks. Every rank must call this."""
         self._groups |= self._mesh.link_groups(links)
 
-    def send(self, tensors: list[Tensor], peer: int) -> Pending:
+    def await_device(self) -> None:
+        """Call this before each pass, so that the host does not queue several ahead of a GPU.
+
+        A message's memory cannot be reused until the GPU is done with it, so a rank's memory would then grow
+        with the number of microbatches.
+        """
+        if self._mesh.nccl and self._mesh.pp_size > 1:
+            self._mesh.watchdog.await_gpu()
+
+    def send(self, tensors: list[Tensor], partner: int) -> Pending:
         with span("transfer"):
             payload = [shards.settled(tensor).contiguous() for tensor in tensors]
             payload = [tensor if tensor.is_cpu else tensor.to(self._wire) for tensor in payload]
         self.bytes_sent += sum(tensor.nbytes for tensor in payload)
-        return self._start(dist.isend, payload, peer)
+        return self._start(dist.isend, payload, partner)
 
-    def receive(self, spec: list[Buffer], peer: int) -> Pending:
-        pending = self._start(dist.irecv, list(map(self._allocated, spec)), peer)
+    def receive(self, spec: list[Buffer], partner: int) -> Pending:
+        pending = self._start(dist.irecv, list(map(self._allocated, spec)), partner)
         pending.homes = [_HOST if buffer.on_host else self._mesh.device for buffer in spec]
         return pending
 
     def _allocated(self, buffer: Buffer) -> Tensor:
         return torch.empty(buffer.shape, dtype=buffer.dtype, device=_HOST if buffer.on_host else self._wire)
 
-    def send_activation(self, x: Activation, peer: int) -> Pending:
-        rank = self._mesh.rank_of(peer)
+    def send_activation(self, x: Activation, partner: int) -> Pending:
+        rank = self._mesh.rank_of(partner)
         # If this rank has no GPU, its tensors go to whatever device the next rank has.
         has_gpu = self._mesh.device.type != "cpu"
         spec = [(shape, dtype, on_host and has_gpu) for shape, dtype, on_host in buffers_of(x.tensors)]
@@ -89,57 +94,45 @@ class Transport:
                 for part, tag in parts
                 if part
             ]
-        pending = self.send(x.tensors, peer)
+        pending = self.send(x.tensors, partner)
         pending.gloo_works += works
         return pending
 
-    def send_gradients(self, grads: list[Tensor | None], spec: list[Buffer], peer: int) -> Pending:
-        """The receiver posts its buffers ahead, so a gradient that is None has to travel as something.
+    def send_gradients(self, grads: list[Tensor | None], spec: list[Buffer], partner: int) -> Pending:
+        """The receiver posts its buffers ahead, so a blank travels for a gradient that is None.
 
-        On gloo that is a tensor full of a mark. On NCCL, reading it would stall the GPU, so flags go to the
-        host.
+        Flags on the host say which those are, since to read a mark in the tensor would stall a GPU.
         """
-        tensors = [self._marked(own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)]
-        rank, pending = self._mesh.rank_of(peer), self.send(tensors, peer)
-        if grads and self._mesh.nccl:
-            flags = as_tensor(bytearray(grad is not None for grad in grads))
-            with self._waiting_for(rank, "transfer"):
-                pending.gloo_works.append(
-                    dist.isend(flags, self._members[rank], self._control.group, FLAGS_TAG)
-                )
-        return pending
+        tensors = [
+            self._allocated(own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)
+        ]
+        flags = bytearray(grad is not None for grad in grads)
+        return self._with_flags(dist.isend, flags, self.send(tensors, partner))
 
-    def _marked(self, buffer: Buffer) -> Tensor:
-        tensor = self._allocated(buffer)
-        as_bytes(tensor).fill_(_NONE)
-        return tensor
+    def receive_gradients(self, spec: list[Buffer], partner: int) -> Pending:
+        return self._with_flags(dist.irecv, bytearray(len(spec)), self.receive(spec, partner))
 
-    def receive_gradients(self, spec: list[Buffer], peer: int) -> Pending:
-        rank, pending = self._mesh.rank_of(peer), self.receive(spec, peer)
-        if spec and self._mesh.nccl:
-            pending.flags = bytearray(len(spec))
-            with self._waiting_for(rank, "transfer"):
-                flags = as_tensor(pending.flags)
-                pending.gloo_works.append(
-                    dist.irecv(flags, self._members[rank], self._control.group, FLAGS_TAG)
-                )
+    def _with_flags(self, operation: Any, flags: bytearray, pending: Pending) -> Pending:
+        pending.flags = flags
+        if flags:
+            with self._waiting_for(pending.rank, "transfer"):
+                member = self._members[pending.rank]
+                pending.gloo_works.append(operation(as_tensor(flags), member, self._control.group, FLAGS_TAG))
         return pending
 
     def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
-        tensors = self.wait(pending)
-        flags = pending.flags or [not _is_marked(tensor) for tensor in tensors]
-        arrivals = zip(tensors, pending.homes, flags, strict=True)
+        arrivals = zip(self.wait(pending), pending.homes, pending.flags, strict=True)
         return [tensor.to(home) if real else None for tensor, home, real in arrivals]
 
-    def expect_header(self, peer: int) -> Incoming:
-        """For the next activation from that peer that is not yet expected."""
-        rank = self._mesh.rank_of(peer)
+    def expect_header(self, partner: int) -> Incoming:
+        """For the next activation from that partner that is not yet expected."""
+        rank = self._mesh.rank_of(partner)
         with self._waiting_for(rank, "transfer"):
             return Incoming(HEADER_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
-    def receive_activation(self, expected: Incoming, peer: int) -> tuple[Activation, Pending]:
+    def receive_activation(self, expected: Incoming, partner: int) -> tuple[Activation, Pending]:
         """Waits for the header. The Activation's tensors are what `arrived` returns."""
-        rank, control = self._mesh.rank_of(peer), self._control
+        rank, control = self._mesh.rank_of(partner), self._control
         with self._waiting_for(rank):
             header = expected.wait(control.timeout)
             if missing := overflow(header):
@@ -147,7 +140,7 @@ class Transport:
                     control.timeout
                 )
         spec, *rest = unframed(header)
-        return Activation([], *rest), self.receive([Buffer(*own) for own in spec], peer)
+        return Activation([], *rest), self.receive([Buffer(*own) for own in spec], partner)
 
     def wait(self, pending: Pending) -> list[Tensor]:
         with self._waiting_for(pending.rank):
@@ -169,20 +162,13 @@ class Transport:
             with span("messages", self._bytes_held):
                 pass
 
-    def _start(self, operation: Any, tensors: list[Tensor], peer: int) -> Pending:
+    def _start(self, operation: Any, tensors: list[Tensor], partner: int) -> Pending:
         self._note_held(tensors, 1)
-        rank = self._mesh.rank_of(peer)
-        member, group = self._members[rank], self._groups[peer]
+        rank = self._mesh.rank_of(partner)
+        member, group = self._members[rank], self._groups[partner]
         gloo_group = self._control.group if self._mesh.nccl else group
         raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
         with self._waiting_for(rank, "transfer"):
             gloo_works = [operation(tensor, member, gloo_group) for tensor in raw if tensor.is_cpu]
             batch = [dist.P2POp(operation, tensor, member, group) for tensor in raw if not tensor.is_cpu]
             return Pending(rank, tensors, dist.batch_isend_irecv(batch) if batch else [], gloo_works)
-
-
-def _is_marked(tensor: Tensor) -> bool:
-    """Its first byte nearly always tells."""
-    if not tensor.numel() or ctypes.string_at(tensor.data_ptr(), 1)[0] != _NONE:
-        return False
-    return bool((as_bytes(tensor) == _NONE).all())

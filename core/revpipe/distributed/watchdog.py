@@ -55,7 +55,7 @@ class Watchdog:
             weakref.finalize(self, _close, self._roll_call, self.gloo_groups)
 
     @contextmanager
-    def waiting_for(self, peer: int = EVERYONE, kind: str = "wait") -> Iterator[None]:
+    def waiting_for(self, partner: int = EVERYONE, kind: str = "wait") -> Iterator[None]:
         """Wraps every blocking call, to turn a broken or timed-out one into the culprit's name."""
         if not (roll_call := self._roll_call):
             yield
@@ -63,7 +63,7 @@ class Watchdog:
         if self.failure.text:
             raise RankError(f"this pipeline is closed after an earlier failure: {self.failure.text}")
         began = time.monotonic()
-        roll_call.waiting = (peer, began)
+        roll_call.waiting = (partner, began)
         try:
             with span(kind):
                 yield
@@ -73,12 +73,14 @@ class Watchdog:
             if not (timed_out or _lost_a_peer(error)):
                 self._announce(error)
                 raise
-            roll_call.report(peer)
+            roll_call.report(partner)
             self._hang_up()
             if timed_out:
-                blame = roll_call.blame(peer, f"timed out after {waited:.0f} s", "is the timeout too short?")
+                blame = roll_call.blame(
+                    partner, f"timed out after {waited:.0f} s", "is the timeout too short?"
+                )
             else:
-                blame = roll_call.blame(peer, "lost a connection", f"its error was: {error}")
+                blame = roll_call.blame(partner, "lost a connection", f"its error was: {error}")
             self.failure.text = str(blame)
             raise blame from error
         finally:
@@ -117,9 +119,9 @@ class Watchdog:
     def _hang_up(self) -> None:
         """Make the peers' pending calls fail now. Gloo closes a group's connections when a wait expires."""
         for group in (*self.gloo_groups, *self.users_groups):
-            for peer in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
+            for partner in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
                 with suppress(RuntimeError):
-                    work = dist.irecv(torch.zeros(1), peer, group, _NEVER_SENT)
+                    work = dist.irecv(torch.zeros(1), partner, group, _NEVER_SENT)
                     assert work is not None
                     work.wait(timedelta(milliseconds=1))
 

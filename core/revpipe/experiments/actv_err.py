@@ -28,7 +28,7 @@ class ActivationError:
         networks = [run.task.model() for _ in range(2)]
         self._model = run.task.describe(networks[0])
         self._branches = [
-            {layer.name: layer.module for layer in run.task.layers(own) if layer.invertible}
+            {layer.name: layer.module for layer in run.task.layered(own).layers if layer.invertible}
             for own in networks
         ]
         if not self._branches[0]:

@@ -6,10 +6,11 @@ The workflow sizes its jobs by it. A rehearsal measures the time that this only 
 import math
 from typing import NamedTuple
 
-from revpipe.data.names import CIFARS, FOLDERS
+from revpipe.choices import CIFARS, FOLDERS
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.sources import is_spec
 from revpipe.models.catalog import Architecture
+from revpipe.policies.estimates import forward_runs
 
 # The GPU's rate is an assumption, a fifth of an H100's peak in bf16. The others are from AMD EPYC cores.
 _GPU_FLOPS, _CORE_FLOPS = 2e14, 4e10
@@ -52,7 +53,7 @@ def estimate(settings: Settings, ranks: int, gpus: bool, workers: int) -> Cost:
     tokens, parameters = settings.batch_size * length, 12 * arch.depth * arch.width**2
     microbatches = settings.replica_microbatches if settings.microbatch_size else 4 * stages
 
-    passes = 3 if settings.activations == "store" else 4  # backward counts as two, and a rerun as one
+    passes = 2 + forward_runs(settings.activations)  # backward counts as two
     flops = passes * tokens * (2 * parameters + 4 * arch.depth * length * arch.width) / ranks
     host = _BLOCK_SECONDS * microbatches * arch.depth / stages
     seconds = max(flops / _GPU_FLOPS, host) if gpus else flops / _CORE_FLOPS + host

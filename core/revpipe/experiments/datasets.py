@@ -4,20 +4,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from revpipe.data.batches import Data
-from revpipe.data.cifar import Cifar
-from revpipe.data.dataset import Dataset
-from revpipe.data.digits import digits
-from revpipe.data.fashion import fashion_mnist
-from revpipe.data.names import CIFARS, FOLDERS
-from revpipe.data.pairs import Pairs
-from revpipe.data.text import text
-from revpipe.data.tokens import Tokens, shards
-from revpipe.data.walk import Skipped
+from revpipe.choices import CIFARS, FOLDERS
 from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
+from revpipe.experiments.data.batches import Data
+from revpipe.experiments.data.cifar import Cifar
+from revpipe.experiments.data.dataset import Dataset
+from revpipe.experiments.data.digits import digits
+from revpipe.experiments.data.fashion import fashion_mnist
+from revpipe.experiments.data.pairs import Pairs
+from revpipe.experiments.data.text import text
+from revpipe.experiments.data.tokens import Tokens, shards
+from revpipe.experiments.data.walk import Skipped
 from revpipe.experiments.settings import Settings
-from revpipe.models import ModelSpec
+from revpipe.models.spec import ModelSpec
 
 Listings = dict[tuple[Path, ...], Any]  # of folders of images, by the paths that the ranks were given
 
@@ -77,8 +77,8 @@ def _image_folder(
     settings: Settings, path: Path | None, control: ControlPlane, listings: Listings
 ) -> Dataset:
     """Of the ranks that were given one path, the first lists it for all."""
-    from revpipe.data.augment import Recipe  # only these need Pillow
-    from revpipe.data.folder import ImageFolder, Listing
+    from revpipe.experiments.data.augment import Recipe  # only these need Pillow
+    from revpipe.experiments.data.folder import ImageFolder, Listing
 
     assert path
     paths = tuple(control.gather(path))

@@ -2,19 +2,12 @@
 
 from pathlib import Path
 
-_CHECKPOINT = (
-    "checkpoint.json",
-    "plan.json",
-    ".metadata",
-    ".metadata.tmp",
-    "*.distcp",
-    "state.pt",
-    "rank-*.pt",
-)
+from revpipe.checkpoint.manifest import PATTERNS
+
 _FILES = {
-    "checkpoints/step-*": _CHECKPOINT,
-    "checkpoints/.step-*": _CHECKPOINT,
-    "checkpoints/damaged-step-*": _CHECKPOINT,
+    "checkpoints/step-*": PATTERNS,
+    "checkpoints/.step-*": PATTERNS,
+    "checkpoints/damaged-step-*": PATTERNS,
     "checkpoints": ("rows.jsonl", ".step-*.lock"),
     "traces": ("rank*.0.pt.trace.json.gz", "merged.json.gz", ".*.partial*"),
     "tensorboard": ("events.out.tfevents.*",),

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revpipe.data.batches import Share
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
+from revpipe.experiments.data.batches import Share
 from revpipe.experiments.task import Task
 from revpipe.pipeline import Pipeline
 from revpipe.runtime.batch import split

@@ -8,51 +8,54 @@ from typing import Any
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run
 from revpipe.plan.plan import Plan
-from revpipe.plan.search import Trial
+from revpipe.plan.search import Proposal
 from revpipe.schedule.transfers import Link
 
 BANDWIDTHS = [10 ** (third / 3) for third in range(18, 34)]  # from 1 MB to 100 GB a second
 
 
-def _trials(run: Run, links: Sequence[Link], settled: Plan | None = None) -> list[Trial]:
+def _proposals(run: Run, links: Sequence[Link], settled: Plan | None = None) -> list[Proposal]:
     """On rank 0. The other ranks get none."""
     assert run.settings.data_parallel
     ranks = run.mesh.world // run.settings.data_parallel
     planner = setup.planner(run.task, run.mesh, ranks)
     with setup.autocast(run.settings, run.device):
-        return planner.trials((*setup.sample(run.task), {}), links, settled)
+        return planner.proposals((*setup.sample(run.task), {}), links, settled)
 
 
 def prediction(run: Run, plan: Plan) -> dict[str, Any]:
     """Each pipeline rank's peak, and unless the planner made the plan, the stages' costs behind it."""
     if plan.predicted_bytes:
         return {"predicted_activation_bytes": plan.predicted_bytes}
-    for trial in _trials(run, [Link()], plan):
-        return {"predicted_activation_bytes": trial.peaks, "stage_costs": list(map(asdict, trial.stages))}
+    for proposal in _proposals(run, [Link()], plan):
+        return {
+            "predicted_activation_bytes": proposal.peaks,
+            "stage_costs": list(map(asdict, proposal.stages)),
+        }
     return {}
 
 
 def by_bandwidth(run: Run) -> dict[str, Any]:
     """The best plan for each link, and the time that the fastest link's plan would take over it."""
     links = [Link(bandwidth=bandwidth, serial=True) for bandwidth in BANDWIDTHS]
-    trials = _trials(run, links)
+    proposals = _proposals(run, links)
     return {
         "by_bandwidth": [
             {
                 "bandwidth": link.bandwidth,
-                "seconds_per_step": trial.seconds,
-                "unchanged_seconds_per_step": trials[-1].seconds_over([link] * len(trials[-1].stages)),
-                "bytes_sent_per_step": _bytes_sent(trial),
-                "predicted_activation_bytes": max(trial.peaks),
-                "plan": trial.plan().to_dict(),
+                "seconds_per_step": proposal.seconds,
+                "unchanged_seconds_per_step": proposals[-1].seconds_over([link] * len(proposals[-1].stages)),
+                "bytes_sent_per_step": _bytes_sent(proposal),
+                "predicted_activation_bytes": max(proposal.peaks),
+                "plan": proposal.plan().to_dict(),
             }
-            for link, trial in zip(links, trials, strict=False)
+            for link, proposal in zip(links, proposals, strict=False)
         ]
     }
 
 
-def _bytes_sent(trial: Trial) -> int:
-    schedule = trial.candidate.schedule
-    cuts = zip(pairwise(schedule.placement), pairwise(trial.stages), strict=True)
+def _bytes_sent(proposal: Proposal) -> int:
+    schedule = proposal.candidate.schedule
+    cuts = zip(pairwise(schedule.placement), pairwise(proposal.stages), strict=True)
     crossing = (up.forward_message + down.backward_message for (a, b), (up, down) in cuts if a != b)
     return schedule.microbatches * sum(crossing)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from revpipe.data.names import FOLDERS
-from revpipe.data.walk import files_at
+from revpipe.choices import FOLDERS
 from revpipe.experiments import sources
+from revpipe.experiments.data.walk import files_at
 from revpipe.experiments.settings import Settings
 from revpipe.schedule.table import is_file
 

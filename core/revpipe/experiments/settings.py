@@ -10,8 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, STREAMS, choose, count, suggestion
-from revpipe.data.names import DATASETS, FOLDERS, NEED_A_PATH, TEXTS, TOKEN_TYPES, dataset_named
+from revpipe.choices import (
+    ACTIVATIONS,
+    DATASETS,
+    FOLDERS,
+    MAX_MICROBATCHES,
+    NEED_A_PATH,
+    STREAMS,
+    TEXTS,
+    TOKEN_TYPES,
+    choose,
+    count,
+    dataset_named,
+    suggestion,
+)
 from revpipe.errors import ConfigError
 from revpipe.experiments.sources import is_spec, model_named
 from revpipe.experiments.values import real, size, switch, whole

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from revpipe.data.batches import Batches
 from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.data.batches import Batches
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Task
+from revpipe.huggingface.models import initialisers
 from revpipe.pipeline import Pipeline
 from revpipe.plan.partition import PARTITIONS
 from revpipe.plan.plan import Plan
@@ -104,7 +105,7 @@ def pipeline(
 
 def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Planner:
     """For a pipeline of that many ranks, with a model of its own."""
-    settings, layers = task.settings, task.layers(task.model())
+    settings, model = task.settings, task.layered(task.model())
     assert settings.chunks_per_rank
     request = Request.checked(
         settings.schedule,
@@ -114,9 +115,9 @@ def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Pla
         partition(settings),
         settings.memory_budget,
     )
-    request.first_plan(layers, ranks)  # refuses impossible cuts before anything is measured
+    request.first_plan(model.layers, ranks)  # refuses impossible cuts before anything is measured
     objective = Objective.checked(task.spec.loss_fn, task.spec.loss_weight, task.spec.loss_over)
-    return Planner(mesh, layers, request, objective, settings.compile, ranks, link)
+    return Planner(mesh, model, request, objective, settings.compile, initialisers, ranks, link)
 
 
 def metrics(pipe: Pipeline) -> dict[str, float]:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from revpipe.choices import choose
-from revpipe.data.user_code import is_library
 from revpipe.errors import ConfigError
+from revpipe.experiments.data.user_code import is_library
 from revpipe.models.catalog import MODELS
 
 _NEVER_OWN = ("revpipe", "torch")  # even where they are installed from a checkout

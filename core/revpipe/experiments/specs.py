@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from revpipe.choices import suggestion
-from revpipe.data.pairs import seed_generators
-from revpipe.data.user_code import blamed
 from revpipe.errors import ConfigError
 from revpipe.experiments import sources
+from revpipe.experiments.builtin import built_in
+from revpipe.experiments.data.pairs import seed_generators
+from revpipe.experiments.data.user_code import blamed
 from revpipe.experiments.settings import Settings
-from revpipe.models import ModelSpec
-from revpipe.models.builtin import built_in
+from revpipe.models.spec import ModelSpec
 from revpipe.streams.grid import USUAL_BITS
 
 # Settings that do nothing unless the spec reads them.

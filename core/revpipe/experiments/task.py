@@ -7,19 +7,20 @@ from typing import Any
 
 from torch import nn
 
-from revpipe.cutting.layers import layers_of
-from revpipe.data.batches import Data
-from revpipe.data.dataset import sha256
-from revpipe.data.digest import files_digest, pieces_of
-from revpipe.data.pairs import Pairs
-from revpipe.data.user_code import blamed
-from revpipe.data.walk import files_at
+from revpipe.cutting.model import LayeredModel
 from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
 from revpipe.experiments import datasets, specs
+from revpipe.experiments.data.batches import Data
+from revpipe.experiments.data.dataset import sha256
+from revpipe.experiments.data.digest import files_digest, pieces_of
+from revpipe.experiments.data.pairs import Pairs
+from revpipe.experiments.data.user_code import blamed
+from revpipe.experiments.data.walk import files_at
 from revpipe.experiments.settings import Settings
-from revpipe.layers.layer import Layer
-from revpipe.layers.modules import ReversibleBlock
+from revpipe.layers.coupling import Coupling
+from revpipe.own_forward.model import layered
+from revpipe.reversible.modules import ReversibleBlock
 
 # On the parameters of every model that was built, since a launch's runs share the user's module.
 _BUILT = "_revpipe_built"
@@ -58,7 +59,7 @@ class Task:
         with self._control.together():
             specs.seed_all(self.settings.seed)
             with blamed(f"building the model of {name}"):
-                network = spec.model(*[self.data] * specs.takes_one(spec.model))
+                network = spec.model(self.data) if specs.takes_one(spec.model) else spec.model()
             specs.seed_all(self.settings.seed)  # it keys dropout, and the user's code may have set another
             if not isinstance(network, nn.Module):
                 raise ConfigError(f"the model of {name} is a {type(network).__name__}, not an nn.Module")
@@ -74,15 +75,16 @@ class Task:
             self._loaded.refuse_unread(self._given)
         return network if network.training else network.train()  # from_pretrained leaves it in eval mode
 
-    def layers(self, network: nn.Module) -> list[Layer]:
-        return layers_of(network, self.spec.blocks)
+    def layered(self, network: nn.Module) -> LayeredModel:
+        return layered(network, self.spec.blocks)
 
     def describe(self, network: nn.Module) -> Description:
         """Before a pipeline has cut it."""
-        settings, layers = self.settings, self.layers(network)
-        streams = [layer.stream.name for layer in layers if layer.invertible]  # type: ignore[attr-defined]
+        settings, model = self.settings, self.layered(network)
+        streams = [layer.stream.name for layer in model.layers if isinstance(layer, Coupling)]
+        reversible_blocks = sum(isinstance(module, ReversibleBlock) for module in network.modules())
         found = {
-            "depth": settings.depth or _blocks(network, layers),
+            "depth": settings.depth or reversible_blocks or model.depth,
             "width": settings.width,
             "heads": settings.heads,
             "reversible": bool(streams),
@@ -110,9 +112,7 @@ class Task:
         if isinstance(self.data, Pairs):
             return {"spec_samples": self.data.thorough_digest(control.gather, control.rank)}
         if spot_digest := getattr(self.data, "spot_digest", None):  # of a folder of images
-            with control.together():
-                digest = spot_digest() if control.rank == 0 else ""
-            return {"images": control.gather(digest)[0]}
+            return {"images": control.on_rank_0(spot_digest)}
         return {}
 
     def _files_digest(self) -> str:
@@ -122,14 +122,3 @@ class Task:
                 paths.append(str(self.settings.data_dir))  # the data's own digest is only of some samples
             pieces = pieces_of([file for path in paths for file in files_at(Path(path).expanduser())])
         return files_digest(pieces, self._control.gather, self._control.rank)
-
-
-def _blocks(network: nn.Module, layers: list[Layer]) -> int:
-    """The reversible blocks, those that forward calls, or the most modules of one class in a Sequential."""
-    if reversible := sum(isinstance(module, ReversibleBlock) for module in network.modules()):
-        return reversible
-    if host := layers[0].host:
-        return len(host.calls)
-    lists = [module for module in network.modules() if isinstance(module, nn.Sequential)]
-    kinds = [[type(item) for item in own if any(True for _ in item.parameters())] for own in lists]
-    return max((own.count(kind) for own in kinds for kind in set(own)), default=1)

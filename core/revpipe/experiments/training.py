@@ -16,18 +16,18 @@ from revpipe.checkpoint import folders
 from revpipe.checkpoint.load import load_checkpoint
 from revpipe.checkpoint.manifest import damage
 from revpipe.checkpoint.save import save_checkpoint
-from revpipe.data.batches import Share
 from revpipe.distributed.norm import divide_gradients
 from revpipe.errors import ConfigError, RankError, Stopped, StreamError
 from revpipe.experiments import setup, weights
 from revpipe.experiments.cost import total_steps
+from revpipe.experiments.data.batches import Share
 from revpipe.experiments.evaluation import held_out_scores
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
 from revpipe.experiments.scalars import Scalars
 from revpipe.experiments.settings import Settings
 from revpipe.files import unused
-from revpipe.runtime.step import GradientsLost
+from revpipe.runtime.training import GradientsLost
 from revpipe.scaler import LossScaler
 from revpipe.streams.grid import MOST_TRIES, NO_GRID
 

@@ -8,12 +8,13 @@ import safetensors.torch
 from torch import Tensor
 
 from revpipe.checkpoint.load import read_model, was_made_reversible
-from revpipe.checkpoint.manifest import verify
+from revpipe.checkpoint.manifest import damage
 from revpipe.cutting import kinds
-from revpipe.errors import ConfigError, NewerFormatError
+from revpipe.errors import ConfigError
 from revpipe.experiments.folder import EXPORT_MARK, checkpoints
 from revpipe.files import write_atomically
 from revpipe.fingerprints import is_dense
+from revpipe.huggingface.tensors import StoredTensors
 from revpipe.pipeline import Pipeline
 
 EXPORT_VERSION = 2
@@ -28,22 +29,12 @@ def _newest(run: Path) -> Path:
     """Return the run's last checkpoint, or `run` itself if it has none."""
     saved = checkpoints(run) or checkpoints(run.parent if run.name == "checkpoints" else run)
     *earlier, last = saved.values() or [run]
-    if earlier and (damage := _damage(last)):
-        whole = next((path for path in reversed(earlier) if not _damage(path)), None)
+    if earlier and (found := damage(last)):
+        whole = next((path for path in reversed(earlier) if not damage(path)), None)
         raise ConfigError(
-            f"{damage}; " + (f"name {whole} for its earlier weights" if whole else "no earlier one is whole")
+            f"{found}; " + (f"name {whole} for its earlier weights" if whole else "no earlier one is whole")
         )
     return last
-
-
-def _damage(checkpoint: Path) -> ConfigError | None:
-    try:
-        verify(checkpoint)
-    except NewerFormatError:
-        raise
-    except ConfigError as error:
-        return error
-    return None
 
 
 def read(path: Path) -> tuple[dict[str, Any], bool | None]:
@@ -52,12 +43,8 @@ def read(path: Path) -> tuple[dict[str, Any], bool | None]:
     if path.is_dir():
         checkpoint = _newest(path)
         return read_model(checkpoint), was_made_reversible(checkpoint)
-    try:
-        with safetensors.safe_open(path, "pt") as opened:
-            mark = kinds.from_metadata(opened.metadata())
-        return safetensors.torch.load_file(path), mark
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"{path} is not a whole safetensors file: {error}") from None
+    stored = StoredTensors(path)
+    return {key: stored.whole(key) for key in stored.shapes}, stored.made_reversible
 
 
 def load(path: Path, pipe: Pipeline) -> None:

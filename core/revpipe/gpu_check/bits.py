@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revpipe.cutting.reversing import make_reversible
 from revpipe.distributed.mesh import Mesh
 from revpipe.gpu_check import models
 from revpipe.gpu_check.cases import FAILED, PASSED, SKIPPED, Result, Sizes
-from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
+from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
+from revpipe.reversing import make_reversible
 
 Gradients = dict[str, Tensor]
 _ROUNDING = {"fp32": 2e-3, "bf16": 5e-2}  # the relative error that another order of sums may explain

@@ -16,7 +16,7 @@ from revpipe.experiments.settings import Settings
 from revpipe.files import read_json
 from revpipe.gpu_check import models
 from revpipe.gpu_check.cases import MEASURED, Result, Sizes
-from revpipe.layers.policies import policy_named
+from revpipe.policies.registry import reverses
 
 _DEPTH, _CONTEXT, _HEAD_WIDTH = 24, 1024, 64
 _FILL = 0.7  # of the GPU's memory, when everything is stored
@@ -44,7 +44,7 @@ def _profiled(mesh: Mesh, settings: dict[str, Any]) -> dict[str, Any]:
 def timed(mesh: Mesh, sizes: Sizes, engine: str, policy: str) -> Result:
     memory = min(mesh.gather(torch.cuda.mem_get_info(mesh.device)[1]))
     shape = {**_TINY, "depth": mesh.world} if sizes.shrunk else _filling(memory)
-    reversible = engine == "revpipe" and policy_named(policy).rebuilds_input
+    reversible = engine == "revpipe" and reverses(policy)
     settings = {
         **{"exp_mode": "profiling", "engine": engine, "activations": policy, "precision": "bf16"},
         **{"model": "revgpt-s" if reversible else "gpt-s", "tied": False, **shape},

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from revpipe import tree
 from revpipe.layers import aliases
+from revpipe.nests import flatten, unflatten
 
 Spec = list[tuple[tuple[int, ...], torch.dtype]]
 
@@ -42,7 +43,7 @@ class Activation:
 
     @staticmethod
     def of(value: Any) -> "Activation":
-        return Activation.detached(*tree.flatten(value))
+        return Activation.detached(*flatten(value))
 
     @staticmethod
     def detached(tensors: list[Tensor], skeleton: Any) -> "Activation":
@@ -51,17 +52,16 @@ class Activation:
         return Activation([tensor.detach().contiguous() for tensor in tensors], needs_grad, skeleton)
 
     def value(self) -> Any:
-        return tree.unflatten(self.tensors, aliases.plain(self.skeleton))
+        return unflatten(self.tensors, aliases.plain(self.skeleton))
+
+    def with_tensors(self, tensors: list[Tensor]) -> "Activation":
+        return Activation(tensors, self.needs_grad, self.skeleton, self.working_dtype)
 
     def clone(self) -> "Activation":
-        return Activation(
-            [t.clone() for t in self.tensors], self.needs_grad, self.skeleton, self.working_dtype
-        )
+        return self.with_tensors([tensor.clone() for tensor in self.tensors])
 
     def to(self, device: torch.device) -> "Activation":
-        return Activation(
-            tree.to_device(self.tensors, device), self.needs_grad, self.skeleton, self.working_dtype
-        )
+        return self.with_tensors(tree.to_device(self.tensors, device))
 
 
 @dataclass(slots=True)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revpipe import tree
+from revpipe._torch import version
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
-from revpipe.layers.state import version
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 
@@ -49,25 +50,21 @@ class Inputs:
             )
         if len(outputs) < 2:
             return skeleton
-        passed_on = set(map(_memory, self._tensors))
+        passed_on = set(map(tree.storage_id, self._tensors))
         dense = [
             (number, tensor) for number, tensor in enumerate(outputs) if is_dense(tensor) and tensor.numel()
         ]
         numbers = {
             number
             for (m, one), (n, other) in combinations(dense, 2)
-            if {_memory(one), _memory(other)} <= passed_on or _overlap(one, other)
+            if {tree.storage_id(one), tree.storage_id(other)} <= passed_on or _overlap(one, other)
             for number in (m, n)
         }
         return Aliased(skeleton, tuple(sorted(numbers)), self._maker or layer) if numbers else skeleton
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _overlap(one: Tensor, other: Tensor) -> bool:
-    if _memory(one) != _memory(other):
+    if tree.storage_id(one) != tree.storage_id(other):
         return False
     layouts = ((tuple(own.shape), own.stride(), int(own.storage_offset())) for own in (one, other))
     return one.dtype != other.dtype or _share_elements(

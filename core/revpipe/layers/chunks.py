@@ -8,7 +8,7 @@ real run, it begins with the halves of one chunk, and goes on only if those inte
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,60 +18,66 @@ from revpipe.errors import ConfigError
 from revpipe.fingerprints import distance, is_dense, projection
 from revpipe.layers import extras
 from revpipe.layers.context import StepContext
+from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import RandomState
 from revpipe.layers.state import State
-
-if TYPE_CHECKING:
-    from revpipe.layers.coupling import Coupling
+from revpipe.streams.formats import Stream
 
 Sizes = tuple[int, int]  # of two parts of the stream, along the chunks' dimension
 
 
-def check_independent(layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
-    contents, chunks = layer.contents(ctx), layer.split(stream)
-    if contents.modes in layer.habits.independent or len(chunks) < 2:
+class Branch(NamedTuple):
+    """A layer, with the stream that it is about to read."""
+
+    layer: Layer
+    stream: Stream
+    state: Tensor
+    dtype: torch.dtype  # in which the layer gets it
+    dim: int  # along which it is cut
+
+
+def check_independent(branch: Branch, sizes: Sequence[int], ctx: StepContext) -> None:
+    """Refuse a branch whose chunks, which have those sizes, interact."""
+    layer, modes = branch.layer, branch.layer.contents(ctx).modes
+    if modes in layer.observations.independent or len(sizes) < 2:
         return
-    if (
-        torch.jit.is_tracing()
-        or not is_dense(stream)
-        or any(map(torch.nn.parameter.is_lazy, layer.module.parameters()))
-    ):
+    is_lazy = any(map(nn.parameter.is_lazy, layer.module.parameters()))
+    if torch.jit.is_tracing() or is_lazy or not is_dense(branch.state):
         return
-    first, second = (chunk.shape[layer.chunk_dim] for chunk in chunks[:2])
+    first, second = sizes[:2]
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings(action="ignore"):
-        verdict = first > 1 and _verdict(layer, stream, dtype, ctx, (first // 2, first // 2), unfit=False)
+        verdict = first > 1 and _verdict(branch, ctx, (first // 2, first // 2), unfit=False)
         if verdict is False:
-            verdict = _verdict(layer, stream, dtype, ctx, (first, second), unfit=True)
+            verdict = _verdict(branch, ctx, (first, second), unfit=True)
     if verdict is False:
         raise ConfigError(
-            f"{layer.name} gives another result in {layer.chunks} chunks of dimension {layer.chunk_dim} than "
+            f"{layer.name} gives another result in {len(sizes)} chunks of dimension {branch.dim} than "
             "whole, as BatchNorm does along the batch, attention along the tokens, and a layer whose state "
             "moves with each call; give it chunks=1"
         )
     if verdict:
-        layer.habits.independent.add(contents.modes)
+        layer.observations.independent.add(modes)
 
 
-def _verdict(
-    layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext, sizes: Sizes, unfit: bool
-) -> bool | None:
-    """It is `unfit` if the branch takes no such shape, or if its real run is about to fail too."""
+def _verdict(branch: Branch, ctx: StepContext, sizes: Sizes, unfit: bool) -> bool | None:
+    """Return the trial's verdict, or `unfit` if the branch takes no such shape or is about to fail anyway."""
     if ctx.autocast.enabled:  # its rounding would hide a small difference
+        widened = branch._replace(dtype=torch.promote_types(branch.dtype, torch.float32))
         with suppress(RuntimeError, ValueError), torch.autocast(ctx.device.type, enabled=False):
-            return _Trial(layer, stream, torch.promote_types(dtype, torch.float32), ctx, sizes).verdict()
+            return _ChunkTrial(widened, ctx, sizes).verdict()
     with suppress(RuntimeError, ValueError):
-        return _Trial(layer, stream, dtype, ctx, sizes).verdict()
+        return _ChunkTrial(branch, ctx, sizes).verdict()
     return unfit
 
 
-class _Trial:
-    def __init__(
-        self, layer: "Coupling", stream: Tensor, dtype: torch.dtype, ctx: StepContext, sizes: Sizes
-    ) -> None:
-        self._layer, self._stream, self._dtype, self._ctx = layer, stream, dtype, ctx
-        self._state = State(layer.contents(ctx), layer.habits, examine=True)
+class _ChunkTrial:
+    def __init__(self, branch: Branch, ctx: StepContext, sizes: Sizes) -> None:
+        self._layer, self._format, self._stream, self._dtype, self._dim = branch
+        self._ctx = ctx
+        self._state = State(branch.layer.contents(ctx), branch.layer.observations, examine=True)
         first, second = sizes
-        self._parts, self._both = (slice(0, first), slice(first, first + second)), slice(0, first + second)
+        self._parts = slice(0, first), slice(first, first + second)
+        self._both = slice(0, first + second)
         self._drew = False
 
     def verdict(self) -> bool | None:
@@ -99,8 +105,8 @@ class _Trial:
     def _run(
         self, parts: Sequence[slice], spoilt: slice | None = None, training: bool = True
     ) -> list[Tensor]:
-        """Run on the parts in turn, and project each chunk of the outputs."""
-        with self._state.replayed(), extras.part(0):
+        """LayerRun on the parts in turn, and project each chunk of the outputs."""
+        with self._state.restored(), extras.part(0):
             generators = [*self._ctx.generators, *self._state.generators]
             random = RandomState(generators)
             # The flags are set directly, since `eval()` may do more, such as merging a LoRA into its weight.
@@ -118,8 +124,8 @@ class _Trial:
         return found
 
     def _output(self, part: slice, spoilt: slice | None) -> list[Tensor]:
-        layer, dim = self._layer, self._layer.chunk_dim
-        x = layer.stream.decode(self._stream.narrow(dim, part.start, part.stop - part.start), self._dtype)
+        layer, dim = self._layer, self._dim
+        x = self._format.decode(self._stream.narrow(dim, part.start, part.stop - part.start), self._dtype)
         if spoilt:
             x.narrow(dim, spoilt.start, spoilt.stop - spoilt.start).mul_(-0.5).add_(x.std())
         side = self._ctx.side_inputs(layer.side_names)

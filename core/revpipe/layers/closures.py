@@ -1,17 +1,12 @@
 """The state that a function can reach: its closure, the globals that it names, and the object that it is."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-
-from revpipe.layers.contents import Contents
-from revpipe.layers.habits import Habits
-from revpipe.layers.state import State
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -55,28 +50,10 @@ class Variables:
         self._globals.update(self.names)
 
 
-@contextmanager
-def state_kept(given: Any) -> Iterator[list[Any]]:
-    """Put back whatever calls of that callable do to the objects that it reaches. Yield those objects."""
-    variables = Variables(given)
-    reached = variables.reached()
-    try:
-        with State(
-            Contents(variables.modules(), reached, variables.package), Habits(), examine=True
-        ).replayed():
-            yield reached
-    finally:
-        variables.put_back()
-
-
-@contextmanager
-def closures_kept(module: nn.Module) -> Iterator[None]:
-    """Do the same for each function that the module or one within it holds in an attribute."""
+def closures_in(module: nn.Module) -> list[Any]:
+    """Return the functions with a closure that the module, or one within it, holds in an attribute."""
     held = (item for inner in module.modules() for item in vars(inner).values())
-    with ExitStack() as stack:
-        for function in dict.fromkeys(item for item in held if inspect.isfunction(item) and item.__closure__):
-            stack.enter_context(state_kept(function))
-        yield
+    return list(dict.fromkeys(item for item in held if inspect.isfunction(item) and item.__closure__))
 
 
 def reads_only_its_arguments(given: Any, depth: int = 4) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import is_dataclass
 from itertools import chain, starmap
-from operator import attrgetter, call, is_, itemgetter
+from operator import call, is_, itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revpipe import _torch
+
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
-_version = attrgetter("_version")
 _DEEPEST, _MOST_ITEMS = 4, 64  # beyond these, a container is a log or somebody else's
 
 
@@ -49,11 +50,11 @@ class Contents:
         self.modes = tuple(inner.training for inner in modules)
         for inner in modules:
             package = type(inner).__module__.partition(".")[0]
-            self._add(inner._parameters, package, 0)
-            self._add(inner._buffers, package, 0, buffers=True)
+            self._add(_torch.parameters_of(inner), package, 0)
+            self._add(_torch.buffers_of(inner), package, 0, buffers=True)
             self._add(vars(inner), package, 0, skipped=_TORCHS_OWN)
-            if isinstance(inner._modules, dict):
-                self._add(inner._modules, package, _DEEPEST)
+            if isinstance(_torch.children_of(inner), dict):
+                self._add(_torch.children_of(inner), package, _DEEPEST)
         self._containers = [container for container, _ in self._copies.values()]
         self._lengths = list(map(len, self._containers))
         self._items = list(chain.from_iterable(starmap(call, self._readers)))
@@ -106,7 +107,7 @@ class Contents:
 
     def versions(self) -> list[int]:
         """Of the trained tensors. They count writes in place, except those through `.data`."""
-        return list(map(_version, self._counting))
+        return list(map(_torch.tracked_version, self._counting))
 
     def refrozen(self) -> list[Tensor]:
         """The tensors that have since been frozen or thawed."""

@@ -1,42 +1,40 @@
 """Everything that a layer's run depends on besides its input."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from revpipe import tree
 from revpipe.layers.audit import Audit
-from revpipe.layers.evidence import Evidence, evidence_for
+from revpipe.layers.comparison import Fingerprint, fingerprinter
 from revpipe.layers.extras import Collector, Site
 from revpipe.layers.graph import Graph
 from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
 
 
-class Criterion(Protocol):
-    """One microbatch's loss."""
+class Criterion:
+    """What the last layer calls with one microbatch: its loss, or something that only looks at the output."""
 
-    @property
-    def repeatable(self) -> bool:
-        """Whether it is known to have no side effects, so that it may be rerun with the last layer."""
+    repeatable = True  # it is known to have no side effects, so it may be rerun with the last layer
+    waits = True  # it returns tensors for a later loss, or none, so their gradients are not yet known
 
-    @property
-    def waits(self) -> bool:
-        """Whether it returns tensors for a later loss, so that their gradients are not yet known."""
-
-    def watching(self) -> AbstractContextManager[Any]:
-        """For the end of a model's own forward, which may compute the loss that `loss_fn` only returns."""
+    def tracing(self) -> AbstractContextManager[Any]:
+        """Return a context for code that may compute a loss before this is called, as a model's end may."""
+        return nullcontext()
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Any:
-        """The loss of `head(value)`. It calls the last layer itself, so that it can do so in chunks."""
+        """Return the loss of `head(value)`. The loss calls the last layer, and so can do it in chunks."""
+        raise NotImplementedError
 
     def gradient(self, loss: Tensor) -> Tensor:
-        """The gradient with which backward begins."""
+        """Return the gradient with which backward begins. Only a criterion that does not wait has one."""
+        raise NotImplementedError
 
 
 class Autocast(NamedTuple):
@@ -98,17 +96,13 @@ class StepContext:
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
     uploads: dict[str, Any] = field(default_factory=dict)  # side inputs on the device; emptied after a pass
 
-    @property
-    def standalone(self) -> bool:
-        return self.key is None
-
     @cached_property
     def generators(self) -> list[torch.Generator]:
         return generators(self.device)
 
     @cached_property
-    def evidence_of(self) -> Callable[[Tensor], Evidence]:
-        return evidence_for(self.device)
+    def fingerprint_of(self) -> Callable[[Tensor], Fingerprint]:
+        return fingerprinter(self.device)
 
     def seed(self, layer: int, chunk: int) -> int:
         if (layer, chunk) not in self._seeds:
@@ -123,7 +117,7 @@ class StepContext:
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """Return those of that name. A pipeline moves each to the device once for a pass."""
         own = {name: value for name, value in self.side.items() if name in names}
-        if self.standalone:
+        if self.key is None:
             return own
         with torch.set_grad_enabled(self.training):  # the first to ask may be a check without gradients
             self.uploads.update(

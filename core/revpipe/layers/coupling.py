@@ -17,13 +17,12 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.errors import ConfigError
 from revpipe.layers.activation import Activation, Gradient
-from revpipe.layers.chunks import check_independent
+from revpipe.layers.chunks import Branch, check_independent
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.layer import Layer, Saved
-from revpipe.layers.policies import Policy
-from revpipe.layers.policies.restart import Restart
-from revpipe.layers.rerun import Run
+from revpipe.layers.policy import Policy
+from revpipe.layers.rerun import LayerRun
 from revpipe.streams.checks import Record
 from revpipe.streams.formats import Stream, add_gradients
 
@@ -38,13 +37,18 @@ class Coupling(Layer):
     chunks: int
     chunk_dim: int
     decodes_ahead: bool = False  # the kernel of the sum also writes the next branch's input
-    chunks_planned: bool = False  # and not the block's own
+    chunks_planned: bool = False  # its chunks are a plan's, and not its block's own
+    takes_planned_chunks: bool = True
 
-    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
-        step = HalfStep(self, policy, ctx, x)
-        for _ in self.split(x.tensors[1]):
-            step.run_branch(x)
-        return step.add(x), step
+    def forward(
+        self, x: Activation, policy: type[Policy], ctx: StepContext, inverted: bool = False
+    ) -> tuple[Activation, Saved]:
+        """With `inverted`, backward will rebuild the input from the output, so no one keeps the streams."""
+        step = HalfStep(self, ctx, x, inverted)
+        for chunk, fraction in enumerate(self.fractions(x.tensors[1])):
+            step.run_branch(x, policy(LayerRun(self, ctx, chunk, fraction)))
+        step.keep(x)
+        return step.add(x, in_place=inverted), step
 
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
         value = graph.input(x.tensors.pop(), x.needs_grad[0])
@@ -71,6 +75,17 @@ class Coupling(Layer):
         """Views of the chunks."""
         return (whole,) if self.chunks == 1 else whole.chunk(self.chunks, self.chunk_dim)
 
+    def fractions(self, whole: Tensor) -> list[float]:
+        """Return each chunk's part of the microbatch."""
+        if self.chunks == 1:
+            return [1.0]
+        return [chunk.numel() / max(whole.numel(), 1) for chunk in self.split(whole)]
+
+    def check_chunks(self, stream: Tensor, dtype: torch.dtype, ctx: StepContext) -> None:
+        ctx.samples[self.index] = len(stream)
+        sizes = [chunk.shape[self.chunk_dim] for chunk in self.split(stream)]
+        check_independent(Branch(self, self.stream, stream, dtype, self.chunk_dim), sizes, ctx)
+
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         return parts[0] if len(parts) == 1 else torch.cat(list(parts), self.chunk_dim)
 
@@ -89,9 +104,14 @@ class Coupling(Layer):
 class FirstCoupling(Coupling):
     """A sequence's first branch. It begins by copying its input into both streams."""
 
-    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+    begins_streams = True
+
+    def forward(
+        self, x: Activation, policy: type[Policy], ctx: StepContext, inverted: bool = False
+    ) -> tuple[Activation, Saved]:
         dtype = check_stream_input(x.value(), f"the sequence that starts with {self.name}").dtype
-        output, step = super().forward(self.streams_of(x.tensors.pop(), x.needs_grad[0], ctx), policy, ctx)
+        x = self.streams_of(x.tensors.pop(), x.needs_grad[0], ctx)
+        output, step = super().forward(x, policy, ctx, inverted)
         return output, _SummedGradients(step, dtype, partial(self.streams_of, ctx=ctx))
 
     def streams_of(self, value: Tensor, needs_grad: bool, ctx: StepContext) -> Activation:
@@ -106,97 +126,109 @@ class FirstCoupling(Coupling):
 class HalfStep(Saved):
     """One microbatch's way through a Coupling and back."""
 
-    def __init__(self, layer: Coupling, policy: type[Policy], ctx: StepContext, x: Activation) -> None:
+    def __init__(self, layer: Coupling, ctx: StepContext, x: Activation, inverted: bool) -> None:
         assert x.working_dtype is not None
-        self.layer, self._policy, self._ctx = layer, policy, ctx
+        self.layer, self._ctx, self._inverted = layer, ctx, inverted
         self._shape, self._dtype = x.tensors[1].shape, x.working_dtype
-        self._input_needs_grad, self._trains = x.needs_grad[1], any(x.needs_grad)
-        self.runs: list[Policy] = []  # one for each chunk
+        self._input_needs_grad = x.needs_grad[1]
+        self._trains = any(x.needs_grad)  # backward has work in this branch, or before it
+        self.policies: list[Policy] = []  # one for each chunk
         self._updates: list[Tensor] = []
         self._restored: dict[int, Graph] = {}  # by chunk
-        self._inverts = policy.rebuilds_input and policy.inverts
         if layer.chunks > 1:
-            ctx.samples[layer.index] = self._shape[0]
-            check_independent(layer, x.tensors[1], self._dtype, ctx)
+            layer.check_chunks(x.tensors[1], self._dtype, ctx)
 
-    def run_branch(self, x: Activation, graph: Graph | None = None) -> None:
-        """Run the branch on the next chunk of b. By default the run has a graph of its own."""
-        layer, chunk = self.layer, len(self.runs)
+    def run_branch(self, x: Activation, policy: Policy) -> None:
+        """Run the branch on the next chunk of b."""
         if x.decoded is None:
-            x.decoded = layer.stream.decode(layer.split(x.tensors[1])[chunk], self._dtype)
+            x.decoded = self.layer.stream.decode(
+                self.layer.split(x.tensors[1])[len(self.policies)], self._dtype
+            )
         value, x.decoded = self._input(x.decoded), None
-        fraction = 1.0 if layer.chunks == 1 else value.tensors[0].numel() / max(self._shape.numel(), 1)
-        # The stream checks only a run that inverts it. A recomputation is compared, if its input is exact.
-        compared = self._policy is Restart or (self._policy.recomputes and layer.stream.exact)
-        inverts = self._inverts and (self._ctx.standalone or not compared)
-        run = Run(layer, self._ctx, chunk, graph, inverts, fraction)
-        self.runs.append(self._policy(run))
-        output = self.runs[chunk].forward(value)
+        output = policy.forward(value)
         if self._ctx.dry:  # no backward pass follows, so the chunk's graph goes before the next is made
-            self.runs[chunk] = self._policy(run)
+            policy = type(policy)(policy.run)
+        self.policies.append(policy)
         self._updates += output.tensors
         self._trains |= output.needs_grad[0]
 
-    def add(self, x: Activation) -> Activation:
-        """Add the chunks' outputs to a, and return the new streams."""
-        layer, ctx, trains, (a, b) = self.layer, self._ctx, self._trains, x.tensors
-        updates, self._updates, self._update_dtype = self._updates, [], self._updates[0].dtype
-        self._kept = b if trains and self._policy.keeps_input and not ctx.standalone else None
-        keeps_nothing = self._inverts and not ctx.standalone
-        total = a if keeps_nothing and x.overwritable else torch.empty_like(a)
+    def keep(self, x: Activation) -> None:
+        """Offer each chunk's policy its part of b."""
+        if self._trains and not self._inverted:
+            for policy, state in zip(self.policies, self.layer.split(x.tensors[1]), strict=True):
+                policy.keep([state])
+
+    def add(self, x: Activation, in_place: bool) -> Activation:
+        """Add the chunks' outputs to a, and return the new streams.
+
+        `in_place` says that this layer keeps neither stream. If the one before it did not, a is overwritten.
+        """
+        layer, (a, b) = self.layer, x.tensors
+        updates, self._updates = self._updates, []
+        self._update_dtype = updates[0].dtype
+        total = a if in_place and x.overwritable else torch.empty_like(a)
         decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
         states = layer.split(a)
         totals = states if total is a else layer.split(total)
-        will_subtract = trains and self._inverts
+        will_subtract = self._trains and self._inverted
         for chunk, state in enumerate(states):
-            record = layer.record(ctx, chunk)
+            record = layer.record(self._ctx, chunk)
             layer.stream.add(state, updates[chunk], totals[chunk], decoded, record, will_subtract)
-        return Activation([b, total], [trains] * 2, None, self._dtype, decoded, keeps_nothing)
+        return Activation([b, total], [self._trains] * 2, None, self._dtype, decoded, in_place)
 
     def _input(self, value: Tensor) -> Activation:
         return Activation([value], [self._input_needs_grad])
 
-    def restore(self, chunk: int, streams: Sequence[Tensor], kept: Tensor | None = None) -> Graph:
-        """That chunk's graph, ready for backward.
+    def prefetch(self) -> None:
+        for policy in self.policies:
+            policy.prefetch()
 
-        A policy that rebuilds the input inverts that chunk of `streams`, the layer's output, in place. One
-        that keeps it works from the layer's own copy, or from `kept`, that chunk's input in floats.
+    def restore(self, chunk: int, streams: Sequence[Tensor]) -> Graph:
+        """Return that chunk's graph, ready for backward.
+
+        `streams` are the output of an inverted branch, and that chunk of them is turned into its input.
         """
-        layer, stream, inverts = self.layer, self.layer.stream, self._inverts
-        x = None if kept is None else self._input(kept.clone())
-        if (state := streams[0] if inverts else self._kept) is not None:
-            x = self._input(stream.decode(layer.split(state)[chunk], self._dtype))
-        graph, output = self.runs[chunk].restore(x, to_the_end=inverts)
-        if inverts:
-            assert output is not None
-            stream.subtract(layer.split(streams[1])[chunk], output.tensors[0], layer.record(self._ctx, chunk))
+        layer, policy = self.layer, self.policies[chunk]
+        if not self._inverted:
+            kept = policy.fetch()
+            x = self._input(layer.stream.decode(kept.pop(), self._dtype)) if kept else None
+            return policy.restore(x, to_the_end=False)[0]
+        x = self._input(layer.stream.decode(layer.split(streams[0])[chunk], self._dtype))
+        graph, output = policy.restore(x, to_the_end=True)
+        assert output is not None
+        layer.stream.subtract(
+            layer.split(streams[1])[chunk], output.tensors[0], layer.record(self._ctx, chunk)
+        )
         return graph
 
+    def restore_from(self, chunk: int, value: Tensor) -> None:
+        """Fill that chunk's graph by a rerun on `value`, its input in floats."""
+        self.policies[chunk].restore(self._input(value.clone()), to_the_end=False)
+
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        """Only the first chunk's: backward must free each chunk's graph before the next is restored."""
+        """Restore only the first chunk, since backward must free each graph before the next is restored."""
         if not self._trains:
             return []
         self._restored[0] = self.restore(0, streams)
-        return streams[::-1] if self._inverts and len(self.runs) == 1 else []
+        return streams[::-1] if self._inverted and len(self.policies) == 1 else []
 
     def invert(self, streams: list[Tensor]) -> list[Tensor]:
         if not self._trains:
             return []
-        for chunk in range(len(self.runs)):
+        for chunk in range(len(self.policies)):
             self.restore(chunk, streams)
         return streams[::-1]
 
-    def recompute(self, x: Activation) -> Activation:
+    def recompute(self, x: Activation, keep_graph: bool) -> Activation:
         layer, stream, (a, b) = self.layer, self.layer.stream, x.tensors
         total = torch.empty_like(a)
         for chunk, parts in enumerate(zip(*map(layer.split, (a, b, total)), strict=True)):
             value = self._input(stream.decode(parts[1], self._dtype))
-            self._restored[chunk], output = self.runs[chunk].restore(value, to_the_end=True)
+            self._restored[chunk], output = self.policies[chunk].restore(value, to_the_end=True)
             assert output is not None
             stream.add(parts[0], output.tensors[0], parts[2], None, layer.record(self._ctx, chunk))
-            if self._policy is Restart:
+            if not keep_graph:
                 del self._restored[chunk]
-                self.runs[chunk].run.inverts = True
         return Activation([b, total], [self._trains] * 2, None, self._dtype)
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
@@ -206,7 +238,7 @@ class HalfStep(Saved):
         grad_b, grad_a = gradient.tensors
         if grad_a is None or grad_b is None:  # both, since the streams are joined
             if not self._restored[0].losses:
-                for chunk in range(len(self._restored), len(self.runs)):  # the checks need the reruns
+                for chunk in range(len(self._restored), len(self.policies)):  # the checks need the reruns
                     self.restore(chunk, gradient.streams)
                 return Gradient([None, None], gradient.streams[::-1])
             grad_a, grad_b = torch.zeros(2, *self._shape, dtype=self._dtype, device=self._ctx.device)
@@ -232,8 +264,11 @@ class _SummedGradients(Saved):
     def __init__(self, step: Saved, dtype: torch.dtype, streams_of: Callable[..., Activation]) -> None:
         self._step, self._dtype, self._streams_of = step, dtype, streams_of
 
-    def recompute(self, x: Activation) -> Activation:
-        return self._step.recompute(self._streams_of(x.tensors.pop(), x.needs_grad[0]))
+    def prefetch(self) -> None:
+        self._step.prefetch()
+
+    def recompute(self, x: Activation, keep_graph: bool) -> Activation:
+        return self._step.recompute(self._streams_of(x.tensors.pop(), x.needs_grad[0]), keep_graph)
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
         return self._step.rerun(streams)
@@ -248,7 +283,7 @@ class _SummedGradients(Saved):
 def set_chunks(layers: Sequence[Layer], chunks: Sequence[int] | None) -> None:
     """Give a model's layers a plan's chunks, in place of any earlier plan's."""
     for layer, count in zip(layers, chunks or [1] * len(layers), strict=True):
-        if count > 1 and (layer.host or not isinstance(layer, Coupling)):
+        if count > 1 and not (isinstance(layer, Coupling) and layer.takes_planned_chunks):
             raise ConfigError(
                 f"the plan runs {layer.name} in chunks, but that is no branch of a ReversibleBlock"
             )

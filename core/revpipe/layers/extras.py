@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from revpipe import _torch
+from revpipe._torch import within_custom_function
 from revpipe.errors import ConfigError
 from revpipe.layers.graph import Graph
 
@@ -45,19 +47,19 @@ class Collector:
         return found
 
 
-def totals(sums: Sequence[tuple[str, Sum]]) -> tuple[dict[str, float], dict[str, float], str | None]:
-    """From all ranks' sums: the extra losses, the metrics, and a complaint if a name is both."""
-    losses, metrics, clash = {}, {}, None
+def totals(sums: Sequence[tuple[str, Sum]]) -> tuple[dict[str, float], dict[str, float]]:
+    """Return the extra losses and the metrics, from all ranks' sums."""
+    losses, metrics = {}, {}
     for name in sorted({name for name, _ in sums}):
         own = [part for key, part in sums if key == name]
         weighted = sum(part.weighted for part in own)
         if len({part.is_loss for part in own}) > 1:
-            clash = f"{name!r} was given both to add_loss and to log_metric; rename one"
+            raise ConfigError(f"{name!r} was given both to add_loss and to log_metric; rename one")
         if own[0].is_loss:
             losses[name] = weighted
         else:
             metrics[name] = weighted / (math.fsum(part.weight for part in own) or math.nan)
-    return losses, metrics, clash
+    return losses, metrics
 
 
 class Site(NamedTuple):
@@ -167,7 +169,7 @@ def _record(name: str, value: Tensor | float, is_loss: bool) -> None:
     if not (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)):
         gave = f"of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise ConfigError(f"{name!r} must be one number, the microbatch's mean, but is {gave}")
-    if torch._C._current_graph_task_id() != -1:  # a rerun in the midst of a backward pass
+    if _torch.within_backward():  # a rerun in the midst of a backward pass
         return
     tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
     if (site := current.site) is None:
@@ -188,8 +190,3 @@ def _record(name: str, value: Tensor | float, is_loss: bool) -> None:
     if site.counts:
         site.collector.values[name, is_loss].append(tensor.detach().reshape(()).clone())
         site.collector.weights[name, is_loss].append(site.weight)
-
-
-def within_custom_function() -> bool:
-    """Unlike `no_grad`, the forward of an autograd.Function also switches forward-mode AD off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

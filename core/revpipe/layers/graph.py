@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from revpipe import _torch
+from revpipe._torch import fast_apply
 from revpipe.errors import ConfigError
 from revpipe.layers.split_backward import split_backward
 
@@ -24,23 +26,20 @@ with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
-# Autograd numbers its nodes as it makes them. This gives the number of the next.
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
-
-
 def ancestors(roots: Iterable[Node | None], since: int = 0) -> Iterator[Node]:
-    """The roots and the nodes that they depend on, back to the one numbered `since`, with their leaves."""
-    stack, seen = list(roots), {None}
+    """Yield the roots and the nodes that they depend on, back to the one numbered `since`."""
+    stack, seen = list(roots), set()
     while stack:
-        if (node := stack.pop()) not in seen and node._sequence_nr() >= since:  # type: ignore[union-attr]
-            seen.add(node)  # type: ignore[arg-type]
-            stack += (child for child, _ in node.next_functions)  # type: ignore[union-attr]
-            yield node  # type: ignore[misc]
+        node = stack.pop()
+        if node is not None and node not in seen and _torch.node_number(node) >= since:
+            seen.add(node)
+            stack += (child for child, _ in node.next_functions)
+            yield node
 
 
 def leaves(roots: Iterable[Node | None], since: int = 0) -> list[Tensor]:
     """The tensors in whose `.grad` a backward pass from the roots would end."""
-    found = (getattr(node, "variable", None) for node in ancestors(roots, since))
+    found = map(_torch.leaf_of, ancestors(roots, since))
     return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf is not _ANCHOR]
 
 
@@ -80,12 +79,7 @@ def bypass_message(name: str) -> str:
 
 def depends_on_input(tensor: Tensor) -> bool:
     """Whether it was computed from the input of some layer."""
-    return any(isinstance(node, _Input._backward_cls) for node in ancestors([tensor.grad_fn]))
-
-
-def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its wrapper, which serves torch.func and costs as much as the call."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return any(hasattr(node, "caught") for node in ancestors([tensor.grad_fn]))
 
 
 _apply_input = fast_apply(_Input)
@@ -131,14 +125,14 @@ class Graph:
         if not edges:
             pass
         elif deferred is not None and not self._inputs:
-            deferred.append(partial(_backward, edges, values))
+            deferred.append(partial(_torch.backward, edges, values))
         elif deferred is not None and (split := split_backward(edges, values, self._inputs.keys())):
             for node, grad in split.input_grads.items():
                 self._caught.grads[self._inputs[node]] = grad
             deferred.append(split.weights_job)
         else:
             self._caught.expected = True
-            _backward(edges, values)
+            _torch.backward(edges, values)
             self._caught.expected = False
         caught = self._caught.grads
         self._caught.grads = [None] * len(caught)
@@ -150,10 +144,3 @@ def _edge(output: Tensor) -> GradientEdge:
     if (node := output.grad_fn) is None or isinstance(node, FunctionCtx):
         return get_gradient_edge(output)
     return GradientEdge(node, output.output_nr)
-
-
-def _backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
-    """`torch.autograd.backward`, less its checks in Python, which the engine repeats."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(edges), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )

@@ -1,12 +1,12 @@
 """The kinds of layer that are any module, called as it is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from revpipe import tree
+from revpipe import _torch, tree
 from revpipe.errors import ConfigError
 from revpipe.fingerprints import is_dense
 from revpipe.layers import aliases
@@ -14,19 +14,19 @@ from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.layer import Layer, Saved
-from revpipe.layers.policies import Policy
-from revpipe.layers.rerun import Run
+from revpipe.layers.policy import Policy
+from revpipe.layers.rerun import LayerRun
+from revpipe.nests import flatten, unflatten
 from revpipe.streams.formats import Stream
 
 
 @dataclass(eq=False)
 class Ordinary(Layer):
-    is_last: bool = field(default=False, kw_only=True)  # the model's last layer also computes the loss
-
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
-        saved = _Saved(self, policy(Run(self, ctx)), x if policy.keeps_input else None)
-        needed_again = policy.keeps_input or policy.rebuilds_input
-        return saved.policy.forward(self.writable(x, copy=needed_again)), saved
+        own = policy(LayerRun(self, ctx))
+        own.keep(x.tensors)
+        saved = _Saved(self, own, x.with_tensors([]))
+        return own.forward(self.writable(x, copy=own.reruns)), saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
         """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
@@ -36,7 +36,7 @@ class Ordinary(Layer):
         return x.tensors
 
     def argument(self, x: Activation, graph: Graph) -> Any:
-        return tree.unflatten(list(map(graph.input, x.tensors, x.needs_grad)), aliases.plain(x.skeleton))
+        return unflatten(list(map(graph.input, x.tensors, x.needs_grad)), aliases.plain(x.skeleton))
 
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
         value = self.argument(x, graph)
@@ -45,8 +45,8 @@ class Ordinary(Layer):
             result = ctx.criterion(lambda hidden: self.call(self.module, hidden, side), value)
         else:
             result = self.call(self.module, value, side)
-        tensors, skeleton = tree.flatten(result)
-        if not self.is_last and (foreign := tree.foreign_type(skeleton)):
+        tensors, skeleton = flatten(result)
+        if not (self.is_last or isinstance(result, Tensor)) and (foreign := tree.foreign_type(result)):
             raise ConfigError(
                 f"layer {self.name} gave a {foreign.__name__}; layers may pass on tensors, numbers and "
                 "strings, in tuples, lists and dicts"
@@ -82,26 +82,34 @@ def _owns_its_memory(tensor: Tensor) -> bool:
     """Whether no other tensor uses it, and it lies as a copy would, so that kernels round alike."""
     if not (is_dense(tensor) and tensor.is_contiguous()) or tensor.storage_offset():
         return False
-    storage = tensor.untyped_storage()  # which counts as one more user
-    return torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()  # not NumPy's, say
+    return _torch.is_only_user_of_memory(tensor) and tensor.untyped_storage().resizable()  # not NumPy's, say
 
 
 class _Saved(Saved):
+    """`blank` is the layer's input without its tensors, which are the policy's to keep."""
+
     _graph: Graph
 
-    def __init__(self, layer: Ordinary, policy: Policy, kept: Activation | None) -> None:
-        self._layer, self.policy, self._kept = layer, policy, kept
+    def __init__(self, layer: Ordinary, policy: Policy, blank: Activation) -> None:
+        self._layer, self._policy, self._blank = layer, policy, blank
 
-    def recompute(self, x: Activation) -> Activation:
-        self._graph, output = self.policy.restore(self._layer.writable(x, copy=False), to_the_end=True)
+    def prefetch(self) -> None:
+        self._policy.prefetch()
+
+    def recompute(self, x: Activation, keep_graph: bool) -> Activation:
+        graph, output = self._policy.restore(self._layer.writable(x, copy=False), to_the_end=True)
+        if keep_graph:
+            self._graph = graph
         assert output is not None
         return output
 
     def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        # The rerun too gets a copy, if the layer before has saved the original, or anyone else holds it.
-        x, self._kept = self._kept, None
-        x = x and self._layer.writable(x, copy=not all(map(_owns_its_memory, self._layer.overwritable(x))))
-        self._graph = self.policy.restore(x, to_the_end=False)[0]
+        x = None
+        if self._policy.reruns:
+            x = self._blank.with_tensors(self._policy.fetch())
+            # The rerun too gets a copy, if the layer before has saved the original, or anyone else holds it.
+            x = self._layer.writable(x, copy=not all(map(_owns_its_memory, self._layer.overwritable(x))))
+        self._graph = self._policy.restore(x, to_the_end=False)[0]
         return []
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:

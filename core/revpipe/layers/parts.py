@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from revpipe import _torch
+
 
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
@@ -48,14 +50,10 @@ class OneTensor(nn.Module):
     def __init__(self, parent: nn.Module, key: str) -> None:
         super().__init__()
         self.key = key
-        vars(self).update(
-            _parameters=_OneEntry(parent._parameters, key),
-            _buffers=_OneEntry(parent._buffers, key),
-            _non_persistent_buffers_set=parent._non_persistent_buffers_set,
-        )
+        _torch.share_tables(self, parent, lambda table: _OneEntry(table, key))
 
     def put(self, tensor: Any) -> Any:
         """Replace its tensor, whatever the type, and return the one that it had."""
-        table: Any = self._parameters or self._buffers
+        table: Any = _torch.parameters_of(self) or _torch.buffers_of(self)
         before, table[self.key] = table[self.key], tensor
         return before

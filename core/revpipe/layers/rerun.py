@@ -12,24 +12,22 @@ torch.compile, take other kernels under `no_grad`, and a rerun must give the sam
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 
 from revpipe import tree
-from revpipe.errors import StreamError
+from revpipe._torch import next_node_number
 from revpipe.fingerprints import is_dense, projection
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation
-from revpipe.layers.contents import Held
+from revpipe.layers.comparison import Fingerprint, excess
+from revpipe.layers.contents import Contents, Held
 from revpipe.layers.context import StepContext
-from revpipe.layers.evidence import Evidence, excess
-from revpipe.layers.graph import Graph, next_node_number
-from revpipe.layers.layer import Layer
-from revpipe.layers.random_state import RandomState
+from revpipe.layers.graph import Graph
+from revpipe.layers.observations import Observations
 from revpipe.layers.saved_tensors import SavedTensors
 from revpipe.layers.side import Unchanged
 from revpipe.layers.state import State, place
@@ -40,50 +38,50 @@ T = TypeVar("T")
 _RESULT, _WEIGHTS = -1, -2  # in a record's key, where the streams' records have their chunk
 
 
-class Run:
-    """A layer's work on one microbatch, or on one chunk of it. The first run is recorded in `graph`.
+class Runnable(Protocol):
+    """What a run needs of its layer."""
 
-    `inverts` says that the rerun's output will be taken off a stream, which checks it. `fraction` is the
-    chunk's part of the microbatch.
+    index: int
+    name: str
+    observations: Observations
+
+    def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation: ...
+    def contents(self, ctx: StepContext) -> Contents: ...
+    def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]: ...
+
+
+class LayerRun:
+    """A layer's work on one microbatch in a pipeline, or on the chunk that is that `fraction` of it.
+
+    The first run is recorded in `graph`, if one is given.
     """
 
-    __slots__ = (
-        "_chunk",
-        "_expected",
-        "_fraction",
-        "_graph",
-        "_ran",
-        "_random",
-        "_state",
-        "_versions",
-        "ctx",
-        "inverts",
-        "layer",
-    )
+    stops_early: ClassVar[bool] = True  # a rerun for saved tensors may stop at the last of them
 
     def __init__(
         self,
-        layer: Layer,
+        layer: Runnable,
         ctx: StepContext,
         chunk: int = 0,
-        graph: Graph | None = None,
-        inverts: bool = False,
         fraction: float = 1.0,
+        graph: Graph | None = None,
     ) -> None:
-        self.layer, self.ctx, self._chunk, self._graph, self.inverts = layer, ctx, chunk, graph, inverts
-        self._fraction, self._ran = fraction, False
+        self.layer, self.ctx = layer, ctx
+        self._chunk, self._fraction = chunk, fraction
+        self._graph = graph
+        self._has_run = False
+        self.expected: list[Fingerprint] | None = None  # the first result, if reruns are compared with it
 
     def once(self, x: Activation, repeated: bool = False) -> tuple[Graph, Activation]:
-        """A run with no precautions. The caller has applied the context's autocast."""
-        ctx, layer = self.ctx, self.layer
-        graph, self._graph = self._graph or Graph(layer.name), None
-        if ctx.key is None:  # it may be within a pipeline's layer, and then reports with that
-            with extras.part(self._fraction):
-                return graph, self._compute(x, graph, repeated)
+        """Run the module with no precautions. The caller has applied the context's autocast."""
+        ctx = self.ctx
+        graph = self._graph or Graph(self.layer.name)
         for generator in ctx.generators:
-            generator.manual_seed(ctx.seed(layer.index, self._chunk))
-        outer, extras.current.site = extras.current.site, ctx.site(graph, self._fraction, rerun=self._ran)
-        self._ran = True
+            generator.manual_seed(ctx.seed(self.layer.index, self._chunk))
+        outer = extras.current.site
+        extras.current.site = ctx.site(graph, self._fraction, rerun=self._has_run)
+        self._graph = None
+        self._has_run = True
         try:
             return graph, self._compute(x, graph, repeated)
         finally:
@@ -103,74 +101,74 @@ class Run:
 
     def _is_shared_in_place(self, name: str) -> bool:
         """Whether all layers that take this side input get the very same memory."""
-        tensors = tree.flatten(self.ctx.side[name])[0]
+        tensors = tree.tensors_in(self.ctx.side[name])
         return name in self.ctx.local_side and all(tensor.device == self.ctx.device for tensor in tensors)
 
-    def first(self, x: Activation, saved: SavedTensors | None = None) -> tuple[Graph, Activation]:
-        """A run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill."""
-        ctx, habits, contents = self.ctx, self.layer.habits, self.layer.contents(self.ctx)
-        standalone, versions = ctx.standalone, contents.versions()
-        self._state = State(contents, habits, examine=contents.modes not in habits.examined)
-        if standalone:
-            self._random = RandomState(ctx.generators)
+    def first(
+        self, x: Activation, saved: SavedTensors | None = None, compare: bool = True
+    ) -> tuple[Graph, Activation]:
+        """Make a run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill.
+
+        Reruns need not `compare` their result if it is taken off a stream, since that checks it.
+        """
+        observations, contents = self.layer.observations, self.layer.contents(self.ctx)
+        versions = contents.versions()
+        self._state = State(contents, observations, examine=contents.modes not in observations.examined)
         if saved is None:
             graph, output = self.once(x, repeated=True)
         else:
-            # A sequence on its own never stops a rerun early, so it needs no witness.
-            with saved.dropped(habits.witness, search=not (habits.witness or standalone)):
+            with saved.dropped(observations.checked, search=self.stops_early and not observations.checked):
                 graph, output = self.once(x, repeated=True)
-            habits.witness = saved.settle(habits.witness)
+            observations.checked = saved.settle(observations.checked)
         self._state.after_run()
         self._versions = contents.versions()
         if self._versions != versions:
-            habits.written.update(map(place, self._written_since(versions)))
-        if contents.computed and not standalone:
-            contents.forget_replaced_results()
-        if not self.inverts:
-            self._expected = self._evidence(output, saved)
+            observations.written.update(map(place, self._written_since(versions)))
+        if contents.computed:
+            self._forget_results(contents)
+        if compare:
+            self.expected = self._fingerprints(output, saved)
         return graph, output
+
+    def _forget_results(self, contents: Contents) -> None:
+        contents.forget_replaced_results()
 
     def again(self, x: Activation) -> tuple[Graph, Activation]:
         """Repeat the first run in a new graph, and leave the module and the random state as they are."""
-        graph, output = self._replay(self.once, x, True)
-        if not self.inverts:
-            self.compare(self._expected, self._evidence(output, None))
+        graph, output = self._repeat(self.once, x, True)
+        if self.expected is not None:
+            self.compare(self.expected, self._fingerprints(output, None))
         return graph, output
 
     def refill(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
         """Repeat the first run for the tensors that its graph lacks. With `to_the_end`, return its output."""
         if not (to_the_end or saved):
             return None
-        rerun = self._replay(saved.refill, partial(self.once, x, True), to_the_end)
+        rerun = self._repeat(saved.refill, partial(self.once, x, True), to_the_end)
         output = rerun[1] if rerun else None
-        if not self.inverts:
-            self.compare(self._expected, self._evidence(output, saved))
+        if self.expected is not None:
+            self.compare(self.expected, self._fingerprints(output, saved))
         return output
 
-    def _replay(self, rerun: Callable[..., T], *arguments: Any) -> T:
-        """A stage's backward already has gradients on and autocast off, so most reruns need nothing set."""
-        ctx, state, written = self.ctx, self._state, self.layer.habits.written
-        if state.is_inert() and not (state.examined or written or ctx.standalone):
-            with span("rebuild"):
-                if not ctx.autocast.enabled:
-                    return rerun(*arguments)
-                with ctx.autocast.applied():
-                    return rerun(*arguments)
-        if ctx.standalone:
-            self._refuse_changed_weights()
+    def _repeat(self, rerun: Callable[..., T], *arguments: Any) -> T:
+        """Call `rerun` in the circumstances of the first run.
+
+        A stage's backward already has gradients on and autocast off, so most reruns need nothing set.
+        """
+        if not self._state.is_inert() or self._state.examined or self.layer.observations.written:
+            return self._repeat_with_state(rerun, *arguments)
+        with span("rebuild"):
+            if not self.ctx.autocast.enabled:
+                return rerun(*arguments)
+            with self.ctx.autocast.applied():
+                return rerun(*arguments)
+
+    def _repeat_with_state(self, rerun: Callable[..., T], *arguments: Any) -> T:
+        state, written = self._state, self.layer.observations.written
         # A trained parameter cannot be replaced by a copy, so a rerun has to leave it as it is.
         watched = [held for held in state.contents.trained if state.examined or place(held) in written]
         before = _projections(watched)
-        with (
-            span("rebuild"),
-            torch.enable_grad(),
-            ctx.autocast.applied(),
-            state.replayed(),
-            ExitStack() as undo,
-        ):
-            if ctx.standalone:
-                undo.callback(self._random.now().restore)
-                self._random.restore()
+        with span("rebuild"), torch.enable_grad(), self.ctx.autocast.applied(), state.restored():
             result = rerun(*arguments)
         self.compare(before, _projections(watched), _WEIGHTS)
         return result
@@ -180,24 +178,16 @@ class Run:
         changes = zip(contents.trained, versions, contents.versions(), strict=True)
         return [held for held, before, now in changes if before != now]
 
-    def _refuse_changed_weights(self) -> None:
-        for held in self._written_since(self._versions):
-            if place(held) not in self.layer.habits.written:  # by the module itself
-                raise StreamError(
-                    f"a parameter {held.key!r} of {self.layer.name} was modified by an inplace operation "
-                    "between forward and backward; call backward before the optimizer's step"
-                )
-
-    def _evidence(self, output: Activation | None, saved: SavedTensors | None) -> list[Evidence]:
-        if saved is not None and saved.witnessed is not None:
-            return [saved.witnessed]
+    def _fingerprints(self, output: Activation | None, saved: SavedTensors | None) -> list[Fingerprint]:
+        if saved is not None and saved.fingerprint is not None:
+            return [saved.fingerprint]
         assert output is not None
         # Other outputs, such as masks, matter only through a later layer, which is compared too.
         pairs = zip(output.tensors, output.needs_grad, strict=True)
         tensors = [tensor for tensor, needed in pairs if needed] or output.tensors
-        return list(map(self.ctx.evidence_of, tensors))
+        return list(map(self.ctx.fingerprint_of, tensors))
 
-    def compare(self, expected: list[Evidence], found: list[Evidence], what: int = _RESULT) -> None:
+    def compare(self, expected: list[Fingerprint], found: list[Fingerprint], what: int = _RESULT) -> None:
         """Note a difference in a record, which is read when the step ends."""
         ctx, key = self.ctx, (2 * self.layer.index, what)
         for first, second in zip_longest(expected, found, fillvalue=0):
@@ -222,5 +212,5 @@ class Run:
         return [self.ctx.records.pop(key) for key in keys if key in self.ctx.records]
 
 
-def _projections(tensors: list[Held]) -> list[Evidence]:
+def _projections(tensors: list[Held]) -> list[Fingerprint]:
     return [projection(held.tensor) for held in tensors if is_dense(held.tensor)]

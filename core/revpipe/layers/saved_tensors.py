@@ -4,7 +4,7 @@ This is the idea of torch's non-reentrant checkpoint. Ours is filled on request 
 use, because the rerun's result is what inverts a stream, and because a split backward reads it twice.
 
 A rerun may stop at the last saved tensor, before the layer's last product. It then has no output to compare
-with the first run's. So it stops only if one saved tensor, the *witness*, was computed from all the others.
+with the first run's. So it stops only if one saved tensor, the *checked*, was computed from all the others.
 """
 
 import weakref
@@ -12,18 +12,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
-
-# Hides a hook from torch.compile, which would trace it in the eager parts of a module. Unlike
-# torch.compiler.disable, it adds nothing to each call.
-from torch._dynamo.decorators import skip
+from torch import Tensor, nn
 from torch.autograd.graph import Node, saved_tensors_hooks
 
+from revpipe import _torch
+from revpipe._torch import next_node_number
 from revpipe.errors import StreamError
 from revpipe.fingerprints import is_dense
-from revpipe.layers.evidence import Evidence
-from revpipe.layers.graph import ancestors, bypass_message, next_node_number
-from revpipe.layers.habits import Witness
+from revpipe.layers.comparison import Fingerprint
+from revpipe.layers.graph import ancestors, bypass_message
+from revpipe.layers.observations import CheckedTensor
 
 T = TypeVar("T")
 
@@ -51,36 +49,36 @@ class _Origin(NamedTuple):
 class SavedTensors:
     """The tensors that autograd saves in one run of the layer `name`."""
 
-    def __init__(self, name: str, evidence_of: Callable[[Tensor], Evidence]) -> None:
-        self._name, self._evidence_of = name, evidence_of
+    def __init__(self, name: str, fingerprint_of: Callable[[Tensor], Fingerprint]) -> None:
+        self._name, self._fingerprint_of = name, fingerprint_of
         self._slots: list[weakref.ref[Slot]] = []
-        self._witness: int | None = None
+        self._checked: int | None = None
         self._origins: list[_Origin] | None = None
-        self.witnessed: Evidence | None = None  # of the witness in the latest run
+        self.fingerprint: Fingerprint | None = None  # of the checked in the latest run
 
     def __len__(self) -> int:
         return len(self._slots)
 
-    def dropped(self, expected: Witness | None, search: bool) -> saved_tensors_hooks:
-        """The context for the first run. With `search`, it gathers what `settle` needs to find a witness."""
-        self._witness, self._origins = expected.slot if expected else None, [] if search else None
+    def dropped(self, expected: CheckedTensor | None, search: bool) -> saved_tensors_hooks:
+        """The context for the first run. With `search`, it gathers what `settle` needs to find a checked."""
+        self._checked, self._origins = expected.slot if expected else None, [] if search else None
         self._first_node = next_node_number()
         return saved_tensors_hooks(self._pack, self._unpack)
 
-    def settle(self, expected: Witness | None) -> Witness | None:
-        """After the first run: the witness to expect of the next, or None if that has to search for one."""
+    def settle(self, expected: CheckedTensor | None) -> CheckedTensor | None:
+        """After the first run: the checked to expect of the next, or None if that has to search for one."""
         graph = (len(self._slots), next_node_number() - self._first_node)
         if self._origins is not None:
             origins, self._origins = self._origins, None
-            return Witness(graph, _witness_among(origins, self._first_node))
+            return CheckedTensor(graph, _checked_among(origins, self._first_node))
         if expected and expected.graph == graph:
             return expected
-        self._witness = self.witnessed = None
+        self._checked = self.fingerprint = None
         return None
 
     def refill(self, rerun: Callable[[], T], to_the_end: bool) -> T | None:
-        """Rerun. Unless `to_the_end`, a run with a witness stops at the last saved tensor."""
-        self._filled, self._stops = 0, not to_the_end and self._witness is not None
+        """Rerun. Unless `to_the_end`, a run with a checked stops at the last saved tensor."""
+        self._filled, self._stops = 0, not to_the_end and self._checked is not None
         try:
             with saved_tensors_hooks(self._fill_next, lambda tensor: tensor):
                 result = rerun()
@@ -97,10 +95,10 @@ class SavedTensors:
             if (slot := reference()) is not None:
                 slot.tensor = None
 
-    @skip
+    @_torch.hidden_from_compile  # which would trace it in the eager parts of a module
     def _pack(self, tensor: Tensor) -> Slot:
-        if len(self._slots) == self._witness:
-            self.witnessed = self._evidence_of(tensor)
+        if len(self._slots) == self._checked:
+            self.fingerprint = self._fingerprint_of(tensor)
         elif self._origins is not None and not is_weight(tensor):
             self._origins.append(
                 _Origin(
@@ -112,7 +110,7 @@ class SavedTensors:
         self._slots.append(weakref.ref(slot))
         return slot
 
-    @skip
+    @_torch.hidden_from_compile
     def _fill_next(self, tensor: Tensor) -> None:
         """The rerun's own graph gets nothing, so the tensor may keep its link to that graph."""
         if self._filled == len(self._slots):
@@ -120,9 +118,9 @@ class SavedTensors:
         if (slot := self._slots[self._filled]()) is not None:
             if slot.shape != tensor.shape:
                 raise self._diverged()
-            slot.tensor, slot.version = tensor, tensor._version
-        if self._filled == self._witness:
-            self.witnessed = self._evidence_of(tensor)
+            slot.tensor, slot.version = tensor, _torch.tracked_version(tensor)
+        if self._filled == self._checked:
+            self.fingerprint = self._fingerprint_of(tensor)
         self._filled += 1
         if self._stops and self._filled == len(self._slots):
             raise _Filled
@@ -132,7 +130,7 @@ class SavedTensors:
             raise StreamError(
                 f"{bypass_message(self._name)}, or if it calls autograd itself, use activations='store'"
             )
-        if slot.tensor._version != slot.version:
+        if _torch.tracked_version(slot.tensor) != slot.version:
             raise StreamError(f"{self._name} overwrites in place a tensor that its gradient needs")
         return slot.tensor
 
@@ -147,15 +145,17 @@ def is_weight(tensor: Tensor) -> bool:
     node = tensor.grad_fn
     while node is not None and node.name() in ("TBackward0", "TransposeBackward0", "ToCopyBackward0"):
         node = node.next_functions[0][0]
-    return hasattr(node, "variable") or any(isinstance(t, torch.nn.Parameter) for t in (tensor, tensor._base))
+    return _torch.leaf_of(node) is not None or any(
+        isinstance(own, nn.Parameter) for own in (tensor, _torch.base_of(tensor))
+    )
 
 
-def _witness_among(origins: Sequence[_Origin], first_node: int) -> int | None:
+def _checked_among(origins: Sequence[_Origin], first_node: int) -> int | None:
     """The last saved activation, if every other went into it."""
     if not origins:
         return None
     *others, last = origins
-    before = {node._sequence_nr() for node in ancestors([last.maker], first_node)}
+    before = {_torch.node_number(node) for node in ancestors([last.maker], first_node)}
     return (
         last.slot
         if all(other.saver in before or (last.maker and other.maker is last.maker) for other in others)

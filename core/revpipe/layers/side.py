@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revpipe import _torch
+from revpipe._torch import version
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
-from revpipe.layers.state import version
 
-Call = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
+Caller = Callable[[nn.Module, Any, Mapping[str, Any]], Any]  # `call`, or its compiled form
+NUM_ITEMS = "num_items_in_batch"  # the side input by which a model's own loss divides, if it takes that
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Sequential) -> bool:
     """Whether `kind`'s own forward is all that calling `module` does."""
-    before = module._forward_pre_hooks or module._backward_pre_hooks
-    hooked = before or module._forward_hooks or module._backward_hooks
-    return _has_forward_of(module, kind) and not hooked
+    return _has_forward_of(module, kind) and not _torch.has_call_hooks(module)
 
 
 def _is_sequential(module: nn.Module) -> bool:
@@ -40,7 +40,7 @@ def _childrens_names(module: nn.Module) -> frozenset[str]:
 def keywords_of(forward: Callable[..., Any], first: bool = False) -> tuple[frozenset[str], bool]:
     """The names of its arguments, the `first` only if asked for, and whether it takes `**kwargs`."""
     try:
-        parameters = list(inspect.signature(forward).parameters.values())[not first :]
+        parameters = list(inspect.signature(forward).parameters.values())[0 if first else 1 :]
     except ValueError:  # scripted modules have no signature
         return frozenset(), False
     named = frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
@@ -54,7 +54,7 @@ def _method_keywords(method: Callable[..., Any]) -> tuple[frozenset[str], bool]:
 
 def side_names(module: nn.Module) -> frozenset[str]:
     """A forward with `**kwargs` is taken to pass them on, so it also gets what its children name."""
-    module = getattr(module, "_orig_mod", module)  # see through torch.compile
+    module = _torch.uncompiled(module)
     if _is_sequential(module):
         return _childrens_names(module)
     method = getattr(module.forward, "__func__", None)

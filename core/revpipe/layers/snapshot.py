@@ -5,17 +5,17 @@ the moment that anything writes to it.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from revpipe._torch import version
 from revpipe.fingerprints import is_dense
 from revpipe.layers.closures import Variables
 from revpipe.layers.contents import Contents
 from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState, generators
-from revpipe.layers.state import version
 
 _SMALL = 2**14  # elements
 
@@ -90,3 +90,12 @@ class Snapshot:
             elif not tensor.equal(copy):  # a write would fail a graph that has saved it
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.detach().copy_(copy)
+
+
+@contextmanager
+def state_kept(*functions: Any) -> Iterator[None]:
+    """Put back whatever calls of those functions do to the objects that they reach."""
+    with ExitStack() as stack:
+        for function in functions:
+            stack.enter_context(Snapshots(nn.Module(), function).undone())
+        yield

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node
 
+from revpipe import _torch
+
 
 class Split(NamedTuple):
     input_grads: dict[Node, Tensor | None]
@@ -67,7 +69,7 @@ def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_F
             stack += unseen
             continue
         leads_to_input[node] = any(leads_to_input[child] for child, _ in children)
-        if (leaf := getattr(node, "variable", None)) is not None:
+        if (leaf := _torch.leaf_of(node)) is not None:
             weights[node].add(leaf)
         for child, number in children:
             entries[child].add(number)

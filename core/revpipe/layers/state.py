@@ -15,17 +15,13 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from revpipe._torch import version
 from revpipe.fingerprints import is_dense
 from revpipe.layers.contents import Contents, Held
-from revpipe.layers.habits import Habits, Place
+from revpipe.layers.observations import Observations, Place
 from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState
 
 _SMALL, _LARGEST_EXAMINED = 2**10, 2**22  # elements
-
-
-def version(tensor: Tensor) -> int:
-    """It counts writes in place, except those through `.data` and by a few kernels."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def place(held: Held) -> Place:
@@ -37,7 +33,7 @@ class State:
 
     __slots__ = (
         "_copies",
-        "_habits",
+        "_observations",
         "_random",
         "_versions",
         "contents",
@@ -45,20 +41,20 @@ class State:
         "generators",
     )
 
-    def __init__(self, contents: Contents, habits: Habits, examine: bool) -> None:
-        self.contents, self._habits, self.examined = contents, habits, examine
+    def __init__(self, contents: Contents, observations: Observations, examine: bool) -> None:
+        self.contents, self._observations, self.examined = contents, observations, examine
         self._copies: dict[int, Tensor] = {}
         self._versions: list[int] = []
         for held in contents.untrained:
             self._versions.append(version(held.tensor))
             if self._needs_copy(held):
                 self._copies[id(held.tensor)] = held.tensor.clone()
-        self.generators = [*contents.generators, *(GLOBAL_GENERATORS if examine else habits.generators)]
+        self.generators = [*contents.generators, *(GLOBAL_GENERATORS if examine else observations.generators)]
         self._random = RandomState(self.generators) if self.generators else None
 
     def _always_kept(self, held: Held) -> bool:
         small = held.tensor.numel() <= _SMALL and (held.is_buffer or not held.in_torchs_module)
-        return small or place(held) in self._habits.written
+        return small or place(held) in self._observations.written
 
     def _needs_copy(self, held: Held) -> bool:
         examined = self.examined and is_dense(held.tensor) and held.tensor.numel() <= _LARGEST_EXAMINED
@@ -70,8 +66,8 @@ class State:
         Only the values show a write through `.data`. Comparing them waits for a GPU, so there only an
         examined run does.
         """
-        self._habits.assigns = (
-            self._habits.assigns or self.contents.has_helpers or not self.contents.unchanged()
+        self._observations.assigns = (
+            self._observations.assigns or self.contents.has_helpers or not self.contents.unchanged()
         )
         if not (self._versions or self.examined):
             return
@@ -81,22 +77,22 @@ class State:
                 continue
             comparable = copy is not None and is_dense(tensor) and (self.examined or tensor.is_cpu)
             if version(tensor) != before or (comparable and not copy.equal(tensor)):  # type: ignore[union-attr]
-                self._habits.written.add(place(held))
+                self._observations.written.add(place(held))
                 if copy is not None and not self.examined:  # earlier runs, yet to be rerun, dropped theirs
-                    self._habits.originals[place(held)] = copy
+                    self._observations.originals[place(held)] = copy
             else:
                 self._copies.pop(id(tensor), None)
         if self.examined and self._random:
-            self._habits.generators |= set(self._random.moved(GLOBAL_GENERATORS))
-            self._random.keep([*self.contents.generators, *self._habits.generators])
-            self._habits.examined.add(self.contents.modes)
+            self._observations.generators |= set(self._random.moved(GLOBAL_GENERATORS))
+            self._random.keep([*self.contents.generators, *self._observations.generators])
+            self._observations.examined.add(self.contents.modes)
 
     def is_inert(self) -> bool:
         """Whether a rerun needs nothing put back, and will change nothing."""
-        return not (self._habits.assigns or self.contents.untrained or self._random)
+        return not (self._observations.assigns or self.contents.untrained or self._random)
 
     @contextmanager
-    def replayed(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """Within it the module is as it was found. Whatever is then done to it is thrown away."""
         contents, present = self.contents, self.contents.present()
         random = self._random.now() if self._random else None
@@ -106,7 +102,7 @@ class State:
             contents.put_back()
             stand_ins: dict[int, Tensor] = {}
             for container, key, tensor, is_buffer, _ in contents.untrained:
-                found = self._copies.get(id(tensor), self._habits.originals.get((id(container), key)))
+                found = self._copies.get(id(tensor), self._observations.originals.get((id(container), key)))
                 # All buffers are replaced, since BatchNorm's kernels write without counting a version.
                 if id(tensor) not in stand_ins and (found is not None or is_buffer):
                     stand_ins[id(tensor)] = _like(tensor, (tensor if found is None else found).clone())

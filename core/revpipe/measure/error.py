@@ -45,7 +45,7 @@ class Difference:
 
 def _note(calls: list[Tensor], module: nn.Module, args: Any, kwargs: Any) -> None:
     if torch.is_grad_enabled():  # the trial of a branch's chunks is no part of the step
-        value = tree.flatten((args, kwargs))[0][0]  # a model's own forward may pass it by keyword
+        value = tree.tensors_in((args, kwargs))[0]  # a model's own forward may pass it by keyword
         calls.append(value.detach().to("cpu", copy=True))
 
 

@@ -7,9 +7,9 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch.autograd import _enable_record_function as _record_operators
 from torch.profiler import record_function
 
+from revpipe import _torch
 from revpipe.measure.allocations import changes
 
 _MARK = "revpipe.mark"
@@ -70,15 +70,15 @@ class Meter:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
             self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
             self._profile.__enter__()
-            _record_operators(False)  # they are most of the events, and only allocations are read
+            _torch.profile_operators(False)  # they are most of the events, and only allocations are read
         return self
 
     def mark(self) -> None:
         if self._device.type != "cuda":
-            _record_operators(True)
+            _torch.profile_operators(True)
             with record_function(_MARK):
                 pass
-            _record_operators(False)
+            _torch.profile_operators(False)
             return
         peak, level = _active(self._device)
         self.readings.append(Reading(peak - self._start, level - self._start))
@@ -91,7 +91,7 @@ class Meter:
             self.mark()
             return
         self.mark()
-        _record_operators(True)
+        _torch.profile_operators(True)
         self._profile.__exit__(None, None, None)
         results = self._profile.kineto_results
         assert results is not None

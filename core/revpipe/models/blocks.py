@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revpipe.layers.modules import ReversibleBlock, ReversibleSequence
 from revpipe.models.catalog import Architecture
+from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
 
 
 class DropPath(nn.Module):

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from revpipe.choices import choose
-from revpipe.data.names import dataset_named
+from revpipe.choices import choose, dataset_named
 from revpipe.errors import ConfigError
 
 if TYPE_CHECKING:

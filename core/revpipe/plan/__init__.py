@@ -1,1 +1,15 @@
-"""Plans: the schedule, the cut and each layer's policy, as asked for or as found by measuring."""
+"""Plans: the schedule, the cut and each layer's policy, as asked for or as found by measuring.
+
+plan.py           the plan itself, and `request.py`, what the user asked for
+current.py        a Pipeline's plan in force
+partition.py      the cuts that need no measuring, with the layers' costs from `estimate.py`
+planning.py       from a sample batch to a plan. It goes through the rest in this order:
+sample.py         the microbatch to measure
+measuring.py      which sizes of it all ranks measure, by `probe.py`, `losses.py` and `untouched.py`
+sizes.py          the costs at the other sizes
+links.py          the speed between the ranks
+search.py         tries numbers of microbatches, schedules and cuts in the simulator
+chooser.py        for each of those, chooses every stage's row of strategies from `arrangements.py`
+costs.py          what such a row costs
+explanation.py    what bound the best plan
+"""

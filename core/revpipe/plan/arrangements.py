@@ -1,7 +1,8 @@
-"""The rows of modes that are worth trying for a stage.
+"""The rows of strategies that are worth trying for a stage.
 
-A *pattern* gives every layer of the model a mode. Some reverse all branches. In the others each layer takes
-its best mode at one price of memory, so that attention may be stored while the layers between are rerun.
+A *pattern* gives every layer of the model a strategy. Some reverse all branches. In the others each layer
+takes its best strategy at one price of memory, so that attention may be stored while the layers between are
+rerun.
 
 A row is a lean pattern for the stage's first layers, and a richer one for the rest. Backward then frees what
 those hold before it needs room to rebuild, and few streams have to be kept between them.
@@ -15,7 +16,7 @@ from revpipe.plan.costs import (
     CHECKPOINT,
     CHUNKS,
     HELD,
-    KEEPS_INPUT,
+    KEEPING_STRATEGIES,
     PEAK,
     RESTART,
     REVERSE,
@@ -35,22 +36,22 @@ def _thinned(patterns: list[np.ndarray]) -> list[np.ndarray]:
 
 def _reversing(costs: LayerCosts) -> list[np.ndarray]:
     """Under ever higher limits on a branch's peak, each in the fewest chunks that keep it within."""
-    modes = np.array([REVERSE, *np.flatnonzero(CHUNKS > 1)])
-    peaks = np.where(costs.usable[:, modes], costs.table[:, modes, PEAK], np.inf)
+    strategies = np.array([REVERSE, *np.flatnonzero(CHUNKS > 1)])
+    peaks = np.where(costs.usable[:, strategies], costs.table[:, strategies, PEAK], np.inf)
     floor = peaks[costs.invertible].min(1).max(initial=0)
     limits = sorted({floor, *(peak for peak in peaks[costs.invertible].flat if floor < peak < np.inf)})
     return _thinned(
-        [np.where(costs.invertible, modes[(peaks <= limit).argmax(1)], CHECKPOINT) for limit in limits]
+        [np.where(costs.invertible, strategies[(peaks <= limit).argmax(1)], CHECKPOINT) for limit in limits]
     )
 
 
 def _priced(costs: LayerCosts) -> list[np.ndarray]:
     """From checkpointing everything to storing everything."""
-    modes = np.array([CHECKPOINT, *np.flatnonzero(KEEPS_INPUT), STORE])
-    seconds = np.where(costs.usable[:, modes], costs.table[:, modes, :2].sum(2), np.inf)
-    held = costs.table[:, modes, HELD]
+    strategies = np.array([CHECKPOINT, *(own for own in KEEPING_STRATEGIES if own != STORE), STORE])
+    seconds = np.where(costs.usable[:, strategies], costs.table[:, strategies, :2].sum(2), np.inf)
+    held = costs.table[:, strategies, HELD]
     fair = seconds[:, -1].sum() / max(held[:, -1].sum(), 1)
-    chosen = [modes[(seconds + price * held).argmin(1)] for price in fair * np.geomspace(30, 0.03, 25)]
+    chosen = [strategies[(seconds + price * held).argmin(1)] for price in fair * np.geomspace(30, 0.03, 25)]
     # Patterns that differ only in a model's ends are much alike.
     bulk = {pattern[1:-1].tobytes(): pattern for pattern in chosen}
     return _thinned([np.full(len(costs), CHECKPOINT), *bulk.values(), np.full(len(costs), STORE)])
@@ -73,6 +74,6 @@ class Arrangements:
         rows = np.concatenate([rows, np.column_stack([rows[:, :-1], np.full(len(rows), STORE)])])
         if start == 0 and end > 1:  # an embedding is often cheap to store, whatever follows it
             rows = np.concatenate([rows, np.column_stack([np.full(len(rows), STORE), rows[:, 1:]])])
-        if costs.begins_streams[start:end].any() and costs.invertible[end - 1]:
+        if any(layer.begins_streams for layer in costs.layers[start:end]) and costs.invertible[end - 1]:
             rows = np.concatenate([rows, np.full((1, end - start), RESTART)])
         return np.array(list({row.tobytes(): row for row in rows.astype(np.int8)}.values()))

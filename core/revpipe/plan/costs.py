@@ -1,5 +1,6 @@
-"""What each layer costs in each mode, and from that what a stage costs."""
+"""What each layer costs under each strategy, and from that what a stage costs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -7,26 +8,28 @@ from typing import NamedTuple
 import numpy as np
 
 from revpipe.choices import ACTIVATIONS
-from revpipe.layers.policies import policy_named
+from revpipe.layers.layer import Layer
+from revpipe.policies.layout import segments
+from revpipe.policies.registry import KEEPING
+from revpipe.policies.segments import Segment
 from revpipe.schedule.transfers import StageCost
 
 
-class Mode(NamedTuple):
-    """A way to run a layer. Elsewhere it is known by its index in MODES."""
+class Strategy(NamedTuple):
+    """A way to run a layer. Arrays have it as its index in STRATEGIES."""
 
     policy: str
     chunks: int = 1  # into which the plan cuts a branch's microbatch
 
 
-MODES = (*map(Mode, ACTIVATIONS), Mode("reverse", 2), Mode("reverse", 4))
-STORE, CHECKPOINT, REVERSE, RESTART, REVERSE_STAGE = (
-    MODES.index(Mode(name)) for name in ("store", "checkpoint", "reverse", "restart", "reverse-stage")
+STRATEGIES = (*map(Strategy, ACTIVATIONS), Strategy("reverse", 2), Strategy("reverse", 4))
+UNCHUNKED = {policy: STRATEGIES.index(Strategy(policy)) for policy in ACTIVATIONS}
+STORE, CHECKPOINT, REVERSE, RESTART = map(
+    UNCHUNKED.__getitem__, ("store", "checkpoint", "reverse", "restart")
 )
-KEEPS_INPUT, REBUILDS_INPUT, RECOMPUTES = (
-    np.array([getattr(policy_named(mode.policy), flag) for mode in MODES])
-    for flag in ("keeps_input", "rebuilds_input", "recomputes")
-)
-CHUNKS = np.array([mode.chunks for mode in MODES])
+KEEPING_STRATEGIES = [UNCHUNKED[policy] for policy in KEEPING]
+CHUNKS = np.array([strategy.chunks for strategy in STRATEGIES])
+_POLICIES = np.array([strategy.policy for strategy in STRATEGIES], object)
 
 SECONDS = ("F", "B", "I", "W")
 # Peaks count the layer's input or incoming gradient and what the layer itself keeps.
@@ -36,12 +39,11 @@ HELD, PEAK = FIELDS.index("held"), FIELDS.index("peak B")
 
 @dataclass(frozen=True)
 class LayerCosts:
-    """For one size of microbatch. A mode that RECOMPUTES has the figures of `reverse` here."""
+    """For one size of microbatch."""
 
-    table: np.ndarray  # [layer, mode, field]
-    usable: np.ndarray  # [layer, mode]: whether the planner may choose it
-    invertible: np.ndarray
-    begins_streams: np.ndarray
+    layers: Sequence[Layer]
+    table: np.ndarray  # [layer, strategy, field]
+    usable: np.ndarray  # [layer, strategy]: whether the planner may choose it
     output_bytes: np.ndarray
     gradient_bytes: np.ndarray  # of the gradient of the output
     shared_bytes: np.ndarray  # held all through a step: shared parameters' gradients, and outputs that wait
@@ -50,70 +52,85 @@ class LayerCosts:
         return len(self.table)
 
     @cached_property
+    def invertible(self) -> np.ndarray:
+        return np.array([layer.invertible for layer in self.layers])
+
+    @cached_property
     def kinds(self) -> list[int]:
-        """A number for each layer, the same for those that cost the same."""
-        sizes = (self.invertible, self.begins_streams, self.output_bytes, self.gradient_bytes)
-        described = np.column_stack([self.table.reshape(len(self), -1), self.usable, *sizes])
-        seen: dict[bytes, int] = {}
-        return [seen.setdefault(row.tobytes(), len(seen)) for row in described]
+        """A number for each layer, the same for those of one class that cost the same."""
+        sizes = (self.table.reshape(len(self), -1), self.usable, self.output_bytes, self.gradient_bytes)
+        seen: dict[tuple[type, bytes], int] = {}
+        pairs = zip(self.layers, np.column_stack(sizes), strict=True)
+        return [seen.setdefault((type(layer), row.tobytes()), len(seen)) for layer, row in pairs]
 
 
-def _sums_within(values: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    """For each place in a stretch of True, the sum of the values before it in that stretch."""
-    sums = (values * stretches).cumsum(1)
-    return (sums - values - np.maximum.accumulate(sums * ~stretches, 1)) * stretches
+class _Surcharges:
+    """What a stage's segments add to their layers' own costs. The arrays are [option, layer]."""
+
+    def __init__(self, strategies: np.ndarray) -> None:
+        self.strategies = strategies.copy()  # as the segments will really run the layers
+        self.extra_input = np.zeros(strategies.shape)
+        self.graphs = np.zeros(strategies.shape)  # the bytes of those that were rebuilt before this layer's
+        self.runs_twice = np.zeros(strategies.shape, bool)
+        self.reruns_first = np.zeros(strategies.shape, bool)  # before the backward pass needs its gradient
+        self.reruns_first[:, -1] = True
+        self.needs_output = np.zeros(len(strategies), bool)
+
+    def add(
+        self, option: int, policies: list[str], own: Sequence[Segment], stored_before: np.ndarray
+    ) -> None:
+        """`stored_before` has for each layer the bytes that all those before it hold if they are stored."""
+        start = 0
+        for segment in own:
+            stop = start + len(segment.layers)
+            if segment.policies != policies[start:stop]:
+                for place, policy in enumerate(segment.policies, start):
+                    if policy != policies[place]:
+                        self.strategies[option, place] = UNCHUNKED[policy]
+            self.extra_input[option, start] = segment.extra_input
+            self.runs_twice[option, start + segment.run_twice_from : stop] = True
+            if together := segment.rebuilt_together:
+                held = np.minimum(stored_before[start:stop], stored_before[start + together])
+                self.graphs[option, start:stop] = held - stored_before[start]
+                self.reruns_first[option, start:stop] |= start + together == len(policies)
+            start = stop
+        self.needs_output[option] = own[-1].needs_output
 
 
 def stage_options(
-    costs: LayerCosts, start: int, end: int, modes: np.ndarray, after_reversed: bool, immediate: bool
+    costs: LayerCosts, start: int, end: int, strategies: np.ndarray, after_inverted: bool, immediate: bool
 ) -> dict[str, np.ndarray]:
-    """The FIELDS and message sizes of a stage, for each row of `modes` ([option, layer]).
+    """Return the FIELDS and message sizes of a stage, for each row of `strategies` ([option, layer])."""
+    indices, layers = np.arange(start, end), costs.layers[start:end]
+    stored = dict(zip(FIELDS, costs.table[indices, STORE].T, strict=True))
+    stored_before = np.append(0, stored["held"].cumsum())
+    more = _Surcharges(strategies)
+    for option, policies in enumerate(_POLICIES[strategies].tolist()):
+        more.add(option, policies, segments(layers, policies, after_inverted, immediate), stored_before)
 
-    It follows `runtime/roles.py`, for rows in which a mode that RECOMPUTES is that of all branches or none.
-    """
-    layers = np.arange(start, end)
-    invertible, stored = (
-        costs.invertible[layers],
-        dict(zip(FIELDS, costs.table[layers, STORE].T, strict=True)),
-    )
-    if immediate:
-        together = (modes == REVERSE_STAGE) | (REBUILDS_INPUT[modes] & ~invertible)
-        rerun_first = np.logical_and.accumulate(together[:, ::-1], 1)[:, ::-1] | (layers == end - 1)
-        modes = np.where(rerun_first, STORE, modes)
-    column = dict(zip(FIELDS, np.moveaxis(costs.table[layers, modes], -1, 0), strict=True))
-    begun = costs.begins_streams[layers].cumsum() > 0
-    staged = invertible & (modes == REVERSE_STAGE)
-    restarted = (modes == RESTART) & begun & np.logical_and.accumulate(invertible[::-1])[::-1]
-    recomputed = (REBUILDS_INPUT[modes] & ~invertible) | staged
-    reversed_ = invertible & REBUILDS_INPUT[modes] & ~(staged & begun) & ~restarted
-    follows = np.column_stack([np.full(len(modes), after_reversed), reversed_[:, :-1]])
-    # The layer after a reversed branch returns both streams to it, and so keeps what it would not anyway.
-    # An ordinary layer that is rerun has them, and a branch that keeps its input has one of the two.
-    share = follows * np.where(KEEPS_INPUT[modes], 0.5 * invertible, ~REBUILDS_INPUT[modes])
-    # A stretch that begins with a branch keeps its input for it.
-    after_recomputed = np.column_stack([np.zeros(len(modes), bool), recomputed[:, :-1]])
-    share += (staged | restarted) * costs.begins_streams[layers] * ~after_recomputed
-    extra = share * costs.output_bytes[layers - 1]
+    column = dict(zip(FIELDS, np.moveaxis(costs.table[indices, more.strategies], -1, 0), strict=True))
+    extra = more.extra_input * costs.output_bytes[indices - 1]
     held, pinned = column["held"] + extra, column["pinned"]
-    below = held.cumsum(1) - held + extra
-    above = pinned[:, ::-1].cumsum(1)[:, ::-1] - pinned
-    graphs = _sums_within(stored["held"] * recomputed, recomputed | restarted)
-    again = (column["F"] * (restarted | (staged & ~begun))).sum(1)
-    rerun = np.maximum(column["B"] - stored["B"], 0)
-    whole = np.logical_and.accumulate(recomputed[:, ::-1], 1)[:, ::-1] | (layers == end - 1)
-    streams_back = costs.output_bytes[start - 1] if after_reversed else 0
+    below = held.cumsum(1) - held + extra  # what the earlier layers hold while this one runs
+    above = pinned[:, ::-1].cumsum(1)[:, ::-1] - pinned  # and the later ones, for their weights' gradients
+    again = (column["F"] * more.runs_twice).sum(1)
+    first_reruns = (np.maximum(column["B"] - stored["B"], 0) * more.reruns_first).sum(1)
+    streams_back = costs.output_bytes[start - 1] if after_inverted else 0
     return {
-        **{kind: column[kind].sum(1) + again * (kind in "BI") for kind in SECONDS},
+        "F": column["F"].sum(1),
+        "B": column["B"].sum(1) + again,
+        "I": column["I"].sum(1) + again,
+        "W": column["W"].sum(1),
         "peak F": (below + column["peak F"]).max(1),
-        "peak B": (below + graphs + column["peak B"]).max(1),
-        "peak I": (below + graphs + above + column["peak I"]).max(1),
+        "peak B": (below + more.graphs + column["peak B"]).max(1),
+        "peak I": (below + more.graphs + above + column["peak I"]).max(1),
         "peak W": (above + column["peak W"]).max(1),
         "held": held.sum(1),
         "pinned": pinned.sum(1),
-        "forward": np.full(len(modes), costs.output_bytes[end - 1]),
-        "backward": np.full(len(modes), costs.gradient_bytes[start - 1] + streams_back if start else 0),
-        "needs output": reversed_[:, -1],
-        "ahead": (again + (rerun * whole).sum(1)) * ~reversed_[:, -1],
+        "forward": np.full(len(strategies), costs.output_bytes[end - 1]),
+        "backward": np.full(len(strategies), costs.gradient_bytes[start - 1] + streams_back if start else 0),
+        "needs output": more.needs_output,
+        "ahead": np.where(more.needs_output, 0, again + first_reruns),
     }
 
 

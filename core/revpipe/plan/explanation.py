@@ -1,16 +1,16 @@
 """The planner's sentences on a plan. All their figures are predictions."""
 
-from revpipe.plan.search import Trial
+from revpipe.plan.search import Proposal
 from revpipe.schedule.transfers import Link
 
 _NOTICEABLE = 0.03  # of a step
 
 
-def explain(trial: Trial, doubled: Trial | None) -> tuple[str, ...]:
+def explain(proposal: Proposal, doubled: Proposal | None) -> tuple[str, ...]:
     """`doubled` is the best within twice the budget, if there is a budget."""
-    search, step = trial.search, trial.seconds
-    busy = search.microbatches * sum(trial.work) / search.ranks
-    unhindered = trial.seconds_over([Link()] * len(trial.stages))
+    search, step = proposal.search, proposal.seconds
+    busy = search.microbatches * sum(proposal.work) / search.ranks
+    unhindered = proposal.seconds_over([Link()] * len(proposal.stages))
     shares = {
         "reruns": max(busy - search.least_seconds, 0) / step,
         "waiting for other stages": max(unhindered - busy, 0) / step,

@@ -1,6 +1,5 @@
 """What the planner runs in place of the loss, and what a loss that waits for all outputs costs."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,27 +12,11 @@ from revpipe.measure.memory import Meter
 from revpipe.plan.sample import Sample
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss import outputs
-from revpipe.runtime.loss.criteria import MicrobatchLoss, Weighting, own_leaf
+from revpipe.runtime.loss.criteria import MicrobatchLoss, Weighting
 from revpipe.runtime.loss.objective import LossFn, Objective, one_number
 from revpipe.runtime.loss.outputs import Output
 from revpipe.runtime.loss.trial import quietly
-
-
-class Unplanned(Exception):
-    """A step has found that its loss does not add up as the plan assumes. It is raised on all ranks."""
-
-    def __init__(self, weighting: Weighting) -> None:
-        self.weighting = weighting
-
-
-def expecting(waiting: Weighting | None) -> Callable[[Weighting], None]:
-    """Return a step's `prepare`, for a plan that was made for a loss that waits, or not."""
-
-    def prepare(weighting: Weighting) -> None:
-        if weighting.merges or (weighting.waits and not waiting):
-            raise Unplanned(weighting)
-
-    return prepare
+from revpipe.tree import own_leaf
 
 
 def _sum_of(output: Any) -> Tensor:

@@ -16,14 +16,21 @@ from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
 from revpipe.measure.memory import release_cache
-from revpipe.plan.costs import CHUNKS, KEEPS_INPUT, MODES, RECOMPUTES, REVERSE, STORE, LayerCosts, Mode
+from revpipe.plan.costs import (
+    CHUNKS,
+    KEEPING_STRATEGIES,
+    REVERSE,
+    STORE,
+    UNCHUNKED,
+    LayerCosts,
+)
 from revpipe.plan.losses import MeasuredLoss
-from revpipe.plan.plan import uniform
 from revpipe.plan.probe import Microbatch, Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
 from revpipe.plan.sizes import Sizes, sizes_to_time, without_outliers
-from revpipe.plan.untouched import Gradients, left_as_found
+from revpipe.plan.untouched import GradientsSetAside, left_as_found
+from revpipe.policies.registry import measured_as, uniform
 from revpipe.runtime.loss.criteria import Weighting
 from revpipe.runtime.loss.objective import Objective
 
@@ -31,16 +38,12 @@ _ROUNDS = 5
 _SECONDS = 5.0  # for timing several sizes of microbatch, in fewer rounds if need be
 
 
-def probe_for(layers: Sequence[Layer], request: Request, compile: bool, chunked: bool) -> Probe:
-    """It measures what the request leaves open, and no more."""
-    if request.activations == "auto":
-        in_chunks = np.flatnonzero((CHUNKS > 1) & (request.microbatches is None and chunked))
-        modes = [REVERSE, *np.flatnonzero(KEEPS_INPUT), *in_chunks]
-    else:
-        mode = MODES.index(Mode(uniform(layers, request.activations)[0]))
-        modes = [REVERSE if RECOMPUTES[mode] else mode]
-    whole = request.schedule in ("gpipe", "1f1b", "interleaved", "looped-bfs")
-    return Probe(layers, sorted({STORE, *modes}), request.activations == "auto", not whole, compile)
+def strategies_to_measure(layers: Sequence[Layer], request: Request, chunked: bool) -> list[int]:
+    """Return those that the request leaves open. With `chunked`, the plan may run branches in chunks."""
+    if request.activations != "auto":
+        return sorted({STORE, UNCHUNKED[measured_as(uniform(layers, request.activations)[0])]})
+    in_chunks = np.flatnonzero(CHUNKS > 1) if chunked and request.microbatches is None else ()
+    return sorted({REVERSE, *KEEPING_STRATEGIES, *in_chunks})
 
 
 class Measuring:
@@ -103,12 +106,12 @@ class Measuring:
         self.sizes.metered |= self.sizes.timed
 
     @contextmanager
-    def _without_trace(self) -> Iterator[Gradients]:
+    def _without_trace(self) -> Iterator[GradientsSetAside]:
         mesh = self._mesh
         with (
             mesh.control.together(),
             random_state_kept(mesh.device),
-            left_as_found(self._probe.layers, self._objective) as gradients,
+            left_as_found(self._probe.model.layers, self._objective) as gradients,
             torch.inference_mode(False),
             torch.autocast(mesh.device.type, enabled=False, cache_enabled=False),
         ):

@@ -1,7 +1,6 @@
 """A plan: the schedule, the cut, and what each layer keeps for its backward."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -10,8 +9,6 @@ from typing import Any
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_versioned, write_json
-from revpipe.layers.layer import Layer
-from revpipe.layers.policies import policy_named
 from revpipe.schedule.actions import Schedule
 
 FORMAT_VERSION = 2
@@ -33,7 +30,7 @@ class Plan:
         chunks_per_rank: The number of stages on each rank.
         bounds: Stage s has the layers from `bounds[s]` to `bounds[s + 1] - 1`.
         activations: Each layer's policy, such as `store`, `checkpoint` or `reverse`.
-        predicted_seconds: The planner's prediction of a step's time.
+        predicted_seconds: A step's time in the planner's simulation.
         predicted_bytes: The planner's prediction of each rank's peak activation memory.
         num_microbatches: That of a replica, if the planner chose it.
         branch_chunks: For each layer, into how many chunks the planner cuts its microbatch, if it cuts any.
@@ -71,7 +68,7 @@ class Plan:
                 str(record["schedule"]),
                 int(record["chunks_per_rank"]),
                 tuple(map(int, record["bounds"])),
-                tuple(choose("activations", mode, ACTIVATIONS) for mode in record["activations"]),
+                tuple(choose("activations", policy, ACTIVATIONS) for policy in record["activations"]),
                 record.get("predicted_seconds"),
                 None if predicted is None else tuple(predicted),
                 None if number is None else count("num_microbatches", number, MAX_MICROBATCHES),
@@ -92,8 +89,8 @@ class Plan:
             )
         if any(start >= end for start, end in pairwise(self.bounds)):
             raise ConfigError(f"the plan's bounds {list(self.bounds)} leave a stage empty")
-        for mode in self.activations:
-            choose("activations", mode, ACTIVATIONS)
+        for policy in self.activations:
+            choose("activations", policy, ACTIVATIONS)
         if self.branch_chunks is not None and len(self.branch_chunks) != layers:
             raise ConfigError(
                 f"the plan has branch_chunks for {len(self.branch_chunks)} layers, not {layers}"
@@ -120,18 +117,14 @@ class Plan:
         lines = [f"schedule {self.schedule}, {len(self.bounds) - 1} stages"]
         lines[0] += f", {self.num_microbatches} microbatches" if self.num_microbatches else ""
         chunks = self.branch_chunks or [1] * len(self.activations)
-        named = [mode + f" in {n} chunks" * (n > 1) for mode, n in zip(self.activations, chunks, strict=True)]
+        named = [
+            f"{policy} in {n} chunks" if n > 1 else policy
+            for policy, n in zip(self.activations, chunks, strict=True)
+        ]
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
-            modes = ", ".join(f"{n} {mode}" for mode, n in Counter(named[start:end]).items())
-            lines.append(f"  stage {stage}: layers {start} to {end - 1} ({modes})")
+            policies = ", ".join(f"{n} {policy}" for policy, n in Counter(named[start:end]).items())
+            lines.append(f"  stage {stage}: layers {start} to {end - 1} ({policies})")
         if self.predicted_seconds is not None and self.predicted_bytes is not None:
             peaks = ", ".join(f"{peak / 2**20:.2f}" for peak in self.predicted_bytes)
-            lines.append(f"predicted: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
+            lines.append(f"simulated: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
         return "\n".join([*lines, *self.explanation])
-
-
-def uniform(layers: Sequence[Layer], mode: str) -> tuple[str, ...]:
-    """One policy for all layers. A model with nothing to reverse is checkpointed instead."""
-    if policy_named(mode).rebuilds_input and not any(layer.invertible for layer in layers):
-        mode = "checkpoint"
-    return (mode,) * len(layers)

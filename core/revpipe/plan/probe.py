@@ -1,7 +1,7 @@
 """Measures copies of the layers on real microbatches, one layer at a time, each as a stage of its own.
 
-Layers that look alike and get inputs of one shape are measured once. Modes and sizes of microbatch take
-turns in a shuffled order, so that noise falls on all alike.
+Layers that look alike and get inputs of one shape are measured once. Strategies and sizes of microbatch
+take turns in a shuffled order, so that noise falls on all alike.
 """
 
 import random
@@ -12,22 +12,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from revpipe.cutting import absent
+from revpipe.cutting.materialize import Initialisers, materialize
+from revpipe.cutting.model import Copy, LayeredModel
+from revpipe.cutting.stage import Stage, StageOptions, run_jobs
 from revpipe.cutting.weights import usages
 from revpipe.errors import is_out_of_memory
 from revpipe.layers.activation import Activation, Gradient, GradientLayout, spec_of
 from revpipe.layers.audit import Audit
 from revpipe.layers.context import StepContext
-from revpipe.layers.coupling import Coupling, FirstCoupling
+from revpipe.layers.coupling import Coupling
 from revpipe.layers.extras import Collector
 from revpipe.layers.graph import Deferred
-from revpipe.layers.habits import Habits
-from revpipe.layers.layer import Layer
+from revpipe.layers.observations import Observations
 from revpipe.measure.memory import Meter, Reading
 from revpipe.measure.timing import Stopwatch
-from revpipe.plan.copies import one_at_a_time
-from revpipe.plan.costs import CHECKPOINT, FIELDS, MODES, REVERSE, STORE, LayerCosts
-from revpipe.runtime.replay.stage import make_stage
-from revpipe.runtime.stage import Stage
+from revpipe.plan.costs import FIELDS, REVERSE, STORE, STRATEGIES, LayerCosts
+from revpipe.policies.registry import BASIC
 from revpipe.streams import checks
 
 _PHASES = ("input", "forward", "held", "gradient", "backward", "pinned", "weights")
@@ -44,16 +45,17 @@ class Microbatch(NamedTuple):
 class _Measured(NamedTuple):
     """One layer on one microbatch."""
 
-    rows: np.ndarray  # [mode, field]
+    rows: np.ndarray  # [strategy, field]
     usable: np.ndarray
     output: Microbatch
 
 
 @dataclass(frozen=True)
 class Probe:
-    layers: Sequence[Layer]
-    modes: Sequence[int]  # those to measure
-    optional: bool  # a layer need not work in any but the three basic ones
+    model: LayeredModel
+    initialisers: Initialisers
+    strategies: Sequence[int]  # those to measure
+    optional: bool  # a layer need not work under any but the basic policies
     splits: bool  # whether to measure a split backward too
     compile: bool
 
@@ -64,42 +66,55 @@ class Probe:
         """
         known: dict[str, list[_Measured]] = {}
         figures = []
-        for layer, lent in zip(self.layers, one_at_a_time(self.layers, given[0].ctx.device), strict=True):
+        for layer, copying in zip(self.model.layers, self.model.copies(), strict=True):
             trainable = [parameter.requires_grad for parameter in layer.module.parameters()]
             inputs = [(spec_of(own.x.tensors), own.x.needs_grad) for own in given]
             likeness = repr((layer.module, layer.settings(), trainable, inputs))
-            if likeness not in known or layer.host:
-                with lent as copy:
+            if likeness not in known or not self.model.repeats_outputs:
+                with copying as copy:
+                    self._give_values(copy, given[0].ctx.device)
                     if likeness not in known:
-                        measured = copy.compiled() if self.compile else copy
+                        measured = copy._replace(layer=copy.layer.compiled()) if self.compile else copy
                         outputs = [_output(measured, own, audit) for own in given]
                         known[likeness] = self._measure(measured, given, outputs, rounds)
-                    if layer.host:  # the output logs how far forward has come, with its caches filled
+                    if not self.model.repeats_outputs:  # only now, when its caches are filled
                         given = [_output(copy, own, audit) for own in given]
-            if not layer.host:
+            if self.model.repeats_outputs:
                 given = [own.output for own in known[likeness]]
             pairs = zip(known[likeness], given, strict=True)
             figures.append([(own.rows, own.usable, *_message_bytes(output.x)) for own, output in pairs])
         return [self._costs(*map(np.array, zip(*own, strict=True))) for own in zip(*figures, strict=True)]
 
-    def _costs(self, table: np.ndarray, usable: np.ndarray, *messages: np.ndarray) -> LayerCosts:
-        layers, shared = self.layers, np.zeros(len(self.layers))
+    def _give_values(self, copy: Copy, device: torch.device) -> None:
+        """Put it on the device. What this rank has no values for gets some."""
+        for _, tensor in copy.layer.named_tensors():
+            if absent.name_of(tensor):
+                absent.give_memory(tensor)
+        materialize(copy.model, [copy.layer], device, 0, self.initialisers)
+
+    def _costs(
+        self, table: np.ndarray, usable: np.ndarray, outputs: np.ndarray, gradients: np.ndarray
+    ) -> LayerCosts:
+        layers = self.model.layers
         sizes = {
             name: p.nbytes for layer in layers for name, p in layer.named_parameters() if p.requires_grad
         }
-        for usage in usages(layers):
+        shared = np.zeros(len(layers))
+        for usage in usages(self.model):
             if len(usage.layers) > 1:
                 shared[list(usage.layers)] += sizes.get(usage.name, 0)
-        invertible = np.array([layer.invertible for layer in layers])
-        begins = np.array([isinstance(layer, FirstCoupling) for layer in layers])
-        return LayerCosts(table, usable, invertible, begins, messages[0], messages[1], shared)
+        return LayerCosts(layers, table, usable, outputs, gradients, shared)
 
     def _measure(
-        self, layer: Layer, given: list[Microbatch], outputs: list[Microbatch], rounds: int
+        self, copy: Copy, given: list[Microbatch], outputs: list[Microbatch], rounds: int
     ) -> list[_Measured]:
-        splits = (False, True)[: 1 + self.splits]
+        splits = (False, True) if self.splits else (False,)
         cases = [
-            {mode: case for mode in self.modes if (case := self._warmed_up(layer, mode, own, output.x))}
+            {
+                strategy: case
+                for strategy in self.strategies
+                if (case := self._warmed_up(copy, strategy, own, output.x))
+            }
             for own, output in zip(given, outputs, strict=True)
         ]
         turns = [(case, split) for own in cases for case in own.values() for split in splits]
@@ -114,21 +129,26 @@ class Probe:
             case.memory[split] = {phase: next(readings) for phase in _PHASES}
         found = []
         for own, output in zip(cases, outputs, strict=True):
-            rows = {mode: case.row() for mode, case in own.items()}
-            table = np.array([rows.get(mode, rows.get(REVERSE, rows[STORE])) for mode in range(len(MODES))])
-            found.append(_Measured(table, np.isin(range(len(MODES)), list(own)), output))
+            rows = {strategy: case.row() for strategy, case in own.items()}
+            table = np.array(
+                [rows.get(strategy, rows.get(REVERSE, rows[STORE])) for strategy in range(len(STRATEGIES))]
+            )
+            found.append(_Measured(table, np.isin(range(len(STRATEGIES)), list(own)), output))
         return found
 
-    def _warmed_up(self, layer: Layer, mode: int, given: Microbatch, output: Activation) -> "_Case | None":
-        """None if the layer turns out not to work in a mode that it need not have."""
-        if (chunks := MODES[mode].chunks) > 1:
-            if not _can_be_chunked(layer, given, chunks):
+    def _warmed_up(self, copy: Copy, strategy: int, given: Microbatch, output: Activation) -> "_Case | None":
+        """Return None if the layer turns out not to work under a strategy that it need not have."""
+        layer, (policy, chunks) = copy.layer, STRATEGIES[strategy]
+        if chunks > 1:
+            if not (isinstance(layer, Coupling) and _can_be_chunked(layer, given, chunks)):
                 return None
-            layer = replace(layer, chunks=chunks, decodes_ahead=False, habits=Habits())  # type: ignore[call-arg]
+            layer = replace(layer, chunks=chunks, decodes_ahead=False, observations=Observations())
             given = given._replace(ctx=replace(given.ctx, collector=Collector()))
-        case = _Case(_stage(layer, mode), given, output, is_first=layer.index == 0)
+        case = _Case(
+            copy.model.stage([layer], [policy], StageOptions()), given, output, is_first=layer.index == 0
+        )
         given.ctx.records.clear()
-        optional = self.optional and mode not in (STORE, CHECKPOINT, REVERSE)
+        optional = self.optional and (chunks > 1 or policy not in BASIC)
         try:
             case.cycle(False, lambda: None)
         except Exception as error:
@@ -138,23 +158,19 @@ class Probe:
         if chunks > 1:  # its output is not quite the one that it is given back, so the checks say nothing
             # An extra loss, such as a router's balance, may not be a mean over the samples.
             adds_loss = any(is_loss for _, is_loss in given.ctx.collector.values)
-            return case if layer.habits.independent and not adds_loss else None
+            return case if layer.observations.independent and not adds_loss else None
         return None if optional and checks.read(given.ctx.records.values(), rebuilt=True)[0].fault else case
 
 
-def _can_be_chunked(layer: Layer, given: Microbatch, chunks: int) -> bool:
+def _can_be_chunked(layer: Coupling, given: Microbatch, chunks: int) -> bool:
     """Only along the samples, where chunks are no other than smaller microbatches."""
-    plain = isinstance(layer, Coupling) and not layer.host and (layer.chunks, layer.chunk_dim) == (1, 0)
+    plain = layer.takes_planned_chunks and (layer.chunks, layer.chunk_dim) == (1, 0)
     return plain and given.x.tensors[0].shape[:1] == (given.size,) and given.size % chunks == 0
 
 
-def _stage(layer: Layer, mode: int) -> Stage:
-    return make_stage([layer], [MODES[mode].policy], after_inverted=False)
-
-
-def _output(layer: Layer, given: Microbatch, audit: Audit) -> Microbatch:
-    ctx = replace(given.ctx, audit=audit, uploads={})
-    return given._replace(x=_stage(layer, STORE).forward(given.x.clone(), ctx)[0])
+def _output(copy: Copy, given: Microbatch, audit: Audit) -> Microbatch:
+    stage = copy.model.stage([copy.layer], ["store"], StageOptions())
+    return given._replace(x=stage.forward(given.x.clone(), replace(given.ctx, audit=audit, uploads={}))[0])
 
 
 def _upload_side_inputs(ctx: StepContext) -> None:
@@ -169,7 +185,7 @@ def _message_bytes(x: Activation) -> tuple[int, int]:
 
 
 class _Case:
-    """One layer in one mode on one microbatch. Its figures are kept by whether the backward was split."""
+    """Measures one layer under one strategy on one microbatch, with a whole and with a split backward."""
 
     def __init__(self, stage: Stage, given: Microbatch, output: Activation, is_first: bool) -> None:
         self._stage, (_, self._x, self._ctx), self._output, self._is_first = stage, given, output, is_first
@@ -205,8 +221,7 @@ class _Case:
         del gradient
         ctx.uploads.clear()
         mark()
-        while deferred:
-            deferred.pop(0)()
+        run_jobs(deferred)
         mark()
 
     def time(self, split: bool) -> None:

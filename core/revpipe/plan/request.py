@@ -8,7 +8,8 @@ from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count, is_aut
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.plan import partition as partitions
-from revpipe.plan.plan import Plan, uniform
+from revpipe.plan.plan import Plan
+from revpipe.policies.registry import uniform
 from revpipe.schedule.generators import SCHEDULES, placement
 from revpipe.schedule.table import is_file, resolve
 
@@ -74,5 +75,5 @@ class Request:
             stages = resolve(name, ranks, self.microbatches).stages
         else:
             stages = len(placement(name, ranks, chunks))
-        mode = "reverse" if self.activations == "auto" else self.activations
-        return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, mode))
+        policy = "reverse" if self.activations == "auto" else self.activations
+        return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, policy))

@@ -1,6 +1,6 @@
 """The part of the user's sample batch that the planner measures, made the same on all ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 from revpipe import tree
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
-from revpipe.runtime.batch import Cut, split
-from revpipe.runtime.loss.criteria import own_leaf
+from revpipe.runtime.batch import MicrobatchSizes, split
+from revpipe.tree import own_leaf
 
 Given = tuple[Any, Any, Mapping[str, Any]]  # inputs, targets and side inputs
 
@@ -36,11 +36,13 @@ class Sample:
     ready_made: bool  # the batch was a list of microbatches
 
     @staticmethod
-    def of(mesh: Mesh, given: Given, microbatches: int, hosted: bool) -> "Sample":
+    def of(mesh: Mesh, given: Given, microbatches: int, needs_targets: bool) -> "Sample":
         """Pieced together from the ranks that were given its parts."""
         with mesh.control.together():
             batch = split(*given, microbatches)
-        cuts = mesh.control.gather(None if batch.sizes is None else Cut(batch.sizes, batch.ready_made))
+        cuts = mesh.control.gather(
+            None if batch.sizes is None else MicrobatchSizes(batch.sizes, batch.ready_made)
+        )
         with mesh.control.together():
             if batch.uncut:
                 batch = split(*given, microbatches, next(filter(None, mesh.in_replica(cuts)), None))
@@ -49,12 +51,12 @@ class Sample:
             "targets": batch.targets,
             **{f"={k}": v for k, v in batch.side.items()},
         }
-        sizes = [sum(tensor.numel() for tensor in tree.flatten(inputs)[0]) for inputs in batch.inputs or ()]
+        sizes = [sum(tensor.numel() for tensor in tree.tensors_in(inputs)) for inputs in batch.inputs or ()]
         offers = mesh.control.gather(([name for name, pieces in parts.items() if pieces], sizes))
         givers = {name: rank for rank in mesh.pipelines()[0] for name in offers[rank][0]}
         if any(cut and not cut.sizes for cut in mesh.in_replica(cuts, 0)):
             raise ConfigError("the planner needs a batch to measure, but this one is empty")
-        if lacking := ({"inputs"} if hosted else {"inputs", "targets"}) - givers.keys():
+        if lacking := ({"inputs", "targets"} if needs_targets else {"inputs"}) - givers.keys():
             raise ConfigError(f"the planner needs a batch to measure, but no rank was given {min(lacking)}")
         if not (cut := next(filter(None, mesh.in_replica(cuts, 0)), None)):
             raise ConfigError("inputs must hold tensors with a batch dimension, or be a list of microbatches")
@@ -81,10 +83,3 @@ class Sample:
         parts = [tree.rows(part, slice(size), self.size) for part in (self.inputs, self.targets, self.side)]
         inputs, targets, side = tree.map_tensors(parts, own_leaf)
         return replace(self, inputs=inputs, targets=targets, side=side, size=size)
-
-    def repeated(self, sizes: Sequence[int]) -> Given:
-        """A batch of ready-made microbatches of those sizes."""
-        parts = list(map(self.cut_to, sizes))
-        targets = None if self.targets is None else [part.targets for part in parts]
-        side = {name: [part.side[name] for part in parts] for name in self.side}
-        return [part.inputs for part in parts], targets, side

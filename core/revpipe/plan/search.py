@@ -8,17 +8,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from revpipe.layers.layer import Layer
-from revpipe.plan.costs import MODES, STORE, LayerCosts, Mode
+from revpipe.plan.chooser import Candidate, Chooser, Options
+from revpipe.plan.costs import STORE, STRATEGIES, UNCHUNKED, LayerCosts
 from revpipe.plan.links import Links
-from revpipe.plan.modes import Candidate, Chooser, Options
 from revpipe.plan.partition import balanced, trained_layers
-from revpipe.plan.plan import Plan, uniform
+from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
+from revpipe.policies.registry import uniform
 from revpipe.schedule.actions import Schedule
-from revpipe.schedule.generators import LOOPED, SCHEDULES, generate, placement, waiting
+from revpipe.schedule.generators import SCHEDULES, generate, placement, waiting
 from revpipe.schedule.table import resolve
-from revpipe.schedule.transfers import Link, Replay, StageCost
+from revpipe.schedule.transfers import Link, Simulation, StageCost
 
 _MARGIN = 1.02  # on predicted memory, for the allocator's rounding
 _BOOKKEEPING = 8192  # bytes for a step's losses and checks, and the random state that it puts back
@@ -26,16 +26,16 @@ _BOOKKEEPING = 8192  # bytes for a step's losses and checks, and the random stat
 _DOUBT = 0.01
 _CHUNKS = (2, 3, 4, 6, 8)
 _MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
-_REBALANCED, _REFINED = 12, 2  # how many of the best trials get a better cut, roughly and then finely
+_REBALANCED, _REFINED = 12, 2  # how many of the best proposals get a better cut, roughly and then finely
 _REFINEMENTS = 30  # single moves of a bound that are tried for each of the latter
 
 
 @dataclass(frozen=True)
-class Trial:
+class Proposal:
     search: "Search"
     candidate: Candidate
     bounds: tuple[int, ...]
-    modes: list[int]
+    strategies: list[int]
     stages: list[StageCost]
     peaks: tuple[int, ...]
     budget: float
@@ -49,7 +49,7 @@ class Trial:
         return self.seconds_over(self.search.links.along(self.candidate.schedule.placement))
 
     def seconds_over(self, links: Sequence[Link]) -> float:
-        return max(Replay(self.candidate.schedule, self.candidate.programs, self.stages, links).ends)
+        return max(Simulation(self.candidate.schedule, self.candidate.programs, self.stages, links).ends)
 
     @property
     def work(self) -> list[float]:
@@ -62,12 +62,15 @@ class Trial:
         return not self.fits, self.seconds * doubt if self.fits else max(self.peaks)
 
     def plan(self) -> Plan:
-        schedule, (policies, chunks) = (
-            self.candidate.schedule,
-            zip(*(MODES[m] for m in self.modes), strict=True),
-        )
+        schedule = self.candidate.schedule
+        policies, chunks = zip(*(STRATEGIES[strategy] for strategy in self.strategies), strict=True)
         return Plan(
-            *(schedule.name, self.candidate.chunks, self.bounds, policies, self.seconds, self.peaks),
+            schedule.name,
+            self.candidate.chunks_per_rank,
+            self.bounds,
+            policies,
+            predicted_seconds=self.seconds,
+            predicted_bytes=self.peaks,
             num_microbatches=None if self.search.request.microbatches else schedule.microbatches,
             branch_chunks=chunks if max(chunks) > 1 else None,
         )
@@ -77,7 +80,6 @@ class Trial:
 class Search:
     """Among the plans with one number of microbatches."""
 
-    layers: Sequence[Layer]
     request: Request
     ranks: int
     microbatches: int
@@ -92,8 +94,8 @@ class Search:
     def _options(self) -> Options:
         if self.request.activations == "auto":
             return Options(self.costs, None)
-        policies = uniform(self.layers, self.request.activations)
-        return Options(self.costs, np.array([MODES.index(Mode(policy)) for policy in policies]))
+        policies = uniform(self.costs.layers, self.request.activations)
+        return Options(self.costs, np.array([UNCHUNKED[policy] for policy in policies]))
 
     @cached_property
     def stored_seconds(self) -> np.ndarray:
@@ -112,13 +114,13 @@ class Search:
     @cached_property
     def _starts(self) -> list[tuple[Candidate, tuple[int, ...]]]:
         """Each schedule, with a cut that does not depend on timing."""
-        cut = partial(self.request.fixed_bounds, self.layers)
+        cut = partial(self.request.fixed_bounds, self.costs.layers)
         return [
             (own, self.settled.bounds if self.settled else cut(own.schedule.stages))
             for own in self._candidates()
         ]
 
-    def first_trials(self, budget: float) -> list[Trial]:
+    def first_proposals(self, budget: float) -> list[Proposal]:
         return [self._try(candidate, bounds, budget) for candidate, bounds in self._starts]
 
     def _candidate(self, schedule: Schedule, chunks: int) -> Candidate:
@@ -130,29 +132,26 @@ class Search:
             chunks = request.chunks_per_rank
             yield self._candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks)
             return
-        first = self.settled or request.first_plan(self.layers, ranks)
+        first = self.settled or request.first_plan(self.costs.layers, ranks)
         fixed = (
             self.settled is not None or isinstance(request.partition, tuple) or request.chunks_per_rank > 1
         )
         simplest = ("gpipe", "looped-bfs") if self.waits else ("1f1b",)  # ties go to these
         for name in sorted(SCHEDULES, key=lambda name: name not in simplest):
             looped = {*_CHUNKS, first.chunks_per_rank} - {1}
-            for chunks in sorted(looped) if name in LOOPED else [1]:
+            for chunks in sorted(looped) if SCHEDULES[name].loops else [1]:
                 places = placement(name, ranks, chunks)
                 if fixed and places != placement(first.schedule, ranks, first.chunks_per_rank):
                     continue
-                if (
-                    not fixed
-                    and len(places) * max(self.microbatches, 2 * ranks) > _MOST_SIMULATED
-                    and name != "1f1b"
-                ):
+                is_large = len(places) * max(self.microbatches, 2 * ranks) > _MOST_SIMULATED
+                if is_large and not fixed and name != "1f1b":
                     continue
-                if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.layers)):
+                if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.costs.layers)):
                     yield self._candidate(generate(name, ranks, self.microbatches, chunks), chunks)
 
     def _try(
         self, candidate: Candidate, bounds: tuple[int, ...], budget: float, options: Options | None = None
-    ) -> Trial:
+    ) -> Proposal:
         self.progress()
         links = self.links.along(candidate.schedule.placement)
         chooser = Chooser(options or self._options, candidate, bounds, links)
@@ -162,27 +161,27 @@ class Search:
         if max(chooser.peaks()) <= room:
             chooser.spend(room)
         peaks = tuple(math.ceil(peak * _MARGIN) + _BOOKKEEPING for peak in chooser.peaks())
-        return Trial(self, candidate, bounds, chooser.modes(), chooser.stages(), peaks, budget)
+        return Proposal(self, candidate, bounds, chooser.strategies(), chooser.stages(), peaks, budget)
 
-    def repeated(self, trial: Trial, candidate: Candidate | None = None) -> Trial:
-        """The same cut and modes, at this search's costs."""
-        options = Options(self.costs, np.array(trial.modes))
-        return self._try(candidate or trial.candidate, trial.bounds, trial.budget, options)
+    def repeated(self, proposal: Proposal, candidate: Candidate | None = None) -> Proposal:
+        """The same cut and strategies, at this search's costs."""
+        options = Options(self.costs, np.array(proposal.strategies))
+        return self._try(candidate or proposal.candidate, proposal.bounds, proposal.budget, options)
 
-    def rebalanced(self, trial: Trial) -> Trial:
-        """Even out the stages' times, each layer at the pace that its stage's modes allow."""
-        stored, best = self.stored_seconds, trial
+    def rebalanced(self, proposal: Proposal) -> Proposal:
+        """Even out the stages' times, each layer at the pace that its stage's strategies allow."""
+        stored, best = self.stored_seconds, proposal
         for _ in range(3):
-            stages = zip(trial.work, pairwise(trial.bounds), strict=True)
+            stages = zip(proposal.work, pairwise(proposal.bounds), strict=True)
             paced = np.concatenate([stored[a:b] * work / stored[a:b].sum() for work, (a, b) in stages])
-            bounds = balanced(paced.tolist(), len(trial.stages))
-            if not self._trainable(bounds) or bounds == trial.bounds:
+            bounds = balanced(paced.tolist(), len(proposal.stages))
+            if not self._trainable(bounds) or bounds == proposal.bounds:
                 break
-            trial = self._try(trial.candidate, bounds, trial.budget)
-            best = min(best, trial, key=Trial.merit)
+            proposal = self._try(proposal.candidate, bounds, proposal.budget)
+            best = min(best, proposal, key=Proposal.merit)
         return best
 
-    def refined(self, best: Trial) -> Trial:
+    def refined(self, best: Proposal) -> Proposal:
         tried, improved = {best.bounds}, True
         while improved:
             improved = False
@@ -191,8 +190,8 @@ class Search:
                 if bounds in tried or len(tried) > _REFINEMENTS or not self._trainable(bounds):
                     continue
                 tried.add(bounds)
-                if (trial := self._try(best.candidate, bounds, best.budget)).merit() < best.merit():
-                    best, improved = trial, True
+                if (proposal := self._try(best.candidate, bounds, best.budget)).merit() < best.merit():
+                    best, improved = proposal, True
         return best
 
     def _trainable(self, bounds: tuple[int, ...]) -> bool:
@@ -204,21 +203,21 @@ class Search:
 
     @cached_property
     def _trained(self) -> set[int]:
-        return {layer.index for layer in trained_layers(self.layers, self.ranks)}
+        return {layer.index for layer in trained_layers(self.costs.layers, self.ranks)}
 
 
-def best_trial(searches: Iterable[Search], budget: float, finely: bool = True) -> Trial:
+def best_proposal(searches: Iterable[Search], budget: float, finely: bool = True) -> Proposal:
     """The fastest that fits. If none does, the one that needs least, from a cut that was not timed.
 
     Asking again with that one's memory therefore succeeds.
     """
-    first: list[Trial] = []
+    first: list[Proposal] = []
     for search in searches:
-        if not any(trial.fits and trial.seconds < search.least_seconds for trial in first):
-            first += search.first_trials(budget)
-    trials = first = sorted(first, key=Trial.merit)
+        if not any(proposal.fits and proposal.seconds < search.least_seconds for proposal in first):
+            first += search.first_proposals(budget)
+    proposals = first = sorted(first, key=Proposal.merit)
     if first[0].search.moves_the_cut:
-        trials = sorted((own.search.rebalanced(own) for own in first[:_REBALANCED]), key=Trial.merit)
+        proposals = sorted((own.search.rebalanced(own) for own in first[:_REBALANCED]), key=Proposal.merit)
         if finely:
-            trials = sorted((own.search.refined(own) for own in trials[:_REFINED]), key=Trial.merit)
-    return trials[0] if trials[0].fits else first[0]
+            proposals = sorted((own.search.refined(own) for own in proposals[:_REFINED]), key=Proposal.merit)
+    return proposals[0] if proposals[0].fits else first[0]

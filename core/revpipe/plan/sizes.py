@@ -33,12 +33,12 @@ def _on_the_line(measured: Mapping[int, LayerCosts], size: float, name: str) -> 
 def without_outliers(timed: Mapping[int, LayerCosts]) -> dict[int, LayerCosts]:
     """Each case is timed only a few times, and one slow run could make a rerun look free.
 
-    A mode's time beside the others' changes little from one size to the next, so it becomes the median of
+    A strategy's time beside the others' changes little from one size to the next, so it becomes the median of
     three sizes. That does not hold for chunks, which stay as they were measured.
     """
     sizes = sorted(timed)
     tables = np.stack([timed[size].table for size in sizes])
-    seconds = np.maximum(tables[:, :, CHUNKS == 1, : len(SECONDS)], 1e-9)  # [size, layer, mode, kind]
+    seconds = np.maximum(tables[:, :, CHUNKS == 1, : len(SECONDS)], 1e-9)  # [size, layer, strategy, kind]
     cycles = seconds[..., :2].sum(-1)
     pace = np.median(cycles / cycles.sum(0), axis=-1)[..., None, None]
     starts = np.clip(np.arange(len(sizes)) - 1, 0, len(sizes) - 3) if len(sizes) >= 3 else ()
@@ -69,7 +69,7 @@ class Sizes:
         return replace(known[0], table=table, usable=usable, output_bytes=outputs, gradient_bytes=gradients)
 
     def largest_within(self, budget: float, most: int) -> int:
-        """No larger microbatch can fit, since one layer alone would need more in any mode."""
+        """No larger microbatch can fit, since one layer alone would need more under any strategy."""
 
         def too_large(size: int) -> bool:
             return bool(_on_the_line(self.metered, size, "table")[..., PEAK].min(1).max() > budget)

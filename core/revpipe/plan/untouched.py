@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from revpipe.fingerprints import is_dense
 from revpipe.layers.audit import Audit
-from revpipe.layers.closures import state_kept
+from revpipe.layers.closures import Variables
 from revpipe.layers.graph import Graph
 from revpipe.layers.layer import Layer
+from revpipe.layers.snapshot import Snapshots
 from revpipe.runtime.loss.objective import Objective
 
 
-class Gradients(Audit):
-    """Sets aside the gradient of every leaf that a run leads to, before backward can add to it."""
+class GradientsSetAside(Audit):
+    """It sets aside the gradient of every leaf that a run leads to, before backward can add to it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,29 +29,20 @@ class Gradients(Audit):
     def note(self, layer: str, graph: Graph, first_node: int) -> None:
         self.set_aside(self.leaves_of(graph, first_node))
 
-    def escaped(self, activations: bool) -> None:
-        """That search is for the real first step."""
-
     def put_back(self) -> None:
         for tensor, grad in self._earlier.items():
             tensor.grad = grad
 
 
 @contextmanager
-def left_as_found(layers: Sequence[Layer], objective: Objective) -> Iterator[Gradients]:
-    """Puts back gradients, buffers, and the state that the loss and its weight name or hold."""
-    gradients, model = Gradients(), nn.ModuleList(layer.whole() for layer in layers)
-    buffers = {own: own.clone() for own in model.buffers() if is_dense(own) and not own.is_meta}
+def left_as_found(layers: Sequence[Layer], objective: Objective) -> Iterator[GradientsSetAside]:
+    """Put back the gradients, the model's state, and the state that the loss names or holds."""
+    model, loss = nn.ModuleList(layer.whole() for layer in layers), Variables(objective.loss_fn)
+    gradients = GradientsSetAside()
     try:
-        gradients.set_aside(model.parameters())
-        with state_kept(objective.loss_fn) as reached, state_kept(objective.loss_weight):
-            gradients.set_aside(item for item in reached if isinstance(item, Tensor) and item.is_leaf)
-            gradients.set_aside(
-                p for item in reached if isinstance(item, nn.Module) for p in item.parameters()
-            )
+        gradients.set_aside([*model.parameters(), *loss.modules().parameters()])
+        gradients.set_aside(item for item in loss.reached() if isinstance(item, Tensor) and item.is_leaf)
+        with Snapshots(model, objective.loss_fn).undone():
             yield gradients
     finally:
         gradients.put_back()
-        for buffer, values in buffers.items():
-            if not buffer.equal(values):
-                buffer.detach().copy_(values)

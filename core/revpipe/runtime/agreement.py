@@ -10,23 +10,38 @@ from revpipe.errors import ConfigError, RankError, RevpipeError
 from revpipe.layers.activation import Spec, spec_of
 from revpipe.layers.context import Autocast
 from revpipe.layers.side import check_named
-from revpipe.runtime.batch import Batch, Cut, split
+from revpipe.runtime.batch import Batch, MicrobatchSizes, split
 from revpipe.runtime.callers import refuse_shared_weights
-from revpipe.runtime.loss.weigher import Forecast
+from revpipe.runtime.loss.weigher import ExpectedCounts
 from revpipe.runtime.worker import Worker
+
+
+class Purpose(NamedTuple):
+    """What a call of the Pipeline is for."""
+
+    name: str
+    training: bool  # the model is in training mode
+    has_loss: bool
+    has_backward: bool
+
+
+STEP = Purpose("step", training=True, has_loss=True, has_backward=True)
+LOSS_SHARES = Purpose("loss_shares", training=True, has_loss=True, has_backward=False)
+EVALUATE = Purpose("evaluate", training=False, has_loss=True, has_backward=False)
+PREDICT = Purpose("predict", training=False, has_loss=False, has_backward=False)
 
 
 class Arguments(NamedTuple):
     """What a rank tells the others of its call."""
 
-    call: str  # step, evaluate or predict
+    purpose: str
     autocast: str
     sizes: tuple[int, ...] | None
     ready_made: bool
     side_given: frozenset[str]
     side_lacking: frozenset[str]  # named by this rank's layers, but not given to it
     side_grads: dict[str, Spec]  # of the side inputs that need a gradient
-    forecast: Forecast
+    counts: ExpectedCounts
     given: frozenset[str]  # the names of its arguments that are not None
     tracked: bool  # some argument needs a gradient
     uncut: bool  # it has to learn from another rank how to split them
@@ -34,17 +49,22 @@ class Arguments(NamedTuple):
 
 
 def agree(
-    worker: Worker, call: str, inputs: Any, targets: Any, side: Mapping[str, Any], known: Cut | None = None
+    worker: Worker,
+    purpose: Purpose,
+    inputs: Any,
+    targets: Any,
+    side: Mapping[str, Any],
+    known: MicrobatchSizes | None = None,
 ) -> tuple[Batch, list[Arguments]]:
     """This rank's microbatches, and every rank's Arguments."""
     mesh = worker.mesh
     try:
-        check_named(side, worker.all_side_names)
+        check_named(side, worker.input_names | worker.later_names)
         if change := worker.weights.change():
             raise ConfigError(change)
         worker.refuse_unloaded()
         batch = split(inputs, targets, side, worker.schedule.microbatches, known)
-        own = _checked(worker, call, batch)
+        own = _checked(worker, purpose, batch)
     except Exception as error:
         mesh.control.gather(mesh.control.shareable(error))
         raise
@@ -53,58 +73,61 @@ def agree(
         if isinstance(other, RevpipeError):
             raise other
         if not isinstance(other, Arguments):
-            raise RankError(f"rank {mesh.rank} called {call}, but another rank did not")
+            raise RankError(f"rank {mesh.rank} called {purpose.name}, but another rank did not")
     _compare(everyone, mesh.whole_replicas())
     if any(other.uncut for other in everyone):
         cut = next(
-            Cut(peer.sizes, peer.ready_made) for peer in mesh.in_replica(everyone) if peer.sizes is not None
+            MicrobatchSizes(other.sizes, other.ready_made)
+            for other in mesh.in_replica(everyone)
+            if other.sizes is not None
         )
-        return agree(worker, call, inputs, targets, side, cut if batch.uncut else None)
+        return agree(worker, purpose, inputs, targets, side, cut if batch.uncut else None)
     return batch, everyone
 
 
-def _checked(worker: Worker, call: str, batch: Batch) -> Arguments:
+def _checked(worker: Worker, purpose: Purpose, batch: Batch) -> Arguments:
     rank, schedule = worker.mesh.rank, worker.schedule
-    scores = worker.is_last and call != "predict"
+    uses_targets = worker.is_last and purpose.has_loss
     given = frozenset(batch.arguments())
     if worker.is_first and batch.inputs is None:
         raise ConfigError(f"rank {rank} has the first stage, so its inputs cannot be None")
-    if scores and batch.targets is None and batch.sizes is not None and worker.has_host:
-        batch.targets = [None] * len(batch.sizes)  # the model's own forward may compute the loss
-    if scores and batch.targets is None:
-        raise ConfigError(f"rank {rank} has the last stage, so its targets cannot be None")
-    if call == "step" and not worker.can_train_on(len(batch.sizes or ())):
-        raise ConfigError(f"schedule {schedule.name} has only {schedule.microbatches} microbatches")
-    tracked = {name: tree.needing_grad(pieces) for name, pieces in batch.side.items()}
-    used = tree.needing_grad(
-        [batch.inputs if worker.is_first else [], batch.targets if scores else [], tracked]
+    if uses_targets and batch.targets is None:
+        if worker.model.needs_targets or batch.sizes is None:
+            raise ConfigError(f"rank {rank} has the last stage, so its targets cannot be None")
+        batch.targets = [None] * len(batch.sizes)
+    side_grads = {name: own for name, pieces in batch.side.items() if (own := tree.needing_grad(pieces))}
+    tracked = tree.needing_grad(
+        [batch.inputs if worker.is_first else [], batch.targets if uses_targets else [], side_grads]
     )
-    refuse_shared_weights(worker, used if call == "step" else [])
-    forecast = Forecast()
-    if call != "predict" and not batch.uncut:
-        forecast = worker.weighers[call].forecast(batch, worker.is_first, worker.is_last)
+    if purpose.has_backward:
+        if not worker.can_train_on(len(batch.sizes or ())):
+            raise ConfigError(f"schedule {schedule.name} has only {schedule.microbatches} microbatches")
+        refuse_shared_weights(worker, tracked)
+    counts = ExpectedCounts()
+    if purpose.has_loss and not batch.uncut:
+        counts = worker.weigher(purpose.training).expect(batch, worker.is_first, worker.is_last)
     autocast = Autocast.current(worker.mesh.device.type)
     return Arguments(
-        call,
-        str(autocast.dtype) if autocast.enabled else "off",
-        batch.sizes,
-        batch.ready_made,
-        frozenset(batch.side),
-        worker.side_names - batch.side.keys(),
-        {name: spec_of(tensors) for name, tensors in tracked.items() if tensors and call == "step"},
-        forecast,
-        given,
-        bool(used),
-        batch.uncut,
-        torch.initial_seed(),
+        purpose=purpose.name,
+        autocast=str(autocast.dtype) if autocast.enabled else "off",
+        sizes=batch.sizes,
+        ready_made=batch.ready_made,
+        side_given=frozenset(batch.side),
+        side_lacking=worker.side_names - batch.side.keys(),
+        side_grads={name: spec_of(tensors) for name, tensors in side_grads.items()},
+        counts=counts,
+        given=given,
+        tracked=bool(tracked),
+        uncut=batch.uncut,
+        seed=torch.initial_seed(),
     )
 
 
 def _compare(everyone: Sequence[Arguments], replicas: list[list[int]]) -> None:
     leader = everyone[0]
     for rank, own in enumerate(everyone):
-        if own.call != leader.call:
-            raise ConfigError(f"rank 0 called {leader.call}, but rank {rank} called {own.call}")
+        if own.purpose != leader.purpose:
+            raise ConfigError(f"rank 0 called {leader.purpose}, but rank {rank} called {own.purpose}")
         if own.autocast != leader.autocast:
             raise ConfigError(f"autocast is {leader.autocast} on rank 0, but {own.autocast} on rank {rank}")
     for ranks in replicas:

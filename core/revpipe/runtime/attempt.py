@@ -1,46 +1,72 @@
-"""One attempt at a call: its passes, the ranks' reports on them, and the completion of its gradients."""
+"""One attempt at a call: this rank's passes, and then every rank's report on its own.
 
+An attempt can fail to stand although nothing is at fault, since its weighting of the microbatches and the
+grids of its streams were chosen beforehand. The caller then makes another.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from revpipe import tree
-from revpipe.cutting import absent
-from revpipe.layers.closures import reads_only_its_arguments
-from revpipe.runtime import callers, report
-from revpipe.runtime.batch import Piece, joined
+from revpipe.checks.batches import SameBatch
+from revpipe.checks.changes import UnchangedModel
+from revpipe.checks.check import Check
+from revpipe.errors import ConfigError, StreamError
+from revpipe.layers import extras
+from revpipe.layers.extras import Sum
+from revpipe.runtime.batch import Piece, side_named
 from revpipe.runtime.call import Call
-from revpipe.runtime.executor import Executor, Work
 from revpipe.runtime.loss import items
 from revpipe.runtime.loss.criteria import BatchLoss, Predictions, WeightedLosses, Weighting
-from revpipe.runtime.loss.rules import seen_in
-from revpipe.runtime.report import Report
+from revpipe.runtime.loss.rules import CountTable, count_table
+from revpipe.runtime.microbatches import Microbatches, Work
 from revpipe.streams import checks
 
 
-class Attempt:
-    """`predict` has no `weighting`."""
+class Result(NamedTuple):
+    loss: Tensor
+    drift: float
+    metrics: dict[str, float]
 
-    reports: list[Report]  # every rank's, once it has run
+
+class Report(NamedTuple):
+    """What a rank tells the others when its program is over."""
+
+    streams: checks.Findings
+    loss: float  # its replica's part of it, on a rank with the last stage
+    counts: CountTable  # likewise
+    extras: list[tuple[str, Sum]]
+    updates: Any  # for the model on the other stages
+    collected: list[Any]  # by each check
+
+
+class Attempt:
+    """A call without a loss has no `weighting`."""
+
+    microbatches: Microbatches  # these three once it has run
+    reports: list[Report]
     fault: checks.Fault | None
 
     def __init__(self, call: Call, work: Work, weighting: Weighting | None) -> None:
-        self._call, self._given, self.weighting = call, work, weighting
+        self._call, self.weighting = call, weighting
         self._worker, self._mesh = call.worker, call.mesh
-        self._work = work = self._arranged(work, weighting) if weighting else work
-        self._losses: WeightedLosses | BatchLoss | None = None
-        self._predictions = Predictions()
-        targets = work.batch.targets or []
-        if weighting and call.is_last and weighting.waits:
-            self._losses = BatchLoss(weighting, targets, work.sizes, work.gain)
-        elif weighting and call.is_last:
-            self._losses = WeightedLosses(weighting, targets, work.gain, self._mesh.device)
-        self._executor = Executor(self._worker, work, self._losses or self._predictions)
-        self.outside = self._worker.outside or []  # the tensors besides the model's that get a gradient
+        self.work = work = self._arranged(work, weighting) if weighting else work
+        self.losses: WeightedLosses | BatchLoss | None = None
+        self.predictions = Predictions()
+        if weighting and call.is_last:
+            if weighting.waits:
+                self.losses = BatchLoss(weighting, work.batch.targets or [], work.sizes, work.gain)
+            else:
+                self.losses = WeightedLosses(
+                    weighting, work.batch.targets or [], work.gain, self._mesh.device
+                )
+            if work.audit:
+                work.audit.accounted.update(leaf for _, leaf in self.losses.caught())
 
     def _arranged(self, work: Work, weighting: Weighting) -> Work:
         if weighting.merges:
@@ -52,133 +78,86 @@ class Attempt:
             work = replace(work, batch=items.shared_out(work.batch, *weighting.items))
         return replace(work, waits=weighting.waits)
 
-    def negated(self) -> "Attempt":
-        """Return the same attempt with the gradient's other sign."""
-        return Attempt(self._call, replace(self._given, gain=-self._given.gain, audit=None), self.weighting)
-
-    def run(self) -> None:
+    def run(self, *more_checks: Check) -> None:
+        """Run the passes, exchange the reports, and raise a ConfigError if any check refuses the call."""
         worker, mesh = self._worker, self._mesh
-        owners = [*worker.weights.parameters, *self.outside]
-        self._accumulates = any(owner.grad is not None for owner in owners)
-        worker.copies.begin_step()
-        self._executor.run()
+        all_checks = [UnchangedModel(worker.weights), worker.equal_copies, self._same_batch(), *more_checks]
+        for check in all_checks:
+            check.begin()
+        self.microbatches = worker.run(self.work, self.losses or self.predictions)
         with mesh.watchdog.reporting_errors():
-            self.reports = mesh.gather(self._report())
-        for peer in mesh.in_replica(self.reports):
-            worker.needs.learn(peer.needs)
-        self.fault = checks.first_cause(other.findings.fault for other in self.reports)
+            self.reports = mesh.gather(self._report(all_checks))
+        for report in mesh.in_replica(self.reports):
+            worker.model.update(report.updates)
+        self.fault = checks.first_cause(report.streams.fault for report in self.reports)
+        for number, check in enumerate(all_checks):
+            if refusal := check.verdict([report.collected[number] for report in self.reports]):
+                raise ConfigError(refusal)
+        self._counted = mesh.in_all_replicas(self.reports)  # each sample once
+        self._extra_losses, self._metrics = extras.totals(
+            [own for one in self._counted for own in one.extras]
+        )
 
-    def weighting_was_right(self) -> bool:
-        sights = [own for other in self._mesh.in_all_replicas(self.reports) for own in other.sights]
-        return self._worker.weighers[self._call.name].confirms(sights)
+    def _same_batch(self) -> SameBatch:
+        call, mesh = self._call, self._mesh
+        givers = Counter(
+            name for rank in mesh.whole_replicas()[mesh.replica] for name in call.everyone[rank].given
+        )
+        shared = {name: pieces for name, pieces in call.batch.arguments().items() if givers[name] > 1}
+        uses_targets = call.is_last and any(target is not None for target in call.batch.targets or ())
+        return SameBatch(mesh, shared, side_named(dict.fromkeys(self._worker.later_names)), uses_targets)
 
-    def predictions(self) -> Any:
-        if not (outputs := [output for _, output in sorted(self._predictions.outputs.items())]):
-            return None
-        is_listed = any(peer.ready_made for peer in self._call.peers)
-        return outputs if is_listed else joined(outputs, self._work.sizes)
-
-    def _report(self) -> Report:
-        worker, call, executor, losses = self._worker, self._call, self._executor, self._losses
-        ranks = self._mesh.whole_replicas()[self._mesh.replica]
-        shared = Counter(name for rank in ranks for name in call.everyone[rank].given)
-        wanted: list[Mapping[Any, list[Tensor]]] = [
-            executor.collector.values,
+    def _report(self, all_checks: Sequence[Check]) -> Report:
+        worker, losses, collector = self._worker, self.losses, self.microbatches.collector
+        wanted: list[Mapping[Any, Sequence[Tensor]]] = [
+            collector.values,
             {"losses": losses.values() if losses else []},
-            report.samples_of(call.batch, frozenset(name for name, count in shared.items() if count > 1)),
-            *({name: [value] for name, value in group.items()} for group in worker.copies.to_read()),
         ]
+        wanted += [check.wanted() for check in all_checks]
         if self._mesh.nccl:
             self._mesh.watchdog.await_gpu()
-        findings, (reported, scores, samples, *checksums) = report.read(
-            list(executor.records.values()), call.training, wanted
+        # All is read from the device at once.
+        tensors = [tensor for group in wanted for own in group.values() for tensor in own]
+        findings, values = checks.read(
+            self.microbatches.records.values(), rebuilt=self.work.training, others=tensors
         )
-        is_watched = losses and self.weighting and self.weighting.watched
+        rest = iter(values)
+        reported, scores, *for_checks = (
+            {name: [next(rest) for _ in own] for name, own in group.items()} for group in wanted
+        )
+        counts = []
+        if losses and self.weighting and self.weighting.traced:
+            counts = count_table([criterion.lineages for criterion in losses.criteria], self.work.sizes)
         return Report(
-            findings._replace(extents=worker.grids.ends(findings.extents)),
-            losses.total([value for (value,) in scores["losses"]]) if losses else 0.0,
-            seen_in([own.flows for own in losses.criteria], self._work.sizes)
-            if losses and is_watched
-            else [],
-            worker.tied.collected(),
-            worker.replicas.offer(),
-            worker.copies.summary([{name: own[0][0] for name, own in group.items()} for group in checksums]),
-            {name: report.digest(own) for name, own in samples.items()},
-            call.is_last and any(target is not None for target in call.batch.targets or ()),
-            set(self._side_gradients()),
-            self._audit_leaves(),
-            self._escaped(),
-            self._accumulates,
-            executor.collector.sums(reported),
-            worker.needs.take_news(),
-            worker.weights.change() or self._use_of_absent(),
+            streams=findings._replace(extents=worker.grids.ends(findings.extents)),
+            loss=losses.total([value for (value,) in scores["losses"]]) if losses else 0.0,
+            counts=counts,
+            extras=collector.sums(reported),
+            updates=worker.model.pop_updates(),
+            collected=[check.collect(own) for check, own in zip(all_checks, for_checks, strict=True)],
         )
 
-    def _caught_by_targets(self) -> list[tuple[Tensor, Tensor]]:
-        return self._losses.caught() if self._losses else []
+    def stands(self) -> bool:
+        """Say whether its grids and its weighting were right, and correct them for the next attempt.
 
-    def _audit_leaves(self) -> dict[tuple[int, ...], str]:
-        """In the first step: what got a gradient besides parameters and side inputs, and in which layer."""
-        if not (audit := self._work.audit):
-            return {}
-        ours = {parameter for _, parameter in self._worker.weights.named(parameters=True)}
-        ours |= {*tree.flatten(self._executor.side)[0], *(leaf for _, leaf in self._caught_by_targets())}
-        found = {leaf: layer for leaf, layer in audit.leaves.items() if leaf not in ours | audit.accounted}
-        self.outside = list(found)
-        self._accumulates |= bool(found)  # they may have had a gradient before
-        return {tuple(leaf.shape): layer for leaf, layer in found.items()}
+        Raises:
+            StreamError: For a fault that no other grid would mend.
+        """
+        fault, grids = self.fault, self._worker.grids
+        if fault and not (fault.kind == "overflow" and grids.follows_at(fault.position)):
+            raise StreamError(fault.message)
+        if not grids.follow(extent for report in self.reports for extent in report.streams.extents):
+            return False
+        counts = [row for report in self._counted for row in report.counts]
+        return not self.weighting or self._call.weigher.confirms(counts)
 
-    def _use_of_absent(self) -> str | None:
-        """Compiled and scripted code gets past an absent tensor's class."""
-        return next((str(absent.refusal(leaf)) for leaf in self.outside if absent.name_of(leaf)), None)
-
-    def _escaped(self) -> str | None:
-        """A kept activation does no harm if the loss cannot be meant to read it."""
-        if not self._work.audit or self._call.is_last:
-            return None
-        return self._work.audit.escaped(not reads_only_its_arguments(self._worker.objective.loss_fn))
-
-    def _side_gradients(self) -> dict[tuple[str, int], Tensor]:
-        """What this rank's layers gave to each side input's tensors, numbered over all its microbatches."""
-        caught: dict[tuple[str, int], Tensor] = {}
-        side = self._work.batch.side
-        for name in {name for peer in self._call.peers for name in peer.side_grads} & side.keys():
-            leaves = tree.needing_grad([self._executor.side_leaves(m)[name] for m in range(len(side[name]))])
-            caught |= {(name, index): leaf.grad for index, leaf in enumerate(leaves) if leaf.grad is not None}
-        return caught
-
-    def complete_gradients(self) -> None:
-        with self._mesh.watchdog.reporting_errors():
-            self._sum_over_ranks()
-            outside = self._carry_back()
-        if self._mesh.replicas > 1 and any(other.tracked for other in self._call.everyone):
-            callers.average_over_replicas(self._mesh, outside)
-
-    def _sum_over_ranks(self) -> None:
-        mesh, worker, reports = self._mesh, self._worker, self.reports
-        parts = {
-            part: layout for peer in mesh.in_replica(reports) for part, layout in peer.tied_parts.items()
-        }
-        worker.tied.add_up(parts)
-        if mesh.replicas > 1:
-            offered = [pair for other in reports for pair in other.offer.gradients.items()]
-            offered += [
-                (name, bool(layout)) for other in reports for (name, _), layout in other.tied_parts.items()
-            ]
-            worker.replicas.synchronise(
-                offered,
-                [other.offer for other in mesh.in_all_replicas(reports)[mesh.pp_rank :: mesh.pp_size]],
-            )
-        if mesh.replicas > 2:  # the sum's order follows the place in the bucket, so tied copies may differ
-            worker.tied.equalise_gradients()
-
-    def _carry_back(self) -> list[Tensor]:
-        """Go on into the caller's tensors. Return the parameters behind them."""
-        mesh, batch = self._mesh, self._work.batch
-        specs = {name: spec for peer in self._call.peers for name, spec in peer.side_grads.items()}
-        if self.weighting and self.weighting.merges:
-            specs = callers.merged_specs(mesh, specs.keys(), batch.side)
-        reached = {key for peer in mesh.in_replica(self.reports) for key in peer.side_grads}
-        pairs = callers.side_gradients(self._worker, specs, batch.side, self._side_gradients(), reached)
-        pairs += [(target, leaf.grad) for target, leaf in self._caught_by_targets() if leaf.grad is not None]
-        return callers.carry_back([*self._executor.input_grads, *pairs], self._work.gain, mesh.replicas)
+    def result(self) -> Result:
+        loss = math.fsum(report.loss for report in self._counted) + sum(self._extra_losses.values())
+        if self.fault or not self.weighting or self.weighting.is_empty:
+            loss = math.nan
+        is_wide = any(parameter.dtype == torch.float64 for parameter in self._worker.weights.parameters)
+        return Result(
+            torch.tensor(loss, dtype=torch.float64 if is_wide else torch.float32),
+            max(report.streams.drift for report in self.reports),
+            self._extra_losses | self._metrics,
+        )

@@ -12,7 +12,7 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.choices import MAX_MICROBATCHES, count
 from revpipe.errors import ConfigError
-from revpipe.layers.nests import Nest
+from revpipe.nests import Nest
 
 RAGGED = (
     "the loss is no weighted sum over microbatches, so it needs them all in one batch, but their shapes or "
@@ -32,7 +32,7 @@ class Batch:
     uncut: bool = False  # it has lists or arrays, and no tensor that says how to cut them
 
     def arguments(self) -> dict[str, list[Any]]:
-        named = {"inputs": self.inputs, "targets": self.targets, **_side_named(self.side)}
+        named = {"inputs": self.inputs, "targets": self.targets, **side_named(self.side)}
         return {name: pieces for name, pieces in named.items() if pieces is not None}
 
     def regrouped(self, sizes: Sequence[int], groups: Sequence[Sequence["Piece"]]) -> "Batch":
@@ -69,14 +69,14 @@ class Piece(NamedTuple):
         return self.end - self.start
 
 
-class Cut(NamedTuple):
+class MicrobatchSizes(NamedTuple):
     """How another rank has split the batch."""
 
     sizes: tuple[int, ...]
     ready_made: bool
 
 
-def _side_named(side: Mapping[str, Any]) -> dict[str, Any]:
+def side_named(side: Mapping[str, Any]) -> dict[str, Any]:
     return {f"side input {name}": value for name, value in side.items()}
 
 
@@ -93,13 +93,13 @@ def named_tensors(name: str, value: Any) -> dict[str, Tensor]:
         return {k: t for key, item in value.items() for k, t in named_tensors(f"{name}.{key}", item).items()}
     if isinstance(value, Tensor):
         return {name: value}
-    return {f"{name}.{number}": tensor for number, tensor in enumerate(tree.flatten(value)[0])}
+    return {f"{name}.{number}": tensor for number, tensor in enumerate(tree.tensors_in(value))}
 
 
 def _length(name: str, value: Any) -> int | None:
     if isinstance(value, np.ndarray):
         return len(value) if value.ndim else None
-    lengths = {len(tensor) for tensor in tree.flatten(value)[0] if tensor.dim()}
+    lengths = {len(tensor) for tensor in tree.tensors_in(value) if tensor.dim()}
     if len(lengths) > 1:
         named = named_tensors(name, value).items()
         firsts = {len(tensor): key for key, tensor in reversed(named) if tensor.dim()}
@@ -123,15 +123,19 @@ def even_sizes(total: int, microbatches: int) -> tuple[int, ...]:
 
 
 def split(
-    inputs: Any, targets: Any, side: Mapping[str, Any], microbatches: int, known: Cut | None = None
+    inputs: Any,
+    targets: Any,
+    side: Mapping[str, Any],
+    microbatches: int,
+    known: MicrobatchSizes | None = None,
 ) -> Batch:
     """Lists of tensors are taken as microbatches. The rest is cut into nearly equal parts, none empty."""
-    named = {"inputs": _as_dict(inputs), "targets": _as_dict(targets), **_side_named(side)}
+    named = {"inputs": _as_dict(inputs), "targets": _as_dict(targets), **side_named(side)}
     given = {name: value for name, value in named.items() if value is not None}
     lists = {
         n: v
         for n, v in given.items()
-        if isinstance(v, list) and (n == "inputs" or not v or tree.flatten(v)[0])
+        if isinstance(v, list) and (n == "inputs" or not v or tree.tensors_in(v))
     }
     # A list without tensors, of strings say, may have an item for each sample or one for each microbatch.
     plain = {name: value for name, value in given.items() if isinstance(value, list) and name not in lists}
@@ -148,10 +152,10 @@ def split(
             raise ConfigError(f"the lists differ in length: { {name: len(v) for name, v in lists.items()} }")
         count("the number of microbatches", counts.pop(), MAX_MICROBATCHES, least=0)
         first, ready_made = next(iter(lists)), True
-        sizes = tuple(next((len(t) for t in tree.flatten(item)[0] if t.dim()), 1) for item in lists[first])
+        sizes = tuple(next((len(t) for t in tree.tensors_in(item) if t.dim()), 1) for item in lists[first])
         totals = {first: sum(sizes), **totals}
     if len(set(totals.values())) > 1:
-        hint = "; a side input has a row for each sample, so expand one that all share" * bool(side)
+        hint = "; a side input has a row for each sample, so expand one that all share" if side else ""
         raise ConfigError(f"batch sizes differ: {', '.join(f'{k} {n}' for k, n in totals.items())}{hint}")
     if sizes is None and totals:
         sizes = even_sizes(next(iter(totals.values())), microbatches)
@@ -204,36 +208,20 @@ def concatenated(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
     raise ConfigError(RAGGED)
 
 
-def joined(outputs: list[Any], sizes: Sequence[int]) -> Any:
-    """The microbatches' outputs as one batch."""
-    columns = zip(*(tree.flatten(output)[0] for output in outputs), strict=True)
-    tensors = list(map(_concatenated, columns))
-    return tree.unflatten(tensors, _joined_lists([tree.flatten(output)[1] for output in outputs], sizes))
-
-
-def _concatenated(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if parts[0].dim() else torch.stack(list(parts))
-
-
-def _joined_objects(objects: list[Any]) -> Any:
-    """The first, with all microbatches' tensors if it holds any, as a dataclass may."""
-    nests = [Nest() for _ in objects]
-    skeletons = list(map(Nest.flatten, nests, objects))
-    if not nests[0].tensors:
-        return objects[0]
-    columns = zip(*(nest.tensors for nest in nests), strict=True)
-    return Nest(map(_concatenated, columns)).build(skeletons[0])
-
-
-def _joined_lists(skeletons: list[Any], sizes: Sequence[int]) -> Any:
-    """The first, but with all microbatches' items in its lists that have a plain value for each sample."""
-    first = skeletons[0]
+def joined(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Return the outputs of microbatches of those sizes as one batch. Settings are taken from the first."""
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(outputs)) if first.dim() else torch.stack(list(outputs))
     if isinstance(first, dict):
-        return tree.like(first, {key: _joined_lists([own[key] for own in skeletons], sizes) for key in first})
-    if not isinstance(first, list | tuple):
-        return _joined_objects(skeletons)
-    if all(map(tree.is_per_sample, skeletons, sizes)):
-        return type(first)(item for own in skeletons for item in own)
-    if len(set(map(len, skeletons))) > 1:
-        return first
-    return tree.like(first, [_joined_lists(list(column), sizes) for column in zip(*skeletons, strict=True)])
+        return tree.like(first, {key: joined([own[key] for own in outputs], sizes) for key in first})
+    if isinstance(first, list | tuple):
+        if all(map(tree.is_per_sample, outputs, sizes)):
+            return type(first)(item for own in outputs for item in own)
+        if len(set(map(len, outputs))) > 1 and not tree.tensors_in(first):
+            return first
+        return tree.like(first, [joined(column, sizes) for column in zip(*outputs, strict=True)])
+    nests = [Nest() for _ in outputs]  # it may be an object that holds tensors, such as a dataclass
+    skeleton, *_ = map(Nest.flatten, nests, outputs)
+    columns = list(zip(*(nest.tensors for nest in nests), strict=True))
+    return Nest([joined(column, sizes) for column in columns]).build(skeleton) if columns else first

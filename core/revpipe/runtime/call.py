@@ -3,53 +3,60 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from revpipe import tree
+from revpipe.cutting.weights import Weights
 from revpipe.errors import ConfigError
-from revpipe.layers.closures import closures_kept
-from revpipe.layers.context import Autocast
-from revpipe.layers.host import NUM_ITEMS
-from revpipe.runtime.agreement import agree
+from revpipe.layers.closures import closures_in
+from revpipe.layers.context import Autocast, Criterion
+from revpipe.layers.side import NUM_ITEMS
+from revpipe.layers.snapshot import state_kept
+from revpipe.runtime.agreement import Purpose, agree
 from revpipe.runtime.batch import Batch
-from revpipe.runtime.executor import Executor, Work
 from revpipe.runtime.loss.counts import shares_of
 from revpipe.runtime.loss.criteria import Predictions, Weighting
+from revpipe.runtime.microbatches import Work
 from revpipe.runtime.worker import Worker
 from revpipe.shards import local
 from revpipe.streams.checks import to_floats
 
 
 class Call:
-    """`name` is the Pipeline's method, or `weigh` for a step's weighting alone.
-
-    `number` counts the earlier steps.
-    """
+    """`number` counts the earlier steps."""
 
     def __init__(
-        self, worker: Worker, name: str, number: int, inputs: Any, targets: Any, side: Mapping[str, Any]
+        self,
+        worker: Worker,
+        purpose: Purpose,
+        number: int,
+        inputs: Any,
+        targets: Any,
+        side: Mapping[str, Any],
     ) -> None:
-        self.worker, self.name, self.training = worker, name, name in ("step", "weigh")
+        self.worker, self.purpose = worker, purpose
         self.mesh = mesh = worker.mesh
-        self._has_written = False  # whether a dry run has changed a trained parameter
         self.is_first, self.is_last = worker.is_first, worker.is_last
-        self.takes_num_items = worker.has_host and NUM_ITEMS in worker.all_side_names
+        self.takes_num_items = NUM_ITEMS in worker.input_names
+        self.weigher = worker.weigher(purpose.training)
+        self._has_written = False  # whether a dry run has changed a trained parameter
         with torch.enable_grad():  # slices of a batch that needs a gradient must lead back to it
-            self.batch, self.everyone = agree(worker, name, inputs, targets, side)
+            self.batch, self.everyone = agree(worker, purpose, inputs, targets, side)
         self._by_replica = [mesh.in_replica(self.everyone, replica) for replica in range(mesh.replicas)]
-        self._all_sizes = [next(p.sizes for p in peers if p.sizes is not None) for peers in self._by_replica]
-        self.peers = self._by_replica[mesh.replica]
+        self._all_sizes = [
+            next(own.sizes for own in ranks if own.sizes is not None) for ranks in self._by_replica
+        ]
+        self.in_replica = self._by_replica[mesh.replica]
         self.sizes: Sequence[int] = self._all_sizes[mesh.replica]
         # Tensor-parallel shards have copies of their activations, and so need the same dropout.
         key = (self.everyone[mesh.rank_of(mesh.pp_rank, tp_rank=0)].seed, number, mesh.replica)
         samples = sum(map(sum, self._all_sizes))
-        self.work = Work(
-            self.batch, self.sizes, samples, key, Autocast.for_layers(mesh.device), self.training
-        )
+        autocast = Autocast.for_layers(mesh.device)
+        self.work = Work(self.batch, self.sizes, samples, key, autocast, purpose.has_backward)
 
     @property
     def is_listed(self) -> bool:
@@ -61,9 +68,10 @@ class Call:
         parameters = self.worker.weights.parameters
         return self.work.autocast.enabled or any(parameter.itemsize < 4 for parameter in parameters)
 
-    def weighting(self) -> Weighting:
-        forecasts = [[peer.forecast for peer in peers] for peers in self._by_replica]
-        return self.worker.weighers[self.name].weighting(self, self._all_sizes, forecasts)
+    def weighting(self, guards_nan: bool = False) -> Weighting:
+        """Find how the microbatches add up. `guards_nan` reads each loss at once, which stalls a GPU."""
+        counts = [[own.counts for own in ranks] for ranks in self._by_replica]
+        return self.weigher.weighting(self, self._all_sizes, counts, guards_nan)
 
     def shares_by_batch(self, lengths: Sequence[int]) -> list[float]:
         """Return the shares of the batches whose microbatches this call has, so many of each in turn."""
@@ -77,28 +85,28 @@ class Call:
             [1.0] * len(lengths) if any(sums) else list(map(math.fsum, zip(*everyone, strict=True)))
         )
 
-    def dry_run(self, batch: Batch, sizes: Sequence[int], criteria: Sequence[Any], eval_mode: bool) -> None:
+    def dry_run(
+        self, batch: Batch, sizes: Sequence[int], criteria: Sequence[Criterion], eval_mode: bool = False
+    ) -> None:
         """Run the forward passes, and leave no trace of them."""
-        worker, whole = self.worker, self.work
+        worker = self.worker
         # A layer may write to a side input, which is the caller's memory.
         side = tree.map_tensors(batch.side, lambda tensor: tensor.detach().clone())
         copied = Batch(batch.sizes, batch.ready_made, batch.inputs, None, side)
-        work = Work(
-            copied, sizes, whole.samples, whole.key, whole.autocast, dry=self.training and not eval_mode
-        )
-        sent, before = worker.transport.bytes_sent, _sums(worker.weights.parameters)
+        dry = self.purpose.training and not eval_mode
+        work = replace(self.work, batch=copied, sizes=sizes, training=False, dry=dry)
+        sent, before = worker.transport.bytes_sent, _sums(worker.weights)
         with (
             worker.snapshots.undone(),
-            closures_kept(worker.held),
+            state_kept(*closures_in(worker.modules)),
             worker.in_eval_mode() if eval_mode else nullcontext(),
             torch.compiler.set_stance("force_eager"),
         ):
-            Executor(worker, work, Predictions(criteria)).run()
+            worker.run(work, Predictions(criteria))
         worker.transport.bytes_sent = sent
-        pairs = zip(
-            worker.weights.named(parameters=True), before, _sums(worker.weights.parameters), strict=False
-        )
-        written = [name for (name, _), old, new in pairs if abs(new - old) > 0]
+        written = [
+            name for name, total in _sums(worker.weights).items() if abs(total - before.get(name, total)) > 0
+        ]
         # A layer may clip its weights, which changes them only once.
         if written := [name for own in self.mesh.gather(written) for name in own]:
             if self._has_written:
@@ -110,6 +118,7 @@ class Call:
             self.dry_run(batch, sizes, [], eval_mode)
 
 
-def _sums(parameters: Sequence[Tensor]) -> list[float]:
-    """A write through `.data` shows only in the values."""
-    return to_floats([local(own.detach()).sum() if own.requires_grad else 0.0 for own in parameters])
+def _sums(weights: Weights) -> dict[str, float]:
+    """Return the sum of each trained parameter, since a write through `.data` shows only in the values."""
+    trained = {name: own for name, own in weights.named(parameters=True) if own.requires_grad}
+    return dict(zip(trained, to_floats([local(own.detach()).sum() for own in trained.values()]), strict=True))

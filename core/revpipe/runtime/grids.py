@@ -1,11 +1,12 @@
 """The grids of a pipeline's exact streams. All ranks know all of them, and move them alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from revpipe.layers.coupling import Coupling, FirstCoupling
 from revpipe.layers.layer import Layer
-from revpipe.layers.modules import ReversibleSequence
 from revpipe.layers.ordinary import Join
+from revpipe.reversible.modules import ReversibleSequence
 from revpipe.streams import grid
 from revpipe.streams.formats import ExactStream
 from revpipe.streams.grid import Extent
@@ -34,6 +35,16 @@ class Grids:
         for index, layer in self._own.items():
             if isinstance(layer, Coupling | Join) and (name := self._sequence_of.get(index)) in moved:
                 layer.stream = ExactStream(moved[name], follows=True)
+
+    @contextmanager
+    def moved_to(self, bits: Mapping[str, int]) -> Iterator[None]:
+        """Use those grids for a while, and then go back to the present ones."""
+        present = self.bits
+        self.move_to(bits)
+        try:
+            yield
+        finally:
+            self.move_to(present)
 
     def _within_layers(self) -> dict[str, ReversibleSequence]:
         """Return this rank's sequences that are no layers of the pipeline. Each moves its own grid."""
@@ -71,9 +82,7 @@ class Grids:
             if name in self._fixed:
                 grid.warn_if_coarse(self._fixed[name], own)
             elif is_good:  # after a poor grid, the values are wrong
-                moves[name], is_good = (
-                    grid.next_bits(self.bits[name], own),
-                    not grid.is_poor(self.bits[name], own),
-                )
+                moves[name] = grid.next_bits(self.bits[name], own)
+                is_good = not grid.is_poor(self.bits[name], own)
         self.move_to(moves)
         return is_good

@@ -22,7 +22,7 @@ class Mailbox:
         self._pending: dict[Message, Pending] = {}
         self._pending_streams: dict[Message, Pending] = {}
         self._headers = {
-            action.message: transport.expect_header(action.peer)
+            action.message: transport.expect_header(action.partner)
             for action in program
             if isinstance(action, Transfer) and action.kind == "recv" and action.message.forward
         }
@@ -40,30 +40,30 @@ class Mailbox:
             self._layouts[answer] = GradientLayout.answering(self.activations[message], with_streams)
 
     def transfer(self, action: Transfer) -> None:
-        kind, message, peer = action
+        kind, message, partner = action
         transport = self._transport
         if kind == "release":
             if message in self._pending_streams:
                 transport.wait(self._pending_streams.pop(message))
             transport.wait(self._pending.pop(message))
         elif kind == "send" and message.forward:
-            self._pending[message] = transport.send_activation(self.activations.pop(message), peer)
+            self._pending[message] = transport.send_activation(self.activations.pop(message), partner)
         elif kind == "send":
             gradient = self.gradients.pop(message)
             self._send_streams(message, gradient.streams)
             layout = self._layouts.pop(message)
             self._pending[message] = transport.send_gradients(
-                layout.pack(gradient.tensors), layout.gradients, peer
+                layout.pack(gradient.tensors), layout.gradients, partner
             )
         elif message.forward:
             self.activations[message], self._pending[message] = transport.receive_activation(
-                self._headers.pop(message), peer
+                self._headers.pop(message), partner
             )
         else:
             layout = self._layouts[message]
             if layout.streams:
-                self._pending_streams[message] = transport.receive(layout.streams, peer)
-            self._pending[message] = transport.receive_gradients(layout.gradients, peer)
+                self._pending_streams[message] = transport.receive(layout.streams, partner)
+            self._pending[message] = transport.receive_gradients(layout.gradients, partner)
 
     def send_ahead(self, message: Message, streams: list[Tensor]) -> None:
         """From within the pass. Only if this is the next transfer anyway, so their one order is kept."""

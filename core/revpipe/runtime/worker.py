@@ -1,29 +1,32 @@
 """What one rank keeps from step to step: its stages, its programs, and its links to the other ranks."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
+from revpipe._torch import version
+from revpipe.checks.copies import EqualCopies
 from revpipe.cutting.absent import OtherRanks
+from revpipe.cutting.model import LayeredModel
+from revpipe.cutting.stage import Stage, StageOptions
 from revpipe.cutting.weights import Weights
-from revpipe.distributed.copies import Copies
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
 from revpipe.distributed.transport import Transport
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
+from revpipe.layers.random_state import random_state_kept
 from revpipe.layers.snapshot import Snapshots
-from revpipe.layers.state import version
+from revpipe.policies.layout import segments
+from revpipe.runtime.executor import Executor
 from revpipe.runtime.grids import Grids
 from revpipe.runtime.loss.objective import Objective
 from revpipe.runtime.loss.weigher import Weigher
-from revpipe.runtime.replay.needs import Needs
-from revpipe.runtime.replay.stage import make_stage
-from revpipe.runtime.roles import roles
-from revpipe.runtime.stage import Stage
+from revpipe.runtime.microbatches import Ending, Microbatches, Work
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.generators import forward_only, generate, waiting
 from revpipe.schedule.lowering import lower
@@ -33,38 +36,43 @@ _CACHED_PROGRAMS = 16
 
 
 class Worker:
-    """`layers` are this rank's by index, and `model` has all of them."""
+    """`layers` are this rank's by index."""
 
     def __init__(
         self,
         mesh: Mesh,
-        model: Sequence[Layer],
+        model: LayeredModel,
         layers: dict[int, Layer],
         weights: Weights,
         objective: Objective,
     ) -> None:
-        self.mesh, self.layers, self.weights, self.objective = mesh, layers, weights, objective
+        self.mesh, self.model, self.layers = mesh, model, layers
+        self.weights, self.objective = weights, objective
         mesh.pipeline_group()  # now, while all ranks are here and activations have not yet filled the GPU
-        self.replicas, self.tied = Replicas(mesh, weights), TiedWeights(mesh, weights)
-        self.copies, self.other_ranks = (
-            Copies(mesh, weights),
-            OtherRanks(weights.usages, model, layers, mesh.rank),
-        )
-        self.transport, self.has_host = Transport(mesh), model[0].host is not None
-        self.side_names = frozenset().union(*(layer.keywords for layer in layers.values()))
-        self.all_side_names = frozenset().union(*(layer.keywords for layer in model))
-        self.local_side = self.side_names.difference(
-            *(layer.keywords for layer in model if layer.index not in layers)
-        )
+        self.replicas = Replicas(mesh, weights)
+        self.tied = TiedWeights(mesh, weights)
+        self.transport = Transport(mesh)
+        self.equal_copies = EqualCopies(mesh, weights)
+        self.other_ranks = OtherRanks(weights.usages, model.layers, layers, mesh.rank)
+        self.modules = model.run_with(layers.values())
+        self.snapshots = Snapshots(self.modules, None if objective.repeatable else objective.loss_fn)
+
+        def names(takers: Iterable[Layer]) -> frozenset[str]:
+            return frozenset().union(*map(model.keywords, takers))
+
+        # The side inputs that the first layer takes, that later ones take, and that this rank's take:
+        self.input_names, self.later_names = names(model.layers[:1]), names(model.layers[1:])
+        self.side_names = names(layers.values())
+        self._local_side = self.side_names - names(own for own in model.layers if own.index not in layers)
         # What the steps so far have shown:
         self.outside: list[Tensor] | None = None  # the tensors besides the model's that get a gradient
-        self.weighers = {call: Weigher(objective) for call in ("step", "evaluate")}
-        self.weighers["weigh"] = self.weighers["step"]
-        self.grids, self.needs = Grids(model, layers), Needs()
-        self._model, host = model, model[0].host
-        self.held = host.model if host else nn.ModuleList(layer.whole() for layer in layers.values())
-        self.snapshots = Snapshots(self.held, None if objective.repeatable else objective.loss_fn)
+        self.grids = Grids(model.layers, layers)
+        self._weighers = {training: Weigher(objective) for training in (True, False)}
         self.await_load((), "")
+
+    def weigher(self, training: bool) -> Weigher:
+        """A model may compute otherwise in eval mode, so each mode has its own."""
+        return self._weighers[training]
 
     def await_load(self, tensors: Collection[Tensor], refusal: str) -> None:
         """Refuse every call until something has been loaded into this rank's share of those tensors."""
@@ -82,37 +90,44 @@ class Worker:
         self.is_first, self.is_last = (schedule.placement[end] == self.mesh.pp_rank for end in (0, -1))
         self._programs: dict[tuple[bool, int, bool], tuple[Schedule, Program]] = {}
         self._bounds, self._policies = bounds, policies
-        self._stages = {False: self._build(schedule)}
-
-    def stages(self, waits: bool) -> dict[int, Stage]:
-        """Return this rank's. With `waits`, they are for a loss that waits for all outputs."""
-        if waits not in self._stages:
-            self._stages[waits] = self._build(waiting(self.schedule))
-        return self._stages[waits]
+        self._stages = {False: self._build(schedule)}  # by whether the loss waits for all outputs
 
     def _build(self, schedule: Schedule) -> dict[int, Stage]:
-        policies, spans = self._policies, [slice(start, end) for start, end in pairwise(self._bounds)]
-        return {
-            stage: make_stage(
-                [self.layers[index] for index in range(own.start, own.stop)],
-                policies[own],
-                after_inverted=stage > 0
-                and roles(self._model[spans[stage - 1]], policies[spans[stage - 1]])[-1].needs_output,
-                immediate=stage == schedule.stages - 1 and schedule.immediate,
-                whole_backward=not schedule.splits_backward,
-                scope_of=self.tied.scope,
-                needs=self.needs,
-            )
-            for stage, own in enumerate(spans)
-            if schedule.placement[stage] == self.mesh.pp_rank
-        }
+        stages, after_inverted = {}, False
+        for number, (start, stop) in enumerate(pairwise(self._bounds)):
+            policies = self._policies[start:stop]
+            if schedule.placement[number] == self.mesh.pp_rank:
+                immediate = number == schedule.stages - 1 and schedule.immediate
+                options = StageOptions(after_inverted, immediate, schedule.splits_backward, self.tied.scope)
+                stages[number] = self.model.stage(
+                    [self.layers[i] for i in range(start, stop)], policies, options
+                )
+            after_inverted = segments(self.model.layers[start:stop], policies)[-1].needs_output
+        return stages
+
+    def run(self, work: Work, ending: Ending) -> Microbatches:
+        """Run this rank's program on that work. All ranks call this."""
+        device = self.mesh.device
+        schedule, program = self._program(work.training, len(work.sizes), work.waits)
+        if work.waits not in self._stages:
+            self._stages[work.waits] = self._build(waiting(self.schedule))
+        microbatches = Microbatches(work, ending, device, self._local_side)
+        # Backward runs outside autocast, as torch asks; it is switched on for each forward and rerun.
+        with (
+            self.mesh.watchdog.reporting_errors(),
+            random_state_kept(device),
+            torch.autocast(device.type, enabled=False, cache_enabled=False),
+            self.tied.catching_strays(),
+        ):
+            Executor(schedule, program, self._stages[work.waits], self.transport, microbatches).run()
+        return microbatches
 
     @contextmanager
     def in_eval_mode(self) -> Iterator[None]:
-        flags = [(module, module.training) for module in self.held.modules()]
+        flags = [(module, module.training) for module in self.modules.modules()]
         for layer in self.layers.values():
             layer.whole().eval()
-        for module, _ in flags:  # a model's own forward may ask, on any rank
+        for module, _ in flags:  # the modules around the layers may ask too
             module.training = False
         try:
             yield
@@ -124,7 +139,7 @@ class Worker:
         """A schedule from a file cannot be made longer."""
         return microbatches <= self.schedule.microbatches or not is_file(self.schedule.name)
 
-    def program(self, training: bool, microbatches: int, waits: bool) -> tuple[Schedule, Program]:
+    def _program(self, training: bool, microbatches: int, waits: bool) -> tuple[Schedule, Program]:
         """This rank's passes and transfers for a batch of that many microbatches."""
         if (key := (training, microbatches, waits)) not in self._programs:
             schedule = self.schedule

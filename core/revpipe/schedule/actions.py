@@ -36,11 +36,11 @@ class Message(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`send` or `recv` starts a transfer with rank `peer`; `release` awaits a send and frees its buffers."""
+    """`send` or `recv` starts a transfer with `partner`; `release` awaits a send and frees its buffers."""
 
     kind: str
     message: Message
-    peer: int
+    partner: int
 
 
 Progress = Callable[[int], object]  # is told how many more passes are done

@@ -36,15 +36,6 @@ def check_passes(schedule: Schedule) -> None:
     start_times(schedule, dict.fromkeys("FBIW", [1.0] * schedule.stages))
 
 
-def buffer_bound(schedule: Schedule) -> int:
-    """The most messages that a rank of a built-in schedule holds at once, outside the running pass."""
-    if schedule.name == "looped-bfs":
-        return schedule.microbatches + 3  # they queue where the stages wrap round
-    if schedule.name in ("zb-h2", "zb-v", "interleaved"):
-        return schedule.ranks + 4
-    return 4
-
-
 def check_programs(schedule: Schedule, programs: Sequence[Program], bound: int | None = None) -> list[int]:
     """Run the programs without buffering and return the most messages that each rank held."""
     queues = [deque(program) for program in programs]
@@ -75,17 +66,17 @@ def check_programs(schedule: Schedule, programs: Sequence[Program], bound: int |
                 need(rank, action.message, "a release")
                 held[rank].remove(action.message)
             else:
-                other = queues[action.peer][0] if queues[action.peer] else None
+                other = queues[action.partner][0] if queues[action.partner] else None
                 opposite = "recv" if action.kind == "send" else "send"
-                if not isinstance(other, Transfer) or (other.kind, other.peer) != (opposite, rank):
+                if not isinstance(other, Transfer) or (other.kind, other.partner) != (opposite, rank):
                     break
                 if other.message != action.message:
                     raise ConfigError(f"rank {rank} pairs {action.message} with {other.message}")
-                sender, receiver = (rank, action.peer) if action.kind == "send" else (action.peer, rank)
+                sender, receiver = (rank, action.partner) if action.kind == "send" else (action.partner, rank)
                 need(sender, action.message, "a send")
                 hold(receiver, action.message)
-                queues[action.peer].popleft()
-                ready.append(action.peer)
+                queues[action.partner].popleft()
+                ready.append(action.partner)
             queues[rank].popleft()
 
     for rank, queue in enumerate(queues):

@@ -9,72 +9,83 @@ With 3 ranks and 4 microbatches (digits are forward passes, letters backward pas
 The zero-bubble orders are those of Qi et al., "Zero Bubble Pipeline Parallelism" (arXiv 2401.10241).
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import count as counter
+from typing import NamedTuple
 
 from revpipe.choices import MAX_MICROBATCHES, MAX_RANKS, choose, count
 from revpipe.errors import ConfigError
 from revpipe.schedule.actions import Pass, Progress, Schedule
 
-SCHEDULES = ("gpipe", "1f1b", "interleaved", "looped-bfs", "zb-h1", "zb-h2", "zb-v")
-LOOPED = ("interleaved", "looped-bfs")
 MAX_STAGE_MICROBATCHES = 2**22
 
 
-def placement(name: str, ranks: int, chunks: int = 1) -> tuple[int, ...]:
-    """The rank of each stage: round the ranks `chunks` times, or for zb-v down and back up."""
+class Shape(NamedTuple):
+    ranks: int
+    chunks_per_rank: int
+    microbatches: int
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """All that the rest of the code knows of a built-in schedule."""
+
+    order: Callable[[int, Shape], Iterator[Pass]]  # that rank's passes
+    # The most messages that a rank holds at once, outside the running pass.
+    buffer_bound: Callable[[Shape], int] = lambda shape: 4
+    # Some patterns close only for certain numbers. We lay those out, and drop the surplus.
+    padded: Callable[[Shape], int] = lambda shape: shape.microbatches
+    loops: bool = False  # its stages go round the ranks `chunks_per_rank` times
+    turns: bool = False  # its stages go down the ranks and back up
+    splits_backward: bool = False
+
+    @property
+    def usual_chunks(self) -> int:
+        """The `chunks_per_rank` that the commands take if none is given."""
+        return 2 if self.loops else 1
+
+
+def placement(name: str, ranks: int, chunks_per_rank: int = 1) -> tuple[int, ...]:
+    """Return the rank of each stage."""
     count("the number of ranks", ranks, MAX_RANKS)
-    count("chunks_per_rank", chunks, 1024)
-    if name == "zb-v":
-        if chunks > 2:
-            raise ConfigError(f"schedule zb-v has 2 chunks a rank, not {chunks}")
+    count("chunks_per_rank", chunks_per_rank, 1024)
+    if SCHEDULES[name].turns:
+        if chunks_per_rank > 2:
+            raise ConfigError(f"schedule {name} has 2 chunks a rank, not {chunks_per_rank}")
         return (*range(ranks), *reversed(range(ranks)))
-    if chunks > 1 and name not in LOOPED:
-        raise ConfigError(f"schedule {name} has 1 chunk a rank, not {chunks}; use interleaved or looped-bfs")
-    return tuple(range(ranks)) * chunks
+    if chunks_per_rank > 1 and not SCHEDULES[name].loops:
+        looping = " or ".join(other for other, kind in SCHEDULES.items() if kind.loops)
+        raise ConfigError(f"schedule {name} has 1 chunk a rank, not {chunks_per_rank}; use {looping}")
+    return tuple(range(ranks)) * chunks_per_rank
 
 
-def generate(name: str, ranks: int, microbatches: int, chunks: int = 1, progress: Progress = int) -> Schedule:
+def generate(
+    name: str, ranks: int, microbatches: int, chunks_per_rank: int = 1, progress: Progress = int
+) -> Schedule:
     name = choose("schedule", name, SCHEDULES)
     count("num_microbatches", microbatches, MAX_MICROBATCHES)
-    places = placement(name, ranks, chunks)
+    places = placement(name, ranks, chunks_per_rank)
     count("stages × microbatches", len(places) * microbatches, MAX_STAGE_MICROBATCHES)
-
-    # Two patterns only close for certain counts: make a longer schedule and drop the surplus.
-    padded = microbatches
-    if name == "interleaved":
-        padded = -(-microbatches // ranks) * ranks
-    elif name == "zb-v":
-        padded = max(microbatches, 2 * ranks - 1)
-    count(
-        f"stages × the {padded} microbatches that {name} is laid out for",
-        len(places) * padded,
-        MAX_STAGE_MICROBATCHES,
-    )
-
-    def order(rank: int) -> Iterator[Pass]:
-        below = ranks - 1 - rank
-        match name:
-            case "gpipe" | "looped-bfs":
-                return _breadth_first(range(rank, len(places), ranks), padded)
-            case "interleaved" if chunks > 1:
-                return _interleaved(rank, ranks, chunks, padded)
-            case "zb-h1":
-                return _alternating(rank, padded, warmup=below, postpone=rank)
-            case "zb-h2":
-                return _alternating(rank, padded, warmup=2 * below, postpone=2 * rank)
-            case "zb-v":
-                return _v_shape(rank, ranks, padded)
-        return _alternating(rank, padded, warmup=below, postpone=None)
-
+    padded = SCHEDULES[name].padded(Shape(ranks, chunks_per_rank, microbatches))
+    what = f"stages × the {padded} microbatches that {name} is laid out for"
+    count(what, len(places) * padded, MAX_STAGE_MICROBATCHES)
     orders = []
     for rank in range(ranks):
-        passes = order(rank)
+        passes = SCHEDULES[name].order(rank, Shape(ranks, chunks_per_rank, padded))
         orders.append(
             tuple(passes if padded == microbatches else (p for p in passes if p.microbatch < microbatches))
         )
         progress(len(orders[-1]))
     return Schedule(name, tuple(orders), places, microbatches)
+
+
+def buffer_bound(schedule: Schedule) -> int:
+    """Return that of a built-in schedule. One from a file is taken to have 1F1B's."""
+    shape = Shape(schedule.ranks, schedule.stages // schedule.ranks, schedule.microbatches)
+    return SCHEDULES.get(schedule.name, SCHEDULES["1f1b"]).buffer_bound(shape)
 
 
 def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:
@@ -100,6 +111,20 @@ def _breadth_first(stages: Sequence[int], microbatches: int) -> Iterator[Pass]:
     yield from (Pass(stage, "B", m) for stage in reversed(stages) for m in range(microbatches))
 
 
+def _all_forward_first(rank: int, shape: Shape) -> Iterator[Pass]:
+    return _breadth_first(range(rank, shape.ranks * shape.chunks_per_rank, shape.ranks), shape.microbatches)
+
+
+def _one_forward_one_backward(rank: int, shape: Shape) -> Iterator[Pass]:
+    return _alternating(rank, shape.microbatches, warmup=shape.ranks - 1 - rank, postpone=None)
+
+
+def _zero_bubble(lead: int, rank: int, shape: Shape) -> Iterator[Pass]:
+    return _alternating(
+        rank, shape.microbatches, warmup=lead * (shape.ranks - 1 - rank), postpone=lead * rank
+    )
+
+
 def _alternating(stage: int, microbatches: int, warmup: int, postpone: int | None) -> Iterator[Pass]:
     """One forward, one backward. With `postpone`, weight passes trail by that many microbatches."""
     yield from (Pass(stage, "F", m) for m in range(min(warmup, microbatches)))
@@ -113,7 +138,12 @@ def _alternating(stage: int, microbatches: int, warmup: int, postpone: int | Non
         yield from (Pass(stage, "W", m) for m in range(max(microbatches - postpone, 0), microbatches))
 
 
-def _interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Pass]:
+def _interleaved(rank: int, shape: Shape) -> Iterator[Pass]:
+    ranks, chunks, microbatches = shape
+    if chunks == 1:
+        yield from _one_forward_one_backward(rank, shape)
+        return
+
     def sweep(kind: str, stages: range) -> list[Pass]:
         waves = range(0, microbatches, ranks)
         return [Pass(stage, kind, wave + i) for wave in waves for stage in stages for i in range(ranks)]
@@ -127,7 +157,8 @@ def _interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Itera
         yield backward
 
 
-def _v_shape(rank: int, ranks: int, microbatches: int) -> Iterator[Pass]:
+def _v_shape(rank: int, shape: Shape) -> Iterator[Pass]:
+    ranks, _, microbatches = shape
     # A capital is a pass of the stage on the way down, a small letter of the stage on the way back up.
     rest = ranks - rank
     pattern = "F" * (2 * rest - 1) + "fF" * rank + "fiw" * rest
@@ -139,3 +170,28 @@ def _v_shape(rank: int, ranks: int, microbatches: int) -> Iterator[Pass]:
     for letter in pattern:
         if (m := next(numbers[letter])) < microbatches:
             yield Pass(*meaning[letter], m)
+
+
+SCHEDULES = {
+    "gpipe": BuiltIn(_all_forward_first),
+    "1f1b": BuiltIn(_one_forward_one_backward),
+    "interleaved": BuiltIn(
+        _interleaved,
+        buffer_bound=lambda shape: shape.ranks + 4,
+        padded=lambda shape: math.ceil(shape.microbatches / shape.ranks) * shape.ranks,
+        loops=True,
+    ),
+    # Its messages queue where the stages wrap round.
+    "looped-bfs": BuiltIn(_all_forward_first, buffer_bound=lambda shape: shape.microbatches + 3, loops=True),
+    "zb-h1": BuiltIn(partial(_zero_bubble, 1), splits_backward=True),
+    "zb-h2": BuiltIn(
+        partial(_zero_bubble, 2), buffer_bound=lambda shape: shape.ranks + 4, splits_backward=True
+    ),
+    "zb-v": BuiltIn(
+        _v_shape,
+        buffer_bound=lambda shape: shape.ranks + 4,
+        padded=lambda shape: max(shape.microbatches, 2 * shape.ranks - 1),
+        turns=True,
+        splits_backward=True,
+    ),
+}

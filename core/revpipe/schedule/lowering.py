@@ -82,24 +82,6 @@ def _with_releases(actions: list[Action]) -> Program:
         if action.kind == "send":
             sending.append(action)
         else:
-            answered.update(send for send in sending if send.peer == action.peer)
+            answered.update(send for send in sending if send.partner == action.partner)
     release(list(sending))
     return tuple(program)
-
-
-def lower_naively(schedule: Schedule) -> tuple[Program, ...]:
-    """Receive, compute, send. This deadlocks 1F1B without buffering: the checker's negative control."""
-    places = schedule.placement
-
-    def around(rank: int, action: Pass) -> list[Action]:
-        actions: list[Action] = [action]
-        if (taken := schedule.consumes(action)) and places[taken.source] != rank:
-            actions.insert(0, Transfer("recv", taken, places[taken.source]))
-        if (given := schedule.produces(action)) and places[given.target] != rank:
-            actions += (Transfer(kind, given, places[given.target]) for kind in ("send", "release"))
-        return actions
-
-    return tuple(
-        tuple(step for action in order for step in around(rank, action))
-        for rank, order in enumerate(schedule.orders)
-    )

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from revpipe.schedule.actions import Action, Pass, Progress, Schedule
-from revpipe.schedule.checker import buffer_bound
+from revpipe.schedule.generators import buffer_bound
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.timing import start_times
-from revpipe.schedule.transfers import Link, Replay, StageCost, message_bytes
+from revpipe.schedule.transfers import Link, Simulation, StageCost, message_bytes
 
 _MOST_PASSES_LOWERED = 300_000
 
@@ -33,7 +33,7 @@ def timeline(
     durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
     starts: Sequence[Sequence[float]]
     if link.serial and can_be_lowered(schedule):
-        starts = Replay(schedule, lower(schedule), costs, [link] * schedule.stages).starts
+        starts = Simulation(schedule, lower(schedule), costs, [link] * schedule.stages).starts
         progress(sum(map(len, starts)))
     else:
         forward = [link.delay(cost.forward_message) for cost in costs]
@@ -90,37 +90,3 @@ def peak_memory(schedule: Schedule, costs: Sequence[StageCost], progress: Progre
         peaks.append(max(levels(schedule, order, costs, messages=False)) + in_flight)
         progress(len(order))
     return peaks
-
-
-def uniform_costs(
-    schedule: Schedule,
-    activations: str,
-    forward: float,
-    backward_input: float,
-    backward_weight: float,
-    blocks: float = 1,
-    block_bytes: int = 0,
-    stream_bytes: int = 0,
-) -> list[StageCost]:
-    """Equal stages, from one rank's stored-activation times and its number of blocks.
-
-    A block stores `block_bytes`. `store` and `checkpoint` describe an ordinary model, with one stream;
-    `reverse` sends two forward and four tensors back. Both of the latter pay one more forward.
-    """
-    chunks = schedule.stages / schedule.ranks
-    rebuild, own = (0.0 if activations == "store" else forward), blocks / chunks
-    seconds = {"F": forward, "I": rebuild + backward_input, "W": backward_weight}
-    seconds = {kind: time / chunks for kind, time in {**seconds, "B": seconds["I"] + seconds["W"]}.items()}
-    out, back = (
-        (2 * stream_bytes, 4 * stream_bytes) if activations == "reverse" else (stream_bytes, stream_bytes)
-    )
-    stored = round(own * block_bytes)
-
-    def cost(stage: int) -> StageCost:
-        turning = out if stage == schedule.stages - 1 else 0
-        held = {"store": stored, "checkpoint": round(own * stream_bytes), "reverse": turning}[activations]
-        running = held + (0 if activations == "store" else block_bytes)
-        peak = {"F": running + out, "B": running + back, "I": stored + back, "W": stored}
-        return StageCost(seconds, peak, held, stored, out, back)
-
-    return [cost(stage) for stage in range(schedule.stages)]

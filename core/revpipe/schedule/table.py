@@ -1,5 +1,6 @@
 """Schedules as torch's compute-only CSV: a row a rank, cells like 0F3, 1B0, 2I1 and 2W1."""
 
+import csv
 import re
 from pathlib import Path
 
@@ -23,17 +24,17 @@ def to_csv(schedule: Schedule) -> str:
 
 
 def from_csv(text: str, name: str) -> Schedule:
-    """Parse and check a table. Empty cells are idle slots; semicolons and tabs separate cells too."""
+    """Parse and check a table. Empty cells are idle slots."""
     orders = []
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, row in enumerate(csv.reader(text.splitlines(), skipinitialspace=True), start=1):
         order = []
-        for column, raw in enumerate(re.split("[,;\t]", line), start=1):
-            if not (cell := raw.strip().strip('"').strip()):
+        for column, raw in enumerate(row, start=1):
+            if not (cell := raw.strip()):
                 continue
             if not (match := _CELL.fullmatch(cell.upper())):
                 raise ConfigError(
                     f"schedule {name}: cell {cell[:40]!r} in line {number}, column {column} "
-                    "is not a pass like 0F3, 1B0, 2I1 or 2W1"
+                    "is not a pass like 0F3, 1B0, 2I1 or 2W1; cells are separated by commas"
                 )
             order.append(Pass(int(match[1]), match[2], int(match[3])))
         if order:
@@ -59,11 +60,11 @@ def read_csv(file: str | Path) -> Schedule:
 
 
 def resolve(
-    schedule: str | Path, ranks: int, microbatches: int, chunks: int = 1, progress: Progress = int
+    schedule: str | Path, ranks: int, microbatches: int, chunks_per_rank: int = 1, progress: Progress = int
 ) -> Schedule:
     """The built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
-        return generate(str(schedule), ranks, microbatches, chunks, progress)
+        return generate(str(schedule), ranks, microbatches, chunks_per_rank, progress)
     table = read_csv(schedule)
     if (table.ranks, table.microbatches) != (ranks, microbatches):
         raise ConfigError(

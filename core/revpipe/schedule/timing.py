@@ -58,11 +58,11 @@ def start_times(
             began.append(now)
             now += durations[kind][stage]
             if onward is not None:
-                arrivals, delay, peer = onward
+                arrivals, delay, partner = onward
                 arrivals[microbatch] = now + delay
-                if not queued[peer]:
-                    queued[peer] = True
-                    queue.append(peer)
+                if not queued[partner]:
+                    queued[partner] = True
+                    queue.append(partner)
         free[rank], queued[rank] = now, False
         progress(len(began) - done)
 

@@ -42,7 +42,7 @@ def message_bytes(costs: Sequence[StageCost], message: Message | None) -> int:
     return sender.forward_message if message.forward else sender.backward_message
 
 
-class Replay:
+class Simulation:
     """`links[s]` joins the stages s and s + 1. `starts` are laid out like the schedule's orders."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Replay:
                     break
                 now = max(now, self._arrivals[action.message])
             else:
-                self._posted[rank].append((action.message, action.peer, now))
+                self._posted[rank].append((action.message, action.partner, now))
                 self._match(rank)
                 if (link := self._links[min(action.message[:2])]).occupies:
                     now += link.delay(message_bytes(self._costs, action.message))
@@ -95,12 +95,12 @@ class Replay:
         while ranks:
             own = self._posted[rank := ranks.pop()]
             while own and (other := self._posted[own[0][1]]) and other[0][0] == own[0][0]:
-                message, peer, posted = own.popleft()
+                message, partner, posted = own.popleft()
                 begin, link = max(posted, other.popleft()[2]), self._links[min(message[:2])]
-                pair = frozenset((rank, peer))
+                pair = frozenset((rank, partner))
                 if link.serial:
                     begin = max(begin, self._busy_until.get(pair, 0.0))
                 end = begin + link.delay(message_bytes(self._costs, message))
                 self._arrivals[message] = self._busy_until[pair] = end
                 self._woken |= pair
-                ranks.append(peer)
+                ranks.append(partner)

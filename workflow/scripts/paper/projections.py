@@ -12,11 +12,11 @@ from paper import variants
 from paper.tidy import Result, Rows
 from revpipe.errors import ConfigError
 from revpipe.experiments.sources import is_spec
+from revpipe.policies.estimates import uniform_costs
 from revpipe.schedule.actions import Schedule
-from revpipe.schedule.checker import buffer_bound
-from revpipe.schedule.generators import generate
+from revpipe.schedule.generators import buffer_bound, generate
 from revpipe.schedule.lowering import lower
-from revpipe.schedule.simulator import levels, timeline, uniform_costs
+from revpipe.schedule.simulator import levels, timeline
 from revpipe.schedule.transfers import Link, StageCost
 
 _BYTES_PER_PARAMETER = 16  # weight, gradient and AdamW's two moments, in fp32

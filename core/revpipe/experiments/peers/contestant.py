@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from revpipe import shards, tree
 from revpipe.checkpoint import zero
 from revpipe.cutting.materialize import materialize
+from revpipe.cutting.model import LayeredModel
 from revpipe.errors import ConfigError
 from revpipe.experiments.run import Run
 from revpipe.layers.layer import Layer
@@ -31,7 +32,7 @@ class Contestant:
 
     def state_by_kind(self) -> dict[str, int]:
         """In bytes."""
-        moments = tree.flatten(list(zero.own_part(self.optimizer).state.values()))[0]
+        moments = tree.tensors_in(list(zero.own_part(self.optimizer).state.values()))
         kinds = {"parameters": self.parameters(), "gradients": self.parameters(), "optimizer": moments}
         return {kind: sum(shards.local(tensor).nbytes for tensor in own) for kind, own in kinds.items()}
 
@@ -43,7 +44,7 @@ def imported(name: str) -> Any:
         raise ConfigError(f"the engine {name} is not installed; `make install-peers` installs it") from None
 
 
-def checked_layers(run: Run, network: nn.Module, policies: tuple[str, ...], par_mode: str) -> list[Layer]:
+def checked_model(run: Run, network: nn.Module, policies: tuple[str, ...], par_mode: str) -> LayeredModel:
     """`par_mode` is none, pp or dp. A peer runs the ordinary model, unless it reverses."""
     settings, arch, world = run.settings, run.settings.architecture, run.mesh.world
     reversible, pipelined = "reverse" in policies, par_mode == "pp"
@@ -65,10 +66,11 @@ def checked_layers(run: Run, network: nn.Module, policies: tuple[str, ...], par_
     ):
         if wrong:
             raise ConfigError(f"the engine {settings.engine} needs {need}")
-    return run.task.layers(network)
+    return run.task.layered(network)
 
 
-def prepare(run: Run, layers: list[Layer]) -> None:
-    materialize(layers, run.device, run.settings.seed)
-    for layer in layers if run.settings.compile else ():
-        layer.compiled()
+def prepare(run: Run, model: LayeredModel, layers: list[Layer]) -> None:
+    materialize(model, layers, run.device, run.settings.seed)
+    if run.settings.compile:
+        for layer in layers:
+            layer.compiled()

@@ -11,13 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from revpipe.experiments import setup
 from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
-from revpipe.experiments.peers.contestant import Contestant, checked_layers, prepare
+from revpipe.experiments.peers.contestant import Contestant, checked_model, prepare
 from revpipe.experiments.run import Run
 
 
 def _model(run: Run, network: nn.Module, par_mode: str = "dp") -> nn.Sequential:
-    layers = checked_layers(run, network, POLICIES, par_mode)
-    prepare(run, layers)
+    model = checked_model(run, network, POLICIES, par_mode)
+    layers = model.layers
+    prepare(run, model, layers)
     return nn.Sequential(*(under_policy(layer.module, run.settings.activations) for layer in layers))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
-from revpipe.experiments.peers.contestant import Contestant, checked_layers, imported, prepare
+from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
 from revpipe.experiments.peers.data_parallel import plain_loop
 from revpipe.experiments.run import Run
 from revpipe.plan.partition import by_cost
@@ -43,7 +43,8 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     settings, mesh = run.settings, run.mesh
     if mesh.world == 1:
         return plain_loop(run, network)
-    layers = checked_layers(run, network, POLICIES, "pp")
+    model = checked_model(run, network, POLICIES, "pp")
+    layers = model.layers
     possible = torch_schedules(settings.activations, run.device.type, settings.compile)
     if settings.schedule not in possible:
         how = f"activations {settings.activations}{', compiled' * settings.compile}"
@@ -58,7 +59,7 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     stages, own = [], []
     for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places)))):
         if places[index] == mesh.rank:
-            prepare(run, layers[start:end])
+            prepare(run, model, layers[start:end])
             own += layers[start:end]
             module = nn.Sequential(
                 *(under_policy(layer.module, settings.activations) for layer in layers[start:end])
@@ -95,13 +96,14 @@ def _whole(microbatches: list[Tensor]) -> Tensor:
 
 def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
     settings = run.settings
-    layers = checked_layers(run, network, ("store", "checkpoint"), "pp")
+    model = checked_model(run, network, ("store", "checkpoint"), "pp")
+    layers = model.layers
     if settings.schedule != "1f1b":
         raise ConfigError("the engine deepspeed has only the schedule 1f1b")
     os.environ.setdefault("DS_ACCELERATOR", run.device.type)
     deepspeed = imported("deepspeed")
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
-    prepare(run, layers)
+    prepare(run, model, layers)
     module = deepspeed.PipelineModule(
         [layer.module for layer in layers],
         num_stages=run.mesh.world,

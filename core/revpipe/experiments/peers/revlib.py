@@ -4,14 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from revpipe.experiments import setup
-from revpipe.experiments.peers.contestant import Contestant, checked_layers, imported, prepare
+from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
 from revpipe.experiments.run import Run
 
 
 def revlib_sequence(run: Run, network: nn.Module) -> Contestant:
     settings, loss_fn = run.settings, run.task.spec.loss_fn
-    layers = checked_layers(run, network, ("reverse",), "none")
-    prepare(run, layers)
+    model = checked_model(run, network, ("reverse",), "none")
+    layers = model.layers
+    prepare(run, model, layers)
     embedding, *branches, head = (layer.module for layer in layers)
     body = imported("revlib").ReversibleSequential(*branches, split_dim=-1)
     optimizer = setup.optimizer(run.task, network.named_parameters())

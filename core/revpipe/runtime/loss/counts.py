@@ -24,7 +24,7 @@ class Counter(NamedTuple):
     kind: str  # elements, total, unequal, above or classes
     tensor: str  # its path in the step's arguments
     positions: str = "all"  # a language model leaves out the first or the last
-    mark: float = 0  # what the elements are compared with
+    value: float = 0  # what the elements are compared with
     classes: int = 0  # the number of the class weights
 
     def apply(self, tensor: Tensor, class_weights: Sequence[Tensor]) -> Tensor | int:
@@ -36,36 +36,40 @@ class Counter(NamedTuple):
             case "total":
                 return tensor.detach().double().sum()
             case "unequal":
-                return (tensor != self.mark).sum()
+                return (tensor != self.value).sum()
             case "above":
-                return (tensor > self.mark).sum()
-        return class_count(tensor, int(self.mark), class_weights[self.classes])
+                return (tensor > self.value).sum()
+        return class_count(tensor, int(self.value), class_weights[self.classes])
 
 
-Foretold = dict[Counter, list[float]]  # for each microbatch
+Predicted = dict[Counter, list[float]]  # for each microbatch
 
 
-def counters(tensors: Mapping[str, Tensor], marks: Collection[float], classes: int) -> Iterator[Counter]:
+def counters(
+    tensors: Mapping[str, Tensor], padding_values: Collection[float], classes: int
+) -> Iterator[Counter]:
     """List the ways to count in a microbatch like that one. For each tensor the likeliest come first."""
     for name, tensor in tensors.items():
         if not (tensor.dim() and is_dense(tensor)) or tensor.is_complex():
             continue
         whole_numbers = not tensor.is_floating_point()
-        likely = [IGNORED] if IGNORED in marks else []
-        own_marks = dict.fromkeys([*likely, *sorted(marks), *([IGNORED, 0] if whole_numbers else [])])
+        likely = [IGNORED] if IGNORED in padding_values else []
+        own_values = dict.fromkeys(
+            [*likely, *sorted(padding_values), *([IGNORED, 0] if whole_numbers else [])]
+        )
         for positions in _POSITIONS if tensor.dim() > 1 else ["all"]:
             yield Counter("total", name, positions)
-            for mark in own_marks:
-                if whole_numbers and math.isfinite(mark):
-                    yield from (Counter("classes", name, positions, mark, n) for n in range(classes))
-                yield Counter("unequal", name, positions, mark)
-                yield Counter("above", name, positions, mark)
+            for value in own_values:
+                if whole_numbers and math.isfinite(value):
+                    yield from (Counter("classes", name, positions, value, n) for n in range(classes))
+                yield Counter("unequal", name, positions, value)
+                yield Counter("above", name, positions, value)
             yield Counter("elements", name, positions)
 
 
-def foretell(
+def predict(
     wanted: Iterable[Counter], microbatches: Sequence[Mapping[str, Tensor]], class_weights: Sequence[Tensor]
-) -> Foretold:
+) -> Predicted:
     """Count with those of the counters whose tensor the microbatches have."""
     usable = [counter for counter in wanted if all(counter.tensor in own for own in microbatches)]
     counts = iter(to_floats([c.apply(own[c.tensor], class_weights) for c in usable for own in microbatches]))

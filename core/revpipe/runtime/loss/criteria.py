@@ -12,18 +12,20 @@ import torch
 from torch import Tensor
 
 from revpipe import tree
+from revpipe._torch import next_node_number
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation
-from revpipe.layers.context import StepContext
-from revpipe.layers.graph import Grads, Graph, next_node_number
+from revpipe.layers.context import Criterion, StepContext
+from revpipe.layers.graph import Grads, Graph
 from revpipe.layers.random_state import seed_of
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss import outputs
-from revpipe.runtime.loss.flows import Flow
+from revpipe.runtime.loss.lineage import Lineage
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
 from revpipe.runtime.loss.rules import LOSS
-from revpipe.runtime.loss.watch import Watch
+from revpipe.runtime.loss.tracer import LossTracer
+from revpipe.tree import own_leaf
 
 
 @dataclass(frozen=True)
@@ -35,42 +37,38 @@ class Weighting:
     repeatable: bool = False
     waits: bool = False  # the loss is called once, on all outputs
     merges: bool = False  # the batch runs as one microbatch, since its outputs cannot be joined
-    watched: frozenset[int] = frozenset()  # the subjects whose counts are checked
+    traced: frozenset[int] = frozenset()  # the subjects whose counts are checked
     pooled: Mapping[int, Sequence[float]] = field(default_factory=dict)  # the factors on those outputs
     dims: Dims = field(default_factory=dict)
     structure: tuple[Any, ...] = ()  # of the outputs that wait
     items: tuple[float, Sequence[float]] | None = None  # `num_items_in_batch`, and each one's share
     is_empty: bool = False  # nothing counts in any replica, so the loss is 0/0
-    doubts_nan: bool = False  # the weights are foretold, so a loss of 0/0 may only show that one is wrong
+    guards_nan: bool = False  # the weights are foretold, so a loss of 0/0 may only show that one is wrong
 
 
-class _Criterion:
-    """It gets the model's output for one microbatch, and notes what went into the subjects in `watched`."""
+class _Tracing(Criterion):
+    """It gets the model's output for one microbatch, and notes what went into the subjects in `traced`."""
 
     thorough = False
 
-    def __init__(self, watched: frozenset[int] | None) -> None:
-        self.flows: dict[int, Flow] = {}
-        self._watched = watched  # None: all
-        self._watch = Watch(None, self.thorough) if watched is None or watched - {LOSS} else None
+    def __init__(self, traced: frozenset[int] | None) -> None:
+        self.lineages: dict[int, Lineage] = {}
+        self._traced = traced  # None: all
+        self._tracer = LossTracer(None, self.thorough) if traced is None or traced - {LOSS} else None
 
-    def watching(self) -> AbstractContextManager[Any]:
-        return self._watch or nullcontext()
+    def tracing(self) -> AbstractContextManager[Any]:
+        return self._tracer or nullcontext()
 
     def _output(self, head: Callable[[Any], Any], value: Any) -> Output:
-        if self._watch is None:
+        if self._tracer is None:
             return Output.of(head(value))
-        with self._watch.watching():
+        with self._tracer.tracing():
             result = head(value)
         output = Output.of(result)
         for number, tensor in enumerate(output.tensors):
-            if self._watched is None or number in self._watched:
-                self.flows.setdefault(number, self._watch.flow_into(tensor))
+            if self._traced is None or number in self._traced:
+                self.lineages.setdefault(number, self._tracer.lineage_of(tensor))
         return output
-
-
-def own_leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 class _Target:
@@ -87,19 +85,16 @@ def _on_a_part(head: Callable[[Any], Any], whole: Tensor, chunk: Tensor) -> Any:
         return head(chunk)
 
 
-class MicrobatchLoss(_Criterion):
+class MicrobatchLoss(_Tracing):
     """It returns the microbatch's loss. `gain` is a factor on all gradients."""
 
     waits = False
 
     def __init__(self, weighting: Weighting, number: int, target: Any, gain: float, device: torch.device):
-        super().__init__(weighting.watched)
+        super().__init__(weighting.traced)
         self._weighting, self._number, self._gain, self._device = weighting, number, gain, device
-        self.target, self.share, self.repeatable = (
-            _Target(target),
-            weighting.shares[number],
-            weighting.repeatable,
-        )
+        self.target = _Target(target)
+        self.share, self.repeatable = weighting.shares[number], weighting.repeatable
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
         if not self.share:  # its mean would be 0/0, and so might its gradient
@@ -110,7 +105,7 @@ class MicrobatchLoss(_Criterion):
             target = tree.map_tensors(target, Tensor.clone)
         if with_head := getattr(loss_fn, "with_head", None):
             return one_number(with_head(partial(_on_a_part, head, value), value, target))
-        if not self._weighting.watched:
+        if not self._weighting.traced:
             return one_number(loss_fn(head(value), target))
         output = self._output(head, value)
         for number, factors in self._weighting.pooled.items():
@@ -118,33 +113,28 @@ class MicrobatchLoss(_Criterion):
                 output.tensors[number] = outputs.scaled(
                     output.tensors[number], factors[self._number] / self.share
                 )
-        watch, result = Watch(output.tensors), output.value()
-        with watch.watching():
+        tracer, result = LossTracer(output.tensors), output.value()
+        with tracer.tracing():
             loss = loss_fn(result, target)
         number_alone = one_number(loss)
-        if self._weighting.doubts_nan and not number_alone.isfinite():
+        if self._weighting.guards_nan and not number_alone.isfinite():
             return torch.zeros(
                 (), device=self._device
-            )  # no flow confirms its weight, so the step is repeated
-        self.flows[LOSS] = watch.flow_into(loss)
+            )  # nothing confirms its weight, so the step is repeated
+        self.lineages[LOSS] = tracer.lineage_of(loss)
         return number_alone
 
     def gradient(self, loss: Tensor) -> Tensor:
         return torch.full_like(loss, self.share * self._gain)
 
 
-class KeptOutput(_Criterion):
+class KeptOutput(_Tracing):
     """It returns the model's tensors, which wait for those of the other microbatches."""
-
-    waits = repeatable = True
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> list[Tensor]:
         tensors, self.skeleton, self.plain_values = self._output(head, value)
-        self.flows[LOSS] = outputs.structure(tensors)
+        self.lineages[LOSS] = outputs.structure(tensors)
         return tensors
-
-    def gradient(self, loss: Tensor) -> Tensor:
-        raise NotImplementedError("only the whole batch's loss has one")
 
 
 class WeightedLosses:
@@ -183,7 +173,7 @@ class BatchLoss:
     ) -> None:
         self._weighting, self._sizes, self._gain = weighting, sizes, gain
         self._share, self._targets = math.fsum(weighting.shares), list(map(_Target, targets))
-        self.criteria = [KeptOutput(weighting.watched) for _ in sizes]
+        self.criteria = [KeptOutput(weighting.traced) for _ in sizes]
         self._outputs: dict[int, Activation] = {}
         self._grads: dict[int, Grads] = {}
         self._loss: list[Tensor] = []
@@ -201,7 +191,7 @@ class BatchLoss:
         """Call the loss, and return the gradients of all outputs."""
         if not self._can_be_joined():
             for criterion in self.criteria:  # the check after the step notices this, and repeats the step
-                criterion.flows.clear()
+                criterion.lineages.clear()
             self._loss = [torch.zeros(())]
             return []
         graph, first_node = Graph("loss_fn"), next_node_number()
@@ -224,7 +214,7 @@ class BatchLoss:
         """Whether the model still returns what it did when it was examined."""
         first, weighting = self.criteria[0], self._weighting
         return all(
-            own.flows[LOSS].signature == weighting.structure and own.plain_values == first.plain_values
+            own.lineages[LOSS].signature == weighting.structure and own.plain_values == first.plain_values
             for own in self.criteria
         )
 
@@ -265,21 +255,18 @@ class Predictions:
         raise NotImplementedError("there is no backward pass")
 
 
-class Look(_Criterion):
+class Inspection(_Tracing):
     """For a dry run: it shows the model's output to `see`, and keeps nothing."""
 
-    waits = repeatable = thorough = True
+    thorough = True
 
-    def __init__(self, see: Callable[[Output, dict[int, Flow], Watch], None]) -> None:
+    def __init__(self, see: Callable[[Output, dict[int, Lineage], LossTracer], None]) -> None:
         super().__init__(None)
         self._see = see
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> list[Tensor]:
         output = self._output(head, value)
-        assert self._watch
-        self._see(output, self.flows, self._watch)
-        self._watch = None
+        assert self._tracer
+        self._see(output, self.lineages, self._tracer)
+        self._tracer = None
         return []
-
-    def gradient(self, loss: Tensor) -> Tensor:
-        raise NotImplementedError("there is no backward pass")

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from revpipe.distributed.mesh import Mesh
-from revpipe.layers.closures import state_kept
+from revpipe.layers.context import Criterion
 from revpipe.layers.random_state import random_state_kept
+from revpipe.layers.snapshot import state_kept
 from revpipe.runtime.batch import Batch
 from revpipe.runtime.loss import items
 from revpipe.runtime.loss.items import Items
 from revpipe.runtime.loss.objective import Objective
 from revpipe.runtime.loss.outputs import Dims
 from revpipe.runtime.loss.pooling import Comparison, Form, Pooling, two_pieces
-from revpipe.runtime.loss.rules import LOSS, Rule, Seen
+from revpipe.runtime.loss.rules import LOSS, CountRow, Rule
 from revpipe.runtime.loss.survey import Survey, Surveyor
 from revpipe.runtime.loss.trial import Rows, Trial, Verdict, combined
 
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _MOST_TELLING = 5
 
 
-class Model(Protocol):
+class ForwardPasses(Protocol):
     """This rank's part in one call of `step` or `evaluate`."""
 
     mesh: Mesh
@@ -39,12 +40,14 @@ class Model(Protocol):
     def is_coarse(self) -> bool:
         """Whether it computes in sixteen bits."""
 
-    def dry_run(self, batch: Batch, sizes: Sequence[int], criteria: Sequence[Any], eval_mode: bool) -> None:
+    def dry_run(
+        self, batch: Batch, sizes: Sequence[int], criteria: Sequence[Criterion], eval_mode: bool = False
+    ) -> None:
         """Run the forward passes, and leave no trace of them."""
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class Analysis:
     """The microbatches' losses are weighted, or their outputs wait for one call, or the batch is merged."""
 
     way: Literal["weighs", "waits", "merges"]
@@ -58,7 +61,7 @@ class Knowledge:
 class Examination:
     """Making it runs the survey. With `weighs`, the loss is tried too, and not only the model's outputs."""
 
-    def __init__(self, model: Model, objective: Objective, weighs: bool) -> None:
+    def __init__(self, model: ForwardPasses, objective: Objective, weighs: bool) -> None:
         self._model, self._mesh, self._loss_fn, self._is_sure = model, model.mesh, objective.loss_fn, True
         self._over_batch = objective.over_batch
         self._surveyor = Surveyor(
@@ -67,19 +70,18 @@ class Examination:
             model.sizes if model.is_last else (),
             self._mesh.device,
         )
-        with state_kept(self._loss_fn):
-            model.dry_run(model.batch, model.sizes, self._surveyor.criteria, eval_mode=False)
+        model.dry_run(model.batch, model.sizes, self._surveyor.criteria)
         surveys = self._from_last_stages(self._surveyor.finish)
-        self.survey, self._own_sights = Survey.of_all(surveys), surveys[self._mesh.replica].sights
+        self.survey, self._own_table = Survey.of_all(surveys), surveys[self._mesh.replica].table
 
-    def seen(self, subject: int) -> list[Seen]:
+    def seen(self, subject: int) -> list[CountRow]:
         """Return that subject's in all replicas' microbatches."""
-        return [own.get(subject, Seen((), ())) for own in self.survey.sights]
+        return [own.get(subject, CountRow((), ())) for own in self.survey.table]
 
-    def knowledge(self) -> Knowledge:
+    def analysis(self) -> Analysis:
         survey = self.survey
         if survey.stashed or len(survey.structures) > 1 or len(survey.plain_values) > 1:
-            return Knowledge("merges")
+            return Analysis("merges")
         declared = self._items()
         known = {declared.output} if declared else set()
         is_plain = not any(survey.plain_values) and survey.read <= survey.guessed_dims.keys() | known
@@ -88,7 +90,7 @@ class Examination:
 
         pooling = self._pooling()
         if pooling is None:
-            return Knowledge("merges")
+            return Analysis("merges")
         verdicts = {n: own for n, own in pooling.verdicts.items() if n not in known}
         rules = {n: rule for n, own in verdicts.items() if (rule := self._rule(n, own))}
         if self._over_batch:  # the user wants no weighting, not even of what the model has pooled
@@ -99,12 +101,12 @@ class Examination:
             read = {number: own for number, own in rules.items() if number in survey.read}
             return self._weighing({LOSS: rule, **read}, declared)
         if survey.outputs <= explained:
-            return Knowledge("waits", rules, pooling.dims, min(survey.structures), declared, self._is_sure)
-        return Knowledge("merges", lasts=self._is_sure)
+            return Analysis("waits", rules, pooling.dims, min(survey.structures), declared, self._is_sure)
+        return Analysis("merges", lasts=self._is_sure)
 
-    def _weighing(self, rules: dict[int, Rule], declared: Items | None) -> Knowledge:
+    def _weighing(self, rules: dict[int, Rule], declared: Items | None) -> Analysis:
         is_read = declared is not None and declared.output in self.survey.read
-        return Knowledge("weighs", rules, items=declared if is_read else None)
+        return Analysis("weighs", rules, items=declared if is_read else None)
 
     def _rule(self, subject: int, verdict: Verdict | None) -> Rule | None:
         if verdict is None:
@@ -147,9 +149,9 @@ class Examination:
         """Return the microbatches that differ most: in a count for each sample, or in how they compute."""
         found = {among[0]: None, among[-1]: None}
         for subject in subjects:
-            by_signature: dict[tuple[Any, ...], dict[int, Seen]] = {}
+            by_signature: dict[tuple[Any, ...], dict[int, CountRow]] = {}
             for m in among:
-                seen = self._own_sights[m].get(subject, Seen((), ()))
+                seen = self._own_table[m].get(subject, CountRow((), ()))
                 by_signature.setdefault(seen.signature, {})[m] = seen
             for group in by_signature.values():
                 found = {next(iter(group)): None, **found}

@@ -1,13 +1,14 @@
 """Tries whether the model's last layer treats positions independently, as ChunkedCrossEntropy needs."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from revpipe.fingerprints import distance
+from revpipe.layers.context import Criterion
 from revpipe.layers.random_state import random_state_kept
 
 MIXES_POSITIONS = (
@@ -16,16 +17,10 @@ MIXES_POSITIONS = (
 )
 
 
-class HeadTrial:
+class HeadTrial(Criterion):
     """A criterion for a dry run."""
 
-    waits = repeatable = True
-
-    def __init__(self) -> None:
-        self.mixes = False
-
-    def watching(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    mixes = False
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> list[Tensor]:
         def logits(hidden: Tensor) -> Tensor:
@@ -45,6 +40,3 @@ class HeadTrial:
             pairs.append((expected, logits(whole)))
         self.mixes = any(a.shape != b.shape or distance(a, b) > tolerance for a, b in pairs)
         return []
-
-    def gradient(self, loss: Tensor) -> Tensor:
-        raise NotImplementedError("there is no backward pass")

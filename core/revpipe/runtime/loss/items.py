@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from revpipe.layers.host import NUM_ITEMS
+from revpipe.layers.side import NUM_ITEMS
 from revpipe.runtime.batch import Batch, Piece
 from revpipe.runtime.loss.counts import IGNORED, Counter
 

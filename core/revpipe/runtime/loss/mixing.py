@@ -9,12 +9,12 @@ from torch import Tensor
 
 from revpipe.fingerprints import distance, is_dense, projection
 from revpipe.runtime.batch import Piece
-from revpipe.runtime.loss.criteria import Look
-from revpipe.runtime.loss.examination import Model
+from revpipe.runtime.loss.criteria import Inspection
+from revpipe.runtime.loss.examination import ForwardPasses
 from revpipe.runtime.loss.outputs import Output
 
 
-def mixes_samples(model: Model) -> bool:
+def mixes_samples(model: ForwardPasses) -> bool:
     """Run the first sample beside itself, and then beside the last. All ranks call this."""
     sizes, rows = model.sizes, list[list[Tensor]]()
     first, last = Piece(0, 0, 1), Piece(len(sizes) - 1, sizes[-1] - 1, sizes[-1]) if sizes else None
@@ -25,7 +25,7 @@ def mixes_samples(model: Model) -> bool:
 
     for other in (first, last):
         batch = model.batch.regrouped(sizes, [[first, other]] if last and other else [])
-        model.dry_run(batch, batch.sizes or (), [Look(see)] if model.is_last else [], eval_mode=False)
+        model.dry_run(batch, batch.sizes or (), [Inspection(see)] if model.is_last else [])
     tolerance = 5e-2 if model.is_coarse else 1e-3 if model.mesh.device.type == "cpu" else 1e-2
     pairs = zip(*rows, strict=False) if rows else ()
     return any(model.mesh.gather(any(a.shape == b.shape and distance(a, b) > tolerance for a, b in pairs)))

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from revpipe.errors import ConfigError
-from revpipe.layers.nests import Nest
+from revpipe.nests import Nest
 from revpipe.runtime.batch import RAGGED
-from revpipe.runtime.loss.flows import Count, Flow
+from revpipe.runtime.loss.lineage import Count, Lineage
 
 Dims = dict[int, int]  # by an output's number, the dimension of its rows
 
@@ -82,9 +82,9 @@ def joined(outputs: Sequence[Output], dims: Dims, pooled: Mapping[int, Sequence[
     return Output(tensors, outputs[0].skeleton)
 
 
-def structure(tensors: Sequence[Tensor]) -> Flow:
+def structure(tensors: Sequence[Tensor]) -> Lineage:
     """Return a flow whose signature tells the outputs' numbers of dimensions."""
-    return Flow(
+    return Lineage(
         tuple(Count(number, f"{tensor.dim()} dimensions", 0) for number, tensor in enumerate(tensors))
     )
 

@@ -14,12 +14,12 @@ from revpipe import tree
 from revpipe.fingerprints import distance, is_dense, projection
 from revpipe.runtime.batch import Piece
 from revpipe.runtime.loss.counts import shares_of
-from revpipe.runtime.loss.criteria import Look
-from revpipe.runtime.loss.flows import Flow, keeps_rows_apart
+from revpipe.runtime.loss.criteria import Inspection
+from revpipe.runtime.loss.lineage import Lineage, keeps_rows_apart
 from revpipe.runtime.loss.outputs import Dims, Output, measured_dims
-from revpipe.runtime.loss.rules import SAMPLES, SUM, additive_columns, seen_in
+from revpipe.runtime.loss.rules import SAMPLES, SUM, additive_columns, count_table
+from revpipe.runtime.loss.tracer import LossTracer
 from revpipe.runtime.loss.trial import Verdict
-from revpipe.runtime.loss.watch import Watch
 
 
 class Form(NamedTuple):
@@ -30,9 +30,9 @@ class Form(NamedTuple):
 
     @staticmethod
     def of(value: Any, size: int) -> "Form":
-        tensors, skeleton = tree.flatten(value)
+        tensors = tree.tensors_in(value)
         shapes = tuple(tuple(t.shape[1:]) if t.dim() else t.item() for t in tensors)
-        is_plain = not isinstance(skeleton, dict | list | tuple) or not tree.foreign_type(skeleton)
+        is_plain = not isinstance(value, dict | list | tuple) or not tree.foreign_type(value)
         return Form(shapes, is_plain and all(len(t) == size for t in tensors if t.dim()))
 
 
@@ -57,12 +57,12 @@ class Comparison:
 
     def __init__(self, sizes: Sequence[int], tolerance: float) -> None:
         self._sizes, self._tolerance = sizes, tolerance
-        self.criteria = [Look(self._see) for _ in sizes]
+        self.criteria = [Inspection(self._see) for _ in sizes]
         self.values: list[list[Tensor]] = []
         self._shapes: list[list[torch.Size]] = []
         self._plain_values: set[tuple[Any, ...]] = set()
 
-    def _see(self, output: Output, flows: dict[int, Flow], within_model: Watch) -> None:
+    def _see(self, output: Output, lineages: dict[int, Lineage], within_model: LossTracer) -> None:
         self.values.append(list(map(_projected, output.tensors)))
         self._shapes.append([tensor.shape for tensor in output.tensors])
         self._plain_values.add(output.plain_values)
@@ -72,17 +72,20 @@ class Comparison:
         *apart, together = self._shapes
         if len(set(map(len, self._shapes))) > 1:
             return Pooling({}, {}, self._plain_values)
-        dims, sights = measured_dims(apart, together), seen_in([c.flows for c in self.criteria], self._sizes)
+        dims, table = (
+            measured_dims(apart, together),
+            count_table([c.lineages for c in self.criteria], self._sizes),
+        )
         verdicts: dict[int, Verdict | None] = {}
         for number in set(range(len(together))) - dims.keys():
-            *parts, both = (own[number] for own in sights)
+            *parts, both = (own[number] for own in table)
             *values, whole = (own[number] for own in self.values)
             if len({own[number] for own in self._shapes}) > 1 or any(
                 p.signature != both.signature for p in parts
             ):
                 continue
-            flows = [criterion.flows[number] for criterion in self.criteria]
-            if not keeps_rows_apart(flows[-1], flows[:-1]):
+            lineages = [criterion.lineages[number] for criterion in self.criteria]
+            if not keeps_rows_apart(lineages[-1], lineages[:-1]):
                 continue
             if not whole.isfinite().all():
                 verdicts[number] = None

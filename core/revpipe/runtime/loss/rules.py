@@ -12,32 +12,34 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from revpipe.runtime.loss.counts import agreed, are_proportional
-from revpipe.runtime.loss.flows import Flow
+from revpipe.runtime.loss.lineage import Lineage
 from revpipe.streams.checks import to_floats
 
 LOSS = -1  # the *subject* of a rule is the loss, or a pooled output under its number
 SAMPLES, SUM = 0, -1  # columns
 
 
-class Seen(NamedTuple):
+class CountRow(NamedTuple):
     """How one call computed a subject, and its row of the table."""
 
     signature: tuple[Any, ...]
     counts: tuple[float, ...]
 
 
-Sights = list[dict[int, Seen]]  # for each microbatch, by subject
+CountTable = list[dict[int, CountRow]]  # for each microbatch, by subject
 
 
-def seen_in(flows: Sequence[Mapping[int, Flow]], sizes: Sequence[int]) -> Sights:
+def count_table(lineages: Sequence[Mapping[int, Lineage]], sizes: Sequence[int]) -> CountTable:
     """Read the counts that went into each microbatch's subjects."""
-    values = iter(to_floats([count.value for own in flows for flow in own.values() for count in flow.counts]))
+    values = iter(
+        to_floats([count.value for own in lineages for lineage in own.values() for count in lineage.counts])
+    )
     return [
         {
-            subject: Seen(flow.signature, (size, *(next(values) for _ in flow.counts), 1.0))
-            for subject, flow in own.items()
+            subject: CountRow(lineage.signature, (size, *(next(values) for _ in lineage.counts), 1.0))
+            for subject, lineage in own.items()
         }
-        for own, size in zip(flows, sizes, strict=True)
+        for own, size in zip(lineages, sizes, strict=True)
     ]
 
 
@@ -58,7 +60,7 @@ class Rule:
     idle: frozenset[tuple[Any, ...]] = frozenset()  # the signatures of calls that count for nothing
 
     @staticmethod
-    def of(columns: Iterable[int], tried: Sequence[Seen], seen: Sequence[Seen]) -> "Rule | None":
+    def of(columns: Iterable[int], tried: Sequence[CountRow], seen: Sequence[CountRow]) -> "Rule | None":
         """Make one from the `columns` that held in a trial, if those agree for the microbatches `seen`.
 
         `tried` are the trial's calls. The first is one that counted for something.
@@ -91,7 +93,7 @@ class Rule:
     def is_sum(self) -> bool:
         return self.columns == (SUM,)
 
-    def weights(self, seen: Sequence[Seen]) -> list[float] | None:
+    def weights(self, seen: Sequence[CountRow]) -> list[float] | None:
         """Return those microbatches' weights, or None if the rule does not cover them."""
         if not all(own.signature == self.signature or own.signature in self.idle for own in seen):
             return None
@@ -110,6 +112,6 @@ class Rule:
         return [next(remaining) if own.signature == self.signature else 0.0 for own in seen]
 
 
-def _table(rows: Iterable[Seen]) -> list[tuple[float, ...]]:
+def _table(rows: Iterable[CountRow]) -> list[tuple[float, ...]]:
     """Return its columns."""
     return list(zip(*(row.counts for row in rows), strict=True))

@@ -11,20 +11,20 @@ from torch import Tensor
 from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.runtime.loss import outputs
-from revpipe.runtime.loss.criteria import Look
-from revpipe.runtime.loss.flows import Flow
+from revpipe.runtime.loss.criteria import Inspection
+from revpipe.runtime.loss.lineage import Lineage
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
-from revpipe.runtime.loss.rules import LOSS, Sights, seen_in
+from revpipe.runtime.loss.rules import LOSS, CountTable, count_table
+from revpipe.runtime.loss.tracer import LossTracer
 from revpipe.runtime.loss.trial import quietly
-from revpipe.runtime.loss.watch import Watch
 
 
 @dataclass
 class Survey:
     """What it showed. The last stage of each replica makes one, and all ranks get their sum."""
 
-    sights: Sights = field(default_factory=list)
+    table: CountTable = field(default_factory=list)
     structures: set[tuple[Any, ...]] = field(default_factory=set)  # of the outputs
     plain_values: set[tuple[Any, ...]] = field(default_factory=set)  # among them
     scalars: set[int] = field(default_factory=set)  # the outputs that are one float
@@ -33,7 +33,7 @@ class Survey:
     read: set[int] = field(default_factory=set)  # those that the loss uses
     failed: bool = False  # the loss raised an error on a microbatch, or was not called
     stashed: bool = False  # it uses a tensor that a layer has left somewhere
-    marks: set[float] = field(default_factory=set)  # numbers that may stand for padding
+    padding_values: set[float] = field(default_factory=set)  # numbers that may stand for padding
     class_weights: list[Tensor] = field(default_factory=list)
 
     @property
@@ -48,8 +48,16 @@ class Survey:
     def of_all(surveys: Sequence["Survey"]) -> "Survey":
         total = Survey(class_weights=max((own.class_weights for own in surveys), key=len))
         for own in surveys:
-            total.sights += own.sights
-            for name in ("structures", "plain_values", "scalars", "not_rows", "pooled", "read", "marks"):
+            total.table += own.table
+            for name in (
+                "structures",
+                "plain_values",
+                "scalars",
+                "not_rows",
+                "pooled",
+                "read",
+                "padding_values",
+            ):
                 getattr(total, name).update(getattr(own, name))
             total.failed |= own.failed
             total.stashed |= own.stashed
@@ -66,25 +74,27 @@ class Surveyor:
     ) -> None:
         self._loss_fn, self._targets, self._sizes, self._device = loss_fn, targets, sizes, device
         self._survey = Survey(failed=loss_fn is None)
-        self.criteria = [Look(partial(self._see, m)) for m in range(len(sizes))]
+        self.criteria = [Inspection(partial(self._see, m)) for m in range(len(sizes))]
 
     def finish(self) -> Survey:
         criteria, self.criteria = self.criteria, []  # they refer back to this object
-        self._survey.sights = seen_in([own.flows for own in criteria], self._sizes[: len(criteria)])
+        self._survey.table = count_table([own.lineages for own in criteria], self._sizes[: len(criteria)])
         return self._survey
 
-    def _see(self, microbatch: int, output: Output, flows: dict[int, Flow], within_model: Watch) -> None:
+    def _see(
+        self, microbatch: int, output: Output, lineages: dict[int, Lineage], within_model: LossTracer
+    ) -> None:
         survey, tensors = self._survey, output.tensors
         survey.structures.add(outputs.structure(tensors).signature)
         survey.plain_values.add(output.plain_values)
         survey.scalars |= {n for n, t in enumerate(tensors) if not t.dim() and t.is_floating_point()}
         survey.not_rows |= {*range(len(tensors))} - output.guessed_dims(self._sizes[microbatch]).keys()
-        survey.pooled |= {number for number, flow in flows.items() if flow.pools}
+        survey.pooled |= {number for number, lineage in lineages.items() if lineage.pools}
         self._note(within_model)
-        if not survey.failed and (flow := self._call_loss(output, self._targets[microbatch])):
-            flows[LOSS] = flow
-            survey.read |= flow.outputs
-            survey.stashed |= flow.stashed
+        if not survey.failed and (lineage := self._call_loss(output, self._targets[microbatch])):
+            lineages[LOSS] = lineage
+            survey.read |= lineage.outputs
+            survey.stashed |= lineage.stashed
         if microbatch == 0:
             kept = [
                 t.detach() if n in survey.read else t.new_zeros(()).expand(t.shape)
@@ -92,12 +102,12 @@ class Surveyor:
             ]
             self.template = output._replace(tensors=kept)
 
-    def _call_loss(self, output: Output, target: Any) -> Flow | None:
+    def _call_loss(self, output: Output, target: Any) -> Lineage | None:
         assert self._loss_fn
         target = tree.map_tensors(target, lambda tensor: tensor.detach().to(self._device, copy=True))
-        watch, value = Watch(output.tensors, thorough=True), output.value()
+        tracer, value = LossTracer(output.tensors, thorough=True), output.value()
         try:
-            with quietly(), watch.watching():
+            with quietly(), tracer.tracing():
                 loss = self._loss_fn(value, target)
             one_number(loss)
         except Exception as error:  # it may well need the whole batch
@@ -105,12 +115,12 @@ class Surveyor:
                 raise
             self._survey.failed = True
             return None
-        self._note(watch)
-        flow = watch.flow_into(loss)
-        return flow._replace(
-            counts=tuple(count._replace(term=None) for count in flow.counts), interims=frozenset()
+        self._note(tracer)
+        lineage = tracer.lineage_of(loss)
+        return lineage._replace(
+            counts=tuple(count._replace(term=None) for count in lineage.counts), intermediates=frozenset()
         )
 
-    def _note(self, watch: Watch) -> None:
-        self._survey.marks |= watch.marks
-        self._survey.class_weights = max(self._survey.class_weights, watch.class_weights, key=len)
+    def _note(self, tracer: LossTracer) -> None:
+        self._survey.padding_values |= tracer.padding_values
+        self._survey.class_weights = max(self._survey.class_weights, tracer.class_weights, key=len)

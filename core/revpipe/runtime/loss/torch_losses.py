@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from revpipe import _torch
 from revpipe.layers.side import is_plain
 
 CLASSIFYING = (F.cross_entropy, F.nll_loss)
@@ -53,12 +54,12 @@ class TorchLoss(NamedTuple):
 
     @staticmethod
     def of(loss_fn: Any) -> "TorchLoss | None":
-        loss_fn = getattr(loss_fn, "_orig_mod", loss_fn)  # see through torch.compile
+        loss_fn = _torch.uncompiled(loss_fn)
         if isinstance(loss_fn, nn.Module):
             if type(loss_fn).__module__ != nn.modules.loss.__name__ or not is_plain(loss_fn, type(loss_fn)):
                 return None
             classifies = isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss)
-            found = TorchLoss(classifies, {**vars(loss_fn), **loss_fn._buffers})
+            found = TorchLoss(classifies, {**vars(loss_fn), **_torch.buffers_of(loss_fn)})
         elif isinstance(loss_fn, partial) and is_loss(loss_fn.func) and not loss_fn.args:
             found = TorchLoss(loss_fn.func in CLASSIFYING, loss_fn.keywords)
         elif is_loss(loss_fn):

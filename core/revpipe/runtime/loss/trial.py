@@ -22,11 +22,11 @@ from revpipe.layers import extras
 from revpipe.layers.graph import leaves
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss.counts import shares_of
-from revpipe.runtime.loss.flows import Flow, keeps_rows_apart
+from revpipe.runtime.loss.lineage import Lineage, keeps_rows_apart
 from revpipe.runtime.loss.objective import LossFn, one_number
 from revpipe.runtime.loss.outputs import Dims, Output
-from revpipe.runtime.loss.rules import LOSS, SUM, Seen, additive_columns, seen_in
-from revpipe.runtime.loss.watch import Watch
+from revpipe.runtime.loss.rules import LOSS, SUM, CountRow, additive_columns, count_table
+from revpipe.runtime.loss.tracer import LossTracer
 
 _TOLERANCE = 1e-4
 _SMALL = 2**16  # values. Larger outputs are tried on fewer rows, to need no more memory than a step
@@ -39,13 +39,13 @@ class Rows(NamedTuple):
 
 class Verdict(NamedTuple):
     columns: set[int]  # those that weigh the rows
-    tried: list[Seen]  # the calls
+    tried: list[CountRow]  # the calls
 
 
 class _Call(NamedTuple):
     value: float
-    seen: Seen
-    flow: Flow  # without its counts
+    seen: CountRow
+    lineage: Lineage  # without its counts
     has_zero_factor: bool
     # For the loss and then each of its terms: by set of rows, a projection of their outputs' gradients.
     gradients: list[list[Tensor]]
@@ -110,7 +110,7 @@ class Trial:
         # A loss may take another way for rows that count for nothing.
         signature, together = both.seen
         is_alike = all(call.seen.signature == signature for call in apart)
-        if is_alike and not keeps_rows_apart(both.flow, [call.flow for call in apart]):
+        if is_alike and not keeps_rows_apart(both.lineage, [call.lineage for call in apart]):
             raise _Unprovable
         counts = [
             own.counts if own.signature == signature else (size, *[0.0] * len(together[1:]))
@@ -150,13 +150,13 @@ class Trial:
         inputs = {n: own[n].requires_grad_() for n in sorted(self.read) if own[n].is_floating_point()}
         given = [t.clone() if n in self.read else t for n, t in enumerate(own)]  # it may write to them
         targets = tree.map_tensors(rows.targets, lambda t: _widened(t.detach().to(self.device, copy=True)))
-        watch, value = Watch(given, thorough=True), Output(given, self.template.skeleton).value()
-        with torch.autocast(self.device.type, enabled=False), watch.watching():
+        tracer, value = LossTracer(given, thorough=True), Output(given, self.template.skeleton).value()
+        with torch.autocast(self.device.type, enabled=False), tracer.tracing():
             loss = self.loss_fn(value, targets)
-        flow, loss = watch.flow_into(loss), one_number(loss)
+        lineage, loss = tracer.lineage_of(loss), one_number(loss)
         del given, value
-        pooled = flow.outputs - self.dims.keys()
-        if flow.unprovable or not (loss.requires_grad and flow.outputs <= self.read):
+        pooled = lineage.outputs - self.dims.keys()
+        if lineage.unprovable or not (loss.requires_grad and lineage.outputs <= self.read):
             raise _Unprovable
         if any(own[n].dim() or n not in inputs for n in pooled):
             raise _Unprovable
@@ -172,16 +172,16 @@ class Trial:
 
         total, factors = projected(loss, None)
         gradients = [total]
-        if len(terms := [count.term for count in flow.counts if count.term]) > 1:
+        if len(terms := [count.term for count in lineage.counts if count.term]) > 1:
             slopes = torch.autograd.grad([loss], terms, None, True, allow_unused=True)
             pairs = zip(terms, slopes, strict=True)
             gradients += [projected(term, slope)[0] for term, slope in pairs if slope is not None]
         others = sorted(set(leaves([loss.grad_fn])) - set(inputs.values()), key=id)
         theirs = torch.autograd.grad([loss], others, materialize_grads=True) if others else ()
-        seen = seen_in([{LOSS: flow}], [rows.size])[0][LOSS]
-        has_zero = any("mul" in count.source and not count.value for count in flow.counts)
+        seen = count_table([{LOSS: lineage}], [rows.size])[0][LOSS]
+        has_zero = any("mul" in count.source and not count.value for count in lineage.counts)
         return _Call(
-            loss.item(), seen, flow._replace(counts=()), has_zero, gradients, factors, _projections(theirs)
+            loss.item(), seen, lineage._replace(counts=()), has_zero, gradients, factors, _projections(theirs)
         )
 
 

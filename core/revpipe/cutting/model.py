@@ -1,0 +1,101 @@
+"""A model as a list of layers. `sequential.py` and `own_forward/` each have a kind."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NamedTuple
+
+from torch import nn
+
+from revpipe import _torch
+from revpipe.cutting.stage import Stage, StageOptions
+from revpipe.layers.contents import Contents
+from revpipe.layers.layer import Layer
+from revpipe.layers.parts import joined
+
+
+class LayeredModel(ABC):
+    """`parents` are the modules around the layers that have code of their own, outermost first."""
+
+    needs_targets: ClassVar[bool]  # it has no way to compute a loss itself
+    repeats_outputs: ClassVar[bool]  # layers that look alike make alike outputs of alike inputs
+
+    def __init__(self, module: nn.Module, layers: list[Layer], parents: Mapping[str, nn.Module]) -> None:
+        self.module, self.layers, self.parents = module, layers, parents
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """The number of its blocks."""
+
+    @abstractmethod
+    def keywords(self, layer: Layer) -> frozenset[str]:
+        """Return the names of the side inputs that the rank with that layer has to be given."""
+
+    @abstractmethod
+    def is_outside_blocks(self, layer: Layer) -> bool:
+        """Say whether that layer may hold a head, which pretrained weights need not have."""
+
+    @abstractmethod
+    def check_last_layer_is_callable(self) -> None:
+        """Refuse a loss that wants to call the last layer itself, if that cannot be done."""
+
+    @abstractmethod
+    def stage(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> Stage: ...
+
+    @abstractmethod
+    def copies(self) -> Iterator[AbstractContextManager["Copy"]]:
+        """Yield for each layer a context with a copy of it, whose runs leave the model as it is."""
+
+    def run_with(self, layers: Iterable[Layer]) -> nn.Module:
+        """Return all the modules whose code a rank with those layers runs."""
+        return nn.ModuleList([*self.parents.values(), *(layer.whole() for layer in layers)])
+
+    def containers(self) -> dict[str, nn.Module]:
+        """Return the modules around the layers by path. They may have state that is no layer's."""
+        return dict(
+            _containers(self.module, "", {part.home for layer in self.layers for part in layer.parts})
+        )
+
+    def pop_updates(self) -> Any:
+        """Return what this rank's stages have learnt in a call, for the `update` of the other stages."""
+        return None
+
+    def update(self, updates: Any) -> None:  # noqa: B027
+        """Take in what one rank of the pipeline has learnt."""
+
+
+class Copy(NamedTuple):
+    """A copy of a layer, and the model that can make a stage of it."""
+
+    model: LayeredModel
+    layer: Layer
+
+
+def duplicate(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy, though it may hold computed tensors, as under `weight_norm`, or a lock or a file."""
+    memo: dict[int, Any] = {id(held.tensor): held.tensor.detach() for held in Contents(module).computed}
+    memo |= replaced or {}
+    try:
+        return copy.deepcopy(module, dict(memo))
+    except (TypeError, RuntimeError):
+        for item in (
+            item
+            for inner in module.modules()
+            for item in vars(inner).values()
+            if item is not _torch.children_of(inner)
+        ):
+            try:
+                copy.deepcopy(item, dict(memo))
+            except (TypeError, RuntimeError):
+                memo[id(item)] = item
+        return copy.deepcopy(module, memo)
+
+
+def _containers(module: nn.Module, path: str, layers: Collection[str]) -> Iterator[tuple[str, nn.Module]]:
+    if path not in layers:
+        yield path, module
+        for name, child in _torch.children_of(module).items():
+            if child is not None:
+                yield from _containers(child, joined(path, name), layers)

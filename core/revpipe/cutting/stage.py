@@ -1,0 +1,174 @@
+"""A stage is consecutive layers on one rank, divided into the segments of `policies/segments.py`.
+
+A loss that may have side effects is never rerun. If the last layer would be, its backward pass follows its
+forward pass at once, and the stage keeps the gradient of its input.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from revpipe.layers.activation import Activation, Gradient
+from revpipe.layers.context import StepContext
+from revpipe.layers.graph import Deferred
+from revpipe.layers.layer import Layer, Saved
+from revpipe.policies.layout import segments
+from revpipe.policies.registry import reruns
+from revpipe.policies.segments import Entry, Segment, Tape
+from revpipe.policies.store import Store
+from revpipe.reversible.modules import sequences_within
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """What a stage has to know of the schedule and of the other stages."""
+
+    after_inverted: bool = False  # the stage before it needs its output back
+    immediate: bool = False  # each forward pass is followed at once by its backward pass
+    splits_backward: bool = True  # some backward passes put off the weights' gradients
+    scope_of: Callable[[int], Scope | None] = lambda index: None  # the context for that layer's backward
+
+
+class Member(NamedTuple):
+    """One layer of a stage, or a chain of them."""
+
+    layer: Layer
+    segment: Segment
+    scope: Scope
+    can_defer: bool  # its weights' gradients
+    finishes_loss: bool  # it is the model's last layer, and would be rerun
+
+
+class Stage:
+    def __init__(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> None:
+        self._options = options
+        self._indices = [layer.index for layer in layers]
+        own = segments(layers, policies, options.after_inverted, options.immediate)
+        self.returns_input, self.needs_output = own[0].returns_input, own[-1].needs_output
+        self.members = {
+            layer.index: Member(
+                layer,
+                segment,
+                scope=options.scope_of(layer.index) or nullcontext,
+                # An inner sequence is rebuilt as one backward goes through it, and not for a second.
+                can_defer=not any(reruns(inner.activations) for inner in sequences_within(layer.module)),
+                finishes_loss=layer.is_last and segment.reruns(layer),
+            )
+            for segment in own
+            for layer in segment.units(self._may_share_graph)
+        }
+
+    def _may_share_graph(self, layer: Layer) -> bool:
+        """Say whether a stored layer may be in one graph with its neighbours.
+
+        One graph would sum the gradients of tied weights and side inputs in another order. A sequence inside
+        a layer would hold its streams as long as that graph lives.
+        """
+        if self._options.splits_backward or self._options.scope_of(layer.index):
+            return False
+        return not (layer.side_names or sequences_within(layer.module))
+
+    def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
+        """Take over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
+        tape: Tape = []
+        with self._running(ctx):
+            for member in self.members.values():
+                x = self.run(member, x, ctx, tape)
+        x.decoded = None
+        return x, tape
+
+    @contextmanager
+    def _running(self, ctx: StepContext) -> Iterator[None]:
+        for index in self._indices:  # all at once is faster than between runs, which flush the caches
+            ctx.seed(index, 0)
+        with torch.set_grad_enabled(ctx.training or ctx.dry), ctx.autocast.applied():
+            yield
+
+    def run(self, member: Member, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
+        """Run one layer's forward pass. In training, add an entry to the tape."""
+        layer, segment = member.layer, member.segment
+        if not ctx.training:
+            return layer.forward(x, Store, ctx)[0]
+        if not (member.finishes_loss and ctx.criterion and not ctx.criterion.repeatable):
+            return segment.forward(layer, x, ctx, tape)
+        streams = segment.streams_to_return(layer, x)
+        held = x.tensors[:] if x.working_dtype else []
+        x, saved = layer.forward(x, Store, ctx)
+        gradient = backward_now(saved, Gradient([ctx.criterion.gradient(x.value())]), member, ctx)
+        tape.append(Entry(layer.index, segment, Finished(gradient, held), streams, ready=True))
+        return x
+
+    def rerun_last(self, tape: Tape, streams: list[Tensor]) -> None:
+        """Begin a backward pass while its gradient is still on the way. `streams` are the stage's output."""
+        with torch.enable_grad():
+            _prepare(tape, streams)
+
+    def backward(
+        self,
+        tape: Tape,
+        gradient: Gradient,
+        deferred: Deferred | None,
+        send_ahead: Callable[[list[Tensor]], None] | None = None,
+    ) -> Gradient:
+        """Go back through the tape, and drop each entry, with all that it kept, as soon as it is used.
+
+        `send_ahead` gets the stage's input streams if they are ready before their gradient is.
+        The caller has switched autocast and its cache off, as torch asks for a backward pass.
+        """
+        with torch.enable_grad():
+            while tape:
+                _prepare(tape, gradient.streams)
+                entry = tape.pop()
+                member = self.members[entry.index]
+                if tape:
+                    tape[-1].saved.prefetch()
+                elif send_ahead and entry.streams:
+                    send_ahead(entry.streams)
+                jobs: Deferred | None = [] if deferred is not None and member.can_defer else None
+                with member.scope():
+                    gradient = entry.saved.backward(gradient, jobs)
+                if jobs and deferred is not None:
+                    deferred.append(partial(run_jobs, jobs, member.scope))
+                if entry.streams is not None:
+                    gradient.streams = entry.streams
+                del entry
+        gradient.cast = None
+        return gradient
+
+
+def _prepare(tape: Tape, streams: list[Tensor]) -> None:
+    entry = tape[-1]
+    if not entry.ready:
+        entry.segment.prepare(tape, streams)
+        entry.ready = True
+
+
+class Finished(Saved):
+    """A backward pass that is over. It holds its input `streams`, as the planner expects of its policy."""
+
+    def __init__(self, gradient: Gradient, streams: list[Tensor]) -> None:
+        self._gradient, self._streams = gradient, streams
+
+    def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
+        return self._gradient
+
+
+def backward_now(saved: Saved, gradient: Gradient, member: Member, ctx: StepContext) -> Gradient:
+    """Run a stored layer's backward pass from within the stage's forward pass."""
+    with ctx.autocast._replace(enabled=False).applied(), member.scope():
+        saved.rerun([])
+        return saved.backward(gradient, None)
+
+
+def run_jobs(jobs: Deferred, scope: Scope = nullcontext) -> None:
+    """Run them in turn, and let each free its memory before the next."""
+    with scope():
+        while jobs:
+            jobs.pop(0)()

@@ -1,0 +1,87 @@
+"""A contest's scores as Markdown. A ratio of speed is taken round by round, and given with its range."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import accumulate
+from statistics import median
+from typing import Any
+
+from revpipe.experiments.bench.setups import BASELINES
+
+_MIB = 2**20
+SHARED_CORES = "Ranks shared cores or GPUs, so these times are not throughput."
+
+
+@dataclass
+class Score:
+    seconds: list[float] = field(default_factory=list)  # of each round
+    peak_bytes: int = 0  # of the fullest rank, by the allocator
+    rss_bytes: int | None = None
+    bytes_sent: int | None = None
+    oversubscribed: bool = False
+
+    def peaks(self) -> list[int]:
+        return [peak for peak in (self.peak_bytes, self.rss_bytes) if peak]
+
+
+def _ratios(ours: Score, theirs: Score) -> list[float]:
+    return sorted(other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True))
+
+
+def speed_ratio(ours: Score, theirs: Score) -> str:
+    ratios = _ratios(ours, theirs)
+    return f"{median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})"
+
+
+def median_interval(ours: Score, theirs: Score) -> str:
+    """The sign test's 95% confidence interval for the median ratio. Fewer than six rounds give none."""
+    ratios = _ratios(ours, theirs)
+    tails = accumulate(math.comb(len(ratios), below) for below in range(len(ratios)))
+    outside = sum(40 * tail <= 2 ** len(ratios) for tail in tails)
+    return f"{ratios[outside - 1]:.3f}–{ratios[-outside]:.3f}" if outside else ""
+
+
+def table(rows: list[dict[str, str]]) -> list[str]:
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return ["| " + " | ".join(cells) + " |" for cells in lines]
+
+
+def _rival(name: str, scores: dict[str, Score]) -> str | None:
+    """The peer that a contestant of ours is there to be compared with."""
+    peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
+    if not peers or (name in peers and "offloaded" not in name):
+        return None
+    return BASELINES["store" not in name] if BASELINES[1] in peers else peers[0]
+
+
+def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
+    score, rival = scores[name], _rival(name, scores)
+    return {
+        "Contestant": name,
+        "s a step": f"{median(score.seconds):.3g}" if score.seconds else "",
+        "Speed against": f"{speed_ratio(score, scores[rival])} × {rival}" if rival else "",
+        "95% interval": median_interval(score, scores[rival]) if rival else "",
+        "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
+        "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
+        "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",
+    }
+
+
+def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
+    settings, ranks = record["settings"], record["ranks"]
+    sizes = (
+        "{depth} blocks of width {width}, {num_microbatches} microbatches of {microbatch_size} × {context} "
+        "tokens, {precision}"
+    )
+    lines = [
+        f"### {name}",
+        "",
+        f"{sizes.format_map(settings)}{', compiled' * settings['compile']}; "
+        f"{len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
+        "",
+        *table([_row(contestant, scores) for contestant in scores]),
+    ]
+    if any(score.oversubscribed for score in scores.values()):
+        lines += ["", SHARED_CORES]
+    return "\n".join(lines) + "\n"

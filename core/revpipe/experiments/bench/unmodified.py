@@ -1,0 +1,146 @@
+"""What it costs to cut a model by its own forward: a Llama beside the same modules in an `nn.Sequential`.
+
+The forward is Hugging Face's, or a plain loop that does just what the Sequential does. Both sides run under
+`checkpoint` on the same cut, a step each in turn. torchrun starts this file on each rank.
+"""
+
+import subprocess
+import sys
+from copy import deepcopy
+from importlib.util import find_spec
+from operator import truediv
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from revpipe.distributed.launch import init_distributed
+from revpipe.errors import RevpipeError
+from revpipe.experiments.bench.launch import torchrun
+from revpipe.experiments.bench.report import Score, median_interval, table
+from revpipe.experiments.bench.setups import LIKE_FOR_LIKE, SETUPS
+from revpipe.files import write_atomically
+from revpipe.measure.resident import keep_freed_memory
+from revpipe.measure.timing import now
+from revpipe.pipeline import Pipeline
+
+ROUNDS, _WARMUP, _WORDS = 200, 3, 256
+
+
+class _Embedding(nn.Module):
+    """Hands on the mask and the rotary tables, which a Llama makes once for all its blocks."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__()
+        self.tokens, self.rotary = body.embed_tokens, body.rotary_emb
+
+    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        x = self.tokens(batch["input_ids"])
+        positions = torch.arange(x.shape[1], device=x.device)
+        mask = (positions[:, None] >= positions) & batch["attention_mask"].bool()[:, None, None]
+        return x, mask, *self.rotary(x, positions[None])
+
+
+class _Block(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x, mask, cos, sin = given
+        return self.block(x, attention_mask=mask, position_embeddings=(cos, sin)), mask, cos, sin
+
+
+class _Head(nn.Sequential):
+    def forward(self, given: tuple[Tensor, ...]) -> Tensor:  # type: ignore[override]
+        return super().forward(given[0])
+
+
+class _Loop(nn.Module):
+    def __init__(self, llama: Any) -> None:
+        super().__init__()
+        self.embedding, self.blocks = _Embedding(llama.model), llama.model.layers
+        self.norm, self.head = llama.model.norm, llama.lm_head
+
+    def forward(self, batch: dict[str, Tensor]) -> Any:
+        x, mask, cos, sin = self.embedding(batch)
+        for block in self.blocks:
+            x = block(x, attention_mask=mask, position_embeddings=(cos, sin))
+        return self.head(self.norm(x))
+
+
+_FORWARDS: dict[str, Any] = {"Hugging Face's": lambda llama: llama, "a plain loop": _Loop}
+
+
+def _loss(output: Any, targets: Tensor) -> Tensor:
+    return F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), targets.flatten())
+
+
+def _row(name: str, forward: str, device: torch.device, rounds: int) -> dict[str, str]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = SETUPS[name]
+    torch.manual_seed(0)
+    config: Any = LlamaConfig(vocab_size=_WORDS)
+    config.update({"hidden_size": sizes["width"], "intermediate_size": 8 * sizes["width"] // 3})
+    config.update({"num_hidden_layers": sizes["depth"], "head_dim": sizes["width"] // sizes["heads"]})
+    config.update({"num_attention_heads": sizes["heads"], "num_key_value_heads": sizes["heads"]})
+    model = LlamaForCausalLM(config)
+    twin = deepcopy(model)
+    blocks, head = map(_Block, twin.model.layers), _Head(twin.model.norm, twin.lm_head)
+    options = {"loss_fn": _loss, "loss_weight": len, "num_microbatches": sizes["num_microbatches"]}
+    options |= {"activations": "checkpoint", "device": device}
+    pipes = [Pipeline(_FORWARDS[forward](model), **options)]
+    pipes.append(
+        Pipeline(nn.Sequential(_Embedding(twin.model), *blocks, head), plan=pipes[0].plan, **options)
+    )
+
+    tokens = torch.randint(_WORDS, (sizes["microbatch_size"] * sizes["num_microbatches"], sizes["context"]))
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    batch["attention_mask"][::2, -3:] = 0
+    seconds: list[list[float]] = [[], []]
+    for number in range(_WARMUP + rounds):
+        losses = []
+        for index in (number % 2, 1 - number % 2):
+            pipes[index].mesh.gather(None)
+            began = now(device)
+            losses.append(pipes[index].step(batch, tokens))
+            seconds[index].append(max(pipes[index].mesh.gather(now(device) - began)))
+            pipes[index].zero_grad()
+        torch.testing.assert_close(*losses)
+    own, listed = (times[_WARMUP:] for times in seconds)
+    return {
+        "Sizes": name,
+        "Forward": forward,
+        "Own forward, ms": f"{1000 * median(own):.1f}",
+        "Sequential, ms": f"{1000 * median(listed):.1f}",
+        "Ratio": f"{median(map(truediv, own, listed)):.3f}",
+        "95% interval": median_interval(Score(listed), Score(own)),
+    }
+
+
+def run(device: str, ranks: int, rounds: int, out: Path) -> None:
+    if not find_spec("transformers"):
+        print("transformers is not installed, so `unmodified` is left out", file=sys.stderr)
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    if subprocess.call(torchrun(ranks, __name__, device, str(rounds), str(out))):
+        raise RevpipeError("the launch of `unmodified` failed")
+
+
+def _on_each_rank(device: str, rounds: str, out: str) -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    place = init_distributed(device)
+    rows = [_row(name, forward, place, int(rounds)) for name in LIKE_FOR_LIKE for forward in _FORWARDS]
+    if torch.distributed.get_rank() == 0:
+        text = "\n".join(["## unmodified", "", *table(rows), ""])
+        write_atomically(Path(out) / "unmodified.md", text)
+        print(text, flush=True)
+
+
+if __name__ == "__main__":
+    _on_each_rank(*sys.argv[1:])

@@ -1,0 +1,11 @@
+"""All that is particular to transformers and peft, though to no one family of models.
+
+Neither is imported unless the user has imported it, since without that no model is theirs.
+
+    models.py       what a transformers model knows of itself: how it starts, and how files name its tensors
+    adapters.py     the same for peft
+    folders.py      the files of a model's folder, and how they are replaced
+    loading.py      `Pipeline(weights=...)`
+    saving.py       `pipe.save_pretrained`
+    reversible.py   what `make_reversible` has to know of such a model, and does to it
+"""

@@ -1,0 +1,27 @@
+"""What a layer's earlier runs have shown, so that later runs take only the precautions that it needs."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+Place = tuple[int, Any]  # the id of a container, and a key in it
+Modes = tuple[bool, ...]  # the `training` flag of each module in the layer
+
+
+class CheckedTensor(NamedTuple):
+    """Which of a run's saved tensors depends on all the others, for runs that build such a graph."""
+
+    graph: tuple[int, int]  # its numbers of saved tensors and of nodes
+    slot: int | None  # None if no one tensor does
+
+
+@dataclass(slots=True)
+class Observations:
+    examined: set[Modes] = field(default_factory=set)  # the modes in which a run was watched closely
+    written: set[Place] = field(default_factory=set)  # the tensors that runs write in place
+    originals: dict[Place, Tensor] = field(default_factory=dict)  # what those held until their first write
+    generators: set[Any] = field(default_factory=set)  # Python's or NumPy's global one, if runs draw from it
+    assigns: bool = False  # some run has changed what the module holds, or another layer's may
+    checked: CheckedTensor | None = None
+    independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact

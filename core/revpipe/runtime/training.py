@@ -1,0 +1,89 @@
+"""One call of `step` on one rank, once the ranks have agreed on its arguments.
+
+1. The ranks find how the microbatches' losses add up.
+2. Each follows its program: forward and backward passes of its stages, and transfers between them.
+3. They exchange the loss and what their checks found. If that shows a wrong weighting or a poor grid, they
+   undo what they did and go back to 1.
+4. They complete the gradients: of tied weights, over replicas, and of the caller's own tensors.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from revpipe.errors import StreamError
+from revpipe.layers.audit import Audit
+from revpipe.layers.snapshot import Snapshot
+from revpipe.runtime.attempt import Attempt, Result
+from revpipe.runtime.call import Call
+from revpipe.runtime.gradients import GradientSums, hooks_held_back
+from revpipe.runtime.loss.criteria import Weighting
+from revpipe.streams.grid import MOST_TRIES, NO_GRID
+
+_OUTGROWN = (
+    "; its grid has been moved, but the gradients of the earlier steps since zero_grad are lost, so make "
+    "those steps again"
+)
+
+
+class GradientsLost(StreamError):
+    """A sudden overflow has spoilt accumulated gradients. Their steps will succeed if they are made again."""
+
+
+def train_step(call: Call, loss_scale: float | None, prepare: Callable[[Weighting], None]) -> Result:
+    """Add the batch's gradient to `.grad`. `prepare` sees each weighting first, and may refuse it."""
+    worker = call.worker
+    snapshot = worker.snapshots.take()
+    sums = GradientSums(call)
+    try:
+        with hooks_held_back(worker.weights.parameters):
+            attempt = _first_that_stands(call, sums, snapshot, loss_scale, prepare)
+            if not attempt.fault:
+                sums.complete(attempt)
+    except BaseException:
+        sums.drop()  # a partial gradient must never reach an optimizer
+        snapshot.restore()
+        raise
+    if attempt.fault:
+        sums.fill_with_nan()  # so that a LossScaler skips the step on every rank
+        snapshot.restore()
+    else:
+        worker.snapshots.learn(snapshot)
+        if call.sizes:
+            worker.outside = sums.outside
+    return attempt.result()
+
+
+def _first_that_stands(
+    call: Call,
+    sums: GradientSums,
+    snapshot: Snapshot,
+    loss_scale: float | None,
+    prepare: Callable[[Weighting], None],
+) -> Attempt:
+    """Make attempts until one stands. Under a loss scale, one that was not finite is returned too."""
+    worker = call.worker
+    work = replace(call.work, gain=call.mesh.replicas * (loss_scale or 1.0))  # replicas are later averaged
+    for _ in range(MOST_TRIES):
+        weighting = call.weighting(guards_nan=sums.may_accumulate())  # a NaN could not be taken back
+        prepare(weighting)
+        bits = worker.grids.bits
+        attempt = Attempt(call, replace(work, audit=Audit() if worker.outside is None else None), weighting)
+        sums.run(attempt)
+        if loss_scale is not None and attempt.fault and attempt.fault.kind == "non-finite":
+            return attempt
+        if attempt.stands():
+            return attempt
+
+        snapshot.restore()
+        if not sums.has_accumulated:
+            sums.drop(outside_too=True)
+            continue
+        if attempt.fault:
+            raise GradientsLost(attempt.fault.message.partition(";")[0] + _OUTGROWN)
+        # To set earlier gradients aside in every step would double their memory. So this step's are
+        # computed once more, with the other sign.
+        with worker.grids.moved_to(bits):
+            Attempt(call, replace(work, gain=-work.gain), weighting).run()
+        snapshot.restore()
+        sums.is_partial = False
+    raise StreamError(NO_GRID)
