@@ -6,9 +6,9 @@ import sys
 from snakemake.utils import min_version
 
 min_version("9.27")
-sys.path.insert(0, f"{workflow.basedir}/workflow")
+sys.path.insert(0, f"{workflow.basedir}/workflow/scripts")
 
-# --configfile and --config apply on top. workflow/launches/config.py says why these are no `configfile:`.
+# --configfile and --config apply on top. launches/config.py says why these are no `configfile:`.
 CONFIG_FILES = ["config.yaml", "profiles/slurm/site.yaml"]
 
 
@@ -29,7 +29,6 @@ rule all:
 include: "workflow/rules/inputs.smk"
 include: "workflow/rules/runs.smk"
 include: "workflow/rules/artifacts.smk"
-include: "workflow/rules/aliases.smk"
 
 
 onstart:
@@ -37,6 +36,8 @@ onstart:
     explained(scale.check_ready, pending(), IMAGE and APPTAINER)
     if workflow.touch and any(job.name == "build_image" for job in workflow.dag.needrun_jobs()):
         raise WorkflowError(f"--touch would pass an old image off as new; first make the target {IMAGE}")
+    for job in pending():
+        job.mark.begin(adopt=workflow.touch)
 
 
 onsuccess:

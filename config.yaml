@@ -1,6 +1,6 @@
 # What runs. docs/workflow.md explains the keys; profiles/slurm/site.yaml says where.
 format_version: 1
-scale: quick     # quick, cpu, gpu or paper; reference draws the shipped results
+scale: quick     # quick, cpu, long-context, gpu or paper; reference draws the shipped results
 compare:         # a second scale to set beside it, such as reference
 rehearse: false  # true tries each kind of launch for a few steps, in results/rehearsal/
 
@@ -43,8 +43,12 @@ methods:
   auto: {activations: auto, schedule: auto}
   torch-store: {ordinary: true, activations: store, engine: torch}
   torch-checkpoint: {ordinary: true, activations: checkpoint, engine: torch}
+  torch-selective: {ordinary: true, activations: selective, engine: torch}
+  deepspeed: {ordinary: true, activations: checkpoint, engine: deepspeed}  # after `make install-peers`
   data-parallel: {ordinary: true, activations: store, par_mode: dp}
   ddp: {ordinary: true, activations: store, par_mode: ddp}
+  ddp-checkpoint: {ordinary: true, activations: checkpoint, par_mode: ddp}
+  fsdp: {ordinary: true, activations: checkpoint, par_mode: fsdp}
 
 scales:
   quick:
@@ -195,7 +199,7 @@ scales:
           - {ranks: 2, depth: [8, 16], num_microbatches: 8, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
-      frontier:  # the model and batch of the benchmark's budgets-48
+      frontier:
         settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 48, width: 128, context: 64, batch_size: 32,
                    num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 8}
         sweep:
@@ -236,6 +240,19 @@ scales:
                    weights_of: vision-reverse-seed0}
         sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [precision, stream]
+
+  # The frontier alone, for a model whose activations outweigh its weights.
+  long-context:
+    profiling:
+      frontier:
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 32, width: 32, heads: 1, context: 1024,
+                   batch_size: 8, num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 10}
+        sweep:
+          - {method: [torch-store, torch-checkpoint, torch-selective, fsdp, reverse], num_microbatches: 8}
+          - {method: [ddp, ddp-checkpoint], num_microbatches: [4, 8]}
+          - {method: auto, memory_budget: [8MiB, 16MiB, 50MiB, 90MiB]}
+        together: [method, num_microbatches, memory_budget]
+        alternate: true
 
   # One node. With fewer than 8 GPUs, `ranks` falls to 4 or 2, and swept ranks beyond the node are left out.
   gpu:

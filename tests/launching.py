@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from revpipe.experiments.parsing import settings_from
+
 ROOT = Path(__file__).parents[1]
 TINY = {
     "depth": 2,
@@ -53,10 +55,9 @@ def run_here(**settings):
 
     from revpipe.distributed.mesh import Mesh
     from revpipe.experiments.launch import run_all
-    from revpipe.experiments.settings import Settings
 
     world = dist.get_world_size() if dist.is_initialized() else 1
-    run_all([Settings.parsed(settings).resolved(world)], Mesh(1, torch.device("cpu"), 60))
+    run_all([settings_from(settings).resolved(world)], Mesh(1, torch.device("cpu"), 60))
 
 
 def rows(folder):

@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 
 from launching import ROOT
-from paper import comparisons, intervals
+from paper import comparisons, speeds
 from paper.claims import Finding
-from paper.intervals import Estimate
 from revpipe import results
+from revpipe.measure.intervals import Estimate
 from tabulate_claims import agreement, rows, verdict
 
 
@@ -31,7 +31,7 @@ def verdicts(tables):
 def test_a_ratios_interval_is_that_of_scipys_paired_test():
     ours, theirs = np.random.default_rng(0).lognormal(size=(2, 9))
     expected = stats.ttest_rel(np.log(theirs), np.log(ours)).confidence_interval()
-    assert intervals.speed_ratio(timed(ours), timed(theirs))[1:] == pytest.approx(np.exp(expected))
+    assert speeds.speed_ratio(timed(ours), timed(theirs))[1:] == pytest.approx(np.exp(expected))
 
 
 @pytest.mark.parametrize("truth", [0.9, 1.0, 1.1])
@@ -40,7 +40,7 @@ def test_on_a_drifting_machine_two_runs_hardly_ever_contradict_each_other(truth)
     for _ in range(2000):
         mood = random.lognormal(0, 0.3, 6)
         ours, theirs = mood * random.lognormal(0, 0.1, (2, 6))
-        ratio = intervals.speed_ratio(timed(ours / truth), timed(theirs))
+        ratio = speeds.speed_ratio(timed(ours / truth), timed(theirs))
         found.append(verdict(Finding("budget_speedup", "", ratio), 1.0))
     held, not_held = (found.count(word) / len(found) for word in ("held", "not held"))
     assert 2 * held * not_held < 0.002
@@ -53,7 +53,7 @@ def test_on_a_drifting_machine_two_runs_hardly_ever_contradict_each_other(truth)
         (Estimate(1.2, 1.1, 1.3), "held"),
         (Estimate(1.2, 0.9, 1.5), "inconclusive"),
         (Estimate(0.8, 0.7, 0.9), "not held"),
-        (intervals.speed_ratio(timed([1, 1], "a"), timed([2, 2], "b")), "inconclusive: no paired rounds"),
+        (speeds.speed_ratio(timed([1, 1], "a"), timed([2, 2], "b")), "inconclusive: no paired rounds"),
     ],
 )
 def test_a_verdict_needs_the_whole_interval(estimate, expected):

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import yaml
-from snakemake.exceptions import WorkflowError
 
 from launches.config import checked, read
 from launches.scale import Scale
@@ -50,6 +49,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     text = (ROOT / "config.yaml").read_text()
     (tmp_path / "config.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert fingerprints(project(**read(tmp_path / "config.yaml"))) == fingerprints(project())
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("1.5GiB", 3 * 2**29), ("8 gb", 8 * 10**9), ("2e9", 2 * 10**9), ("3Mi", 3 * 2**20), (7, 7)],
+)
+def test_a_size_may_have_any_usual_unit(typed, size):
+    assert project(simulation={"memory": typed}).config["simulation"]["memory"] == size
 
 
 def test_yamls_surprises_do_not_change_a_value(tmp_path):
@@ -99,29 +106,36 @@ def test_apptainers_options_may_hold_their_values():
     [
         (None, {"partiton": "a"}, "unknown key 'partiton'; did you mean 'partition'?"),
         (None, {"scale": "quik"}, "did you mean 'quick'?"),
-        (None, {"claims": {"memory_growth": "ten"}}, "claims.memory_growth must be a number"),
+        (
+            None,
+            {"claims": {"memory_growth": "ten"}},
+            "claims.memory_growth is 'ten': input should be a valid number",
+        ),
         (None, {"accelerator": "gpu"}, "choose from cpu, cuda, rocm"),
         (None, {"format_version": 2}, "format_version"),
-        (None, {"simulation": {"memory": "much"}}, "simulation.memory must be a size"),
-        (None, {"time_limit": "two days"}, "time_limit must be a whole number"),
-        (None, {"sbatch_options": ["--mem 4G"]}, "'--mem 4G' is no option, or one that each job sets"),
+        (None, {"simulation": {"memory": "much"}}, "simulation.memory is 'much': could not parse"),
+        (None, {"simulation": {"memory": "1,5GB"}}, "simulation.memory is '1,5GB'"),
+        (None, {"account": ["a", "b"]}, "account is ['a', 'b']: input should be a valid string"),
+        (None, {"sbatch_options": ["--comment=it's"]}, "sbatch_options: No closing quotation"),
+        (None, {"time_limit": "two days"}, "time_limit is 'two days': input should be a valid number"),
+        (None, {"sbatch_options": ["--mem 4G"]}, "each job sets --mem for itself"),
         (None, {"sbatch_options": ["mail-type=FAIL"]}, "'mail-type=FAIL' is no option"),
         (None, {"scale": "reference", "rehearse": "yes"}, "no runs to rehearse"),
         ({"setings": {}}, {}, "did you mean 'settings'?"),
         ({"settings": {"dept": 3}}, {}, "training.mine: unknown setting 'dept'; did you mean 'depth'?"),
         ({"settings": {"rank": 3}}, {}, "did you mean 'ranks'?"),
-        ({"settings": {"lr": [1, 2]}}, {}, "lr must be a number"),
+        ({"settings": {"lr": [1, 2]}}, {}, "lr is '[1, 2]': input should be a valid number"),
         ({"settings": {"weights_of": "other"}}, {}, "unknown training run in weights_of"),
         ({"settings": {"model": "absent:spec"}}, {}, "the spec's module absent is not in"),
         ({"settings": {"dataset": "cifar10"}}, {}, "cifar-10 needs --data-dir"),
         ({"sweep": {"seed": []}}, {}, "sweep.seed has no values"),
         ({"sweep": {key: list(range(1, 200)) for key in ("seed", "depth", "steps")}}, {}, "limit of 10000"),
         ({"settings": {"ranks": 10**6}}, {}, "above the limit of 16384"),
-        ({"settings": {"num_microbatches": 10**6}}, {}, "above the limit of 65536"),
+        ({"settings": {"num_microbatches": 10**6}}, {}, "less than or equal to 65536"),
     ],
 )
 def test_a_mistake_is_named(group, top, message):
-    with pytest.raises((ConfigError, WorkflowError), match=re.escape(message)):
+    with pytest.raises(ConfigError, match=re.escape(message)):
         project(group, **top)
 
 

@@ -25,6 +25,7 @@ from revpipe.experiments.data.dataset import sha256
 from revpipe.experiments.data.digits import digits
 from revpipe.experiments.data.folder import ImageFolder
 from revpipe.experiments.data.text import text
+from revpipe.experiments.parsing import settings_from
 
 CPU = torch.device("cpu")
 
@@ -285,10 +286,9 @@ def listed(images, out):
 
     from revpipe.experiments.data.folder import Listing
     from revpipe.experiments.launch import run_all
-    from revpipe.experiments.settings import Settings
 
     options = {**TINY, "patch": 16, "dataset": "imagenet", "data_dir": images, "steps": 1, "workers": 0}
-    runs = [Settings.parsed({**options, "out": out / str(seed), "seed": seed}).resolved(2) for seed in (0, 1)]
+    runs = [settings_from({**options, "out": out / str(seed), "seed": seed}).resolved(2) for seed in (0, 1)]
     with mock.patch.object(Listing, "of", wraps=Listing.of) as listing:
         run_all(runs, Mesh(1, CPU, 60))
     return listing.call_count

@@ -14,7 +14,7 @@ from revpipe import ConfigError, models
 from revpipe.cli.main import main
 from revpipe.errors import Stopped
 from revpipe.experiments.folder import RunFolder, checkpoints
-from revpipe.experiments.settings import Settings
+from revpipe.experiments.parsing import settings_from
 from revpipe.measure import traces
 
 DESIGN_LINE = (
@@ -220,8 +220,10 @@ def test_running_out_of_memory_is_a_result_and_the_next_variant_runs(tmp_path):
         ("--model=revit-s", "did you mean 'revvit-s'"),
         ("--scedule=gpipe", "did you mean '--schedule'"),
         ("--dataset=mnist", "unknown dataset"),
-        ("--steps=ten", "steps must be a whole number"),
-        ("--lr=nan", "lr must be a number"),
+        ("--steps=ten", "steps is 'ten': input should be a valid number"),
+        ("--lr=nan", "lr is 'nan': input should be a finite number"),
+        ("--steps=2.5", "input should be a valid integer"),
+        ("simulate --ranks=0", "ranks is '0': input should be greater than or equal to 1"),
         ("--model=gpt-tiny --dataset=digits", "cannot learn from"),
         ("--par-mode=dp+pp", "cannot be divided into 2 replicas"),
         ("--dataset=imagenet --data-dir=nowhere", "nowhere does not exist"),
@@ -247,7 +249,7 @@ def test_bad_arguments_give_one_line_before_any_work(arguments, message, capsys,
 def test_any_two_sizes_give_the_third():
     sizes = {"batch_size": 1024, "microbatch_size": 64, "num_microbatches": 16}
     for left_out in sizes:
-        assert Settings.parsed({**sizes, left_out: None}).resolved(8) == Settings.parsed(sizes).resolved(8)
+        assert settings_from({**sizes, left_out: None}).resolved(8) == settings_from(sizes).resolved(8)
 
 
 def test_a_plan_from_the_plan_command_is_followed(ranks, tmp_path):

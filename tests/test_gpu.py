@@ -31,6 +31,7 @@ from reference import (
 )
 from revpipe import ConfigError, LossScaler, load_checkpoint, save_checkpoint
 from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.parsing import settings_from
 from revpipe.measure.memory import peak_bytes
 
 pytestmark = NEEDS_A_GPU
@@ -137,10 +138,9 @@ def test_reverse_gives_stores_bits_under_bf16_with_dropout(ranks, compiled):
 
 def experiment(**settings):
     from revpipe.experiments.launch import run_all
-    from revpipe.experiments.settings import Settings
 
     try:
-        run_all([Settings.parsed(settings).resolved(dist.get_world_size())], Mesh(1, device(), 60))
+        run_all([settings_from(settings).resolved(dist.get_world_size())], Mesh(1, device(), 60))
     finally:
         torch.use_deterministic_algorithms(False)
 

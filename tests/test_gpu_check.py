@@ -33,7 +33,7 @@ def test_without_a_gpu_it_says_so_in_one_line(tmp_path):
 @needs_the_mock
 def test_it_runs_to_its_end_on_the_mock_device_and_says_that_it_was_one(tmp_path):
     """It needs none of the packages that only the experiments or a CPU's kernels use."""
-    absent = dict.fromkeys(("PIL", "llvmlite", "sklearn", "scipy", "pandas", "snakemake"))
+    absent = dict.fromkeys(("PIL", "llvmlite", "sklearn", "scipy", "pandas", "pydantic", "snakemake"))
     mock_device = (ROOT / "tests/mock_cuda/sitecustomize.py").read_text()
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({absent})\n{mock_device}")
     path = f"{tmp_path}:{os.environ['PYTHONPATH']}"

@@ -6,7 +6,7 @@ import pytest
 
 from launching import TINY, rows, run_here, summary
 from revpipe import ConfigError
-from revpipe.experiments.settings import Settings
+from revpipe.experiments.parsing import settings_from
 from test_auto_microbatches import stopping
 
 PROFILED = {"exp_mode": "profiling", "model": "gpt-tiny", "tied": False, "measure": "memory,time", "steps": 2}
@@ -44,7 +44,7 @@ def test_ddp_and_fsdp_train_and_resume_as_dp_does(ranks, tmp_path):
 
 
 def test_the_papers_spelling_of_actv_err_is_accepted():
-    assert Settings.parsed({"exp-mode": "actv-err"}).exp_mode == "actv_err"
+    assert settings_from({"exp-mode": "actv-err"}).exp_mode == "actv_err"
 
 
 def test_offloaded_checkpoints_are_a_peers_only():

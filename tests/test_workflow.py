@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -112,8 +113,13 @@ def test_a_run_that_is_gone_or_was_made_again_by_hand_is_not_taken_as_done(made,
     copy.path = shutil.copytree(made.path, tmp_path / "moved", symlinks=True)
     shutil.rmtree(copy.path / "results/quick/profiling/throughput-store")
     (copy.path / "results/quick/actv_err/initial-exact/summary.json").touch()
+    files = set((copy.path / "results").rglob("*"))
     assert copy.pending("runs") == {"profiling_throughput", "actv_err_initial"}
     assert "profiling_throughput" in copy.pending("figures/throughput.pdf")
+    assert set((copy.path / "results").rglob("*")) == files  # asking has changed nothing
+    copy.snakemake("runs")
+    assert summary(copy.path / "results/quick/profiling/throughput-store")["status"] == "finished"
+    assert not copy.pending("runs")
 
 
 def test_asking_what_another_sweep_would_cost_loses_nothing(restored):
@@ -172,49 +178,24 @@ def test_a_launch_goes_on_after_a_run_that_is_out_of_memory_ends_it(tmp_path):
     for name in "abc":
         (tmp_path / name).mkdir()
         (tmp_path / name / "summary.json").write_text("an older run's")
-    guarded = [ROOT / "workflow/bin/despite-oom", "bash", "-c", ends_at_each]
+    guarded = [sys.executable, ROOT / "workflow/bin/despite_oom.py", "bash", "-c", ends_at_each]
     assert subprocess.run([*guarded, "none", *variants], cwd=tmp_path).returncode == 0
     assert [summary(tmp_path / name)["status"] for name in "abc"] == ["out of memory"] * 2 + ["finished"]
     assert subprocess.run([*guarded, "b", *variants], cwd=tmp_path).returncode == 1  # another failure
 
 
-@pytest.mark.slow
-def test_the_releases_results_and_targets_go_on_working(tmp_path):
-    old = Checkout(tmp_path)
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", "3089316", "Snakefile", "workflow", "profiles"], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("needs a clone with its history")
-    for part in ("workflow", "profiles"):
-        shutil.rmtree(tmp_path / part)
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
-    small = yaml.safe_load((tmp_path / "config.yaml").read_text())["scales"]["quick"]
-    (tmp_path / "config.yaml").write_bytes(
-        subprocess.check_output(["git", "-C", ROOT, "show", "3089316:config.yaml"])
-    )
-    old.edit("config.yaml", lambda config: config["scales"].update(quick={"training": small["training"]}))
-    targets = ["training_vision", "results/quick/training/vision-store/summary.json", "tidy_training"]
-    old.snakemake(*targets)
-    table, record = (
-        tmp_path / "results/quick" / name for name in ("training.csv", "training/vision-store/run.json")
-    )
-    before, started = results.load(str(table.parent))["training"].drop(columns="swept"), record.read_text()
-
-    shutil.rmtree(tmp_path / "workflow")
-    shutil.copytree(ROOT / "workflow", tmp_path / "workflow")
-    shutil.copy(ROOT / "Snakefile", tmp_path)
-    append(tmp_path / "core/revpipe/loss.py", "# an edit\n")
-    old.snakemake("--touch", "runs")
-    output = old.snakemake(*targets, "table_accuracy")
-    assert "rule train" not in output
-    assert "rule tidy" in output
-    assert results.load(str(table.parent))["training"].drop(columns="swept").equals(before)
-    assert record.read_text() == started
-    old.edit(
-        "config.yaml", lambda config: config["scales"]["quick"]["training"]["vision"]["settings"].update(lr=1)
-    )
-    assert old.pending("runs") == {"training_vision"}
+def test_the_first_releases_runs_are_adopted_and_tabulated(tmp_path):
+    checkout, folder = Checkout(tmp_path), tmp_path / "results/quick/training/stored"
+    shutil.copytree(ROOT / "tests/fixtures/run-v1", folder)
+    record = (folder / "run.json").read_text()
+    scale = {"training": {"stored": {"settings": {"method": "reverse"}}}}
+    checkout.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
+    checkout.snakemake("results/source.sha256")
+    checkout.snakemake("--touch", "runs")
+    assert "rule train" not in checkout.snakemake("results/quick/training.csv")
+    table = results.load("quick", root=tmp_path / "results")["training"]
+    assert list(table["test_loss"]) == [pytest.approx(summary(folder)["test_loss"])]
+    assert (folder / "run.json").read_text() == record
 
 
 @pytest.mark.slow

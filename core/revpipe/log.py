@@ -13,5 +13,4 @@ class _StandardError(logging.StreamHandler):  # type: ignore[type-arg]
 logger = logging.getLogger("revpipe")
 logger.setLevel(logging.INFO)
 logger.addHandler(_StandardError())
-logger.handlers[0].setFormatter(logging.Formatter("revpipe: %(message)s"))
 logger.propagate = False

@@ -14,6 +14,7 @@ rule tidy:
         lambda wildcards: {job.done for _, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])},
         rules.source.output,
         expand("workflow/scripts/paper/{name}.py", name=["tidy", "replays", "projections", "rehearsal", "variants"]),
+        "workflow/scripts/launches/cost.py",
         script="workflow/scripts/tidy.py",
     output:
         f"{RESULTS}/{{table}}.csv",

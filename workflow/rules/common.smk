@@ -1,4 +1,3 @@
-import math
 import os
 import re
 import shlex
@@ -7,6 +6,7 @@ from pathlib import Path
 
 from launches.config import checked, read
 from launches.scale import Scale
+from launches.schema import Site
 from snakemake.settings.types import DeploymentMethod
 
 from revpipe.errors import RevpipeError
@@ -115,15 +115,3 @@ os.environ.update(REVPIPE_CLUSTERS=config["clusters"] or "")
 
 # Snakemake gives these libraries all of a job's threads, in every rank. Without that they follow OpenMP.
 shell.prefix("set -euo pipefail; trap : TERM; unset {{MKL,OPENBLAS,GOTO,NUMEXPR}}_NUM_THREADS; ")
-
-# A launch is done only while its runs are there, and nothing has made them again since. Otherwise its mark is
-# set aside and not deleted, so that a dry run with other settings loses nothing.
-for job in scale.launches.values() if workflow.is_main_process else ():
-    done, aside = Path(job.done), Path(f"{job.done}.aside")
-    summaries = [Path(job.folder(run), "summary.json") for run in job.runs]
-    newest = max(file.stat().st_mtime if file.exists() else math.inf for file in summaries)
-    if mark := next(filter(Path.exists, [done, aside]), None):
-        mark.replace(done if newest <= mark.stat().st_mtime else aside)
-    if {"--touch", "-t"} & {*sys.argv} and newest < math.inf and not done.exists():
-        done.touch()  # --touch creates no file, so it gets an old one to bring up to date
-        os.utime(done, (1, 1))

@@ -1,7 +1,7 @@
 """The experiments. A job is one start of the ranks, which makes one or more runs.
 
-A job's output only marks it as done. Snakemake deletes the outputs of a failed job, and the retry needs the
-runs' checkpoints. Parameters that take `resources` hold the site's details, and a change to them reruns nothing.
+A job's output only marks it as done, for the reason in launches/mark.py. Parameters that take `resources` hold
+the site's details, and a change to them reruns nothing.
 """
 
 GPU = None if config["accelerator"] == "cpu" else ":".join(filter(None, ["gpu", config["gpu_type"]]))
@@ -11,8 +11,7 @@ PARTS = max((-(-job.allowed // config["time_limit"]) for _, job in runs_in("trai
 RETRIES = 0 if config["rehearse"] else config["retries"] + PARTS - 1
 
 # A rehearsal tries the site, so it is made again when the site changes.
-EXPERIMENT_KEYS = ("scale", "compare", "claims", "tolerances", "simulation", "methods", "scales")
-REHEARSED_SITE = config["rehearse"] and {key: config[key] for key in config if key not in EXPERIMENT_KEYS}
+REHEARSED_SITE = config["rehearse"] and {key: config[key] for key in Site.model_fields}
 
 
 rule train:
@@ -31,6 +30,7 @@ rule train:
         f"{RESULTS}/logs/{{experiment}}_{{launch}}.log",
     params:
         settings=lambda wildcards: launch(wildcards).fingerprint,
+        remakes=lambda wildcards: launch(wildcards).mark.remakes,
         site=lambda wildcards: REHEARSED_SITE,
         guard="",
         variables=lambda wildcards: f"OMP_NUM_THREADS={launch(wildcards).threads}",
@@ -73,7 +73,7 @@ use rule train as profile with:
     output:
         touch(f"{RESULTS}/{{experiment,profiling}}/{{launch}}.done"),
     params:
-        guard="workflow/bin/despite-oom",
+        guard="python3 workflow/bin/despite_oom.py",
         # With this threshold, the resident size follows the tensors and is measured.
         variables=lambda wildcards: f"OMP_NUM_THREADS={launch(wildcards).threads}"
         + (" MALLOC_MMAP_THRESHOLD_=16384" if launch(wildcards).resident else ""),

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from paper import artifacts, comparisons, intervals, style
+from paper import artifacts, comparisons, speeds, style
 
 _RING = {"marker": "o", "ms": 10, "mfc": "none", "mew": 1.1, "ls": ""}
 
@@ -21,7 +21,7 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
     lines = list(style.lines(fixed, "size", ["num_microbatches", "microbatch_size", "memory_budget"]))
     lines = [line for line in lines if len(line[1]) > 1] or lines
     for lane, (look, rows) in enumerate(lines):
-        style.estimates(top, rows["size"], list(map(intervals.rate, rows.itertuples())), mfc="white", **look)
+        style.estimates(top, rows["size"], list(map(speeds.rate, rows.itertuples())), mfc="white", **look)
         bottom.plot(rows["size"], rows["need"] / style.MIB, mfc="white", **look)
         fits, filled = rows[rows["need"] <= budget], look | {"ls": "", "label": None}
         top.plot(fits["size"], fits["rate"], zorder=4, **filled)

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from paper import artifacts, comparisons, intervals, style
+from paper import artifacts, comparisons, speeds, style
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
@@ -30,7 +30,7 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         )
     for dashes, (variant, duels) in zip(cycle(style.DASHES), planned.items()):
         budgets = [duel.ours.memory_budget / style.MIB for duel in duels]
-        rates = [intervals.rate(duel.ours) for duel in duels]
+        rates = [speeds.rate(duel.ours) for duel in duels]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
         for budget, rate, duel in zip(budgets, rates, duels, strict=True):
             reach = f"\n±{duel.ratio.high / duel.ratio.value - 1:.0%}" if duel.ratio.high > 0 else ""

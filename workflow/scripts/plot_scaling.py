@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from paper import artifacts, comparisons, intervals, style, variants
-from paper.intervals import Estimate
+from paper import artifacts, comparisons, speeds, style, variants
+from revpipe.measure.intervals import Estimate
 
 _PARTED = {"shown": ["ranks", "depth"], "in_step": ["num_microbatches"]}
 
@@ -22,7 +22,7 @@ def _draw_variant(left: Axes, right: Axes, runs: pd.DataFrame, projected: pd.Dat
         rows = rows[~rows["oversubscribed"]].dropna(subset="samples_per_second")
         if len(rows := rows.sort_values(["ranks", "depth"]).drop_duplicates("ranks")):
             # A rank's work is the blocks that it passes each sample through.
-            work = [[end * r.depth / r.ranks for end in intervals.rate(r)] for r in rows.itertuples()]
+            work = [[end * r.depth / r.ranks for end in speeds.rate(r)] for r in rows.itertuples()]
             shares = [Estimate(*(end / work[0][0] for end in own)) for own in work]
             style.estimates(left, rows["ranks"], shares, **look | {"ls": ""})
     for method, rows in style.by_method(projected):

@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import SubFigure
 
-from paper import artifacts, comparisons, intervals, style, variants
+from paper import artifacts, comparisons, speeds, style, variants
 
 _SHOWN = ["schedule", "num_microbatches"]
 
@@ -33,9 +33,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
             shown = runs[(runs["schedule"] == schedule) | replicated[runs.index]]
             lines = list(style.lines(shown, "num_microbatches", ["schedule"]))
             for lane, (look, rows) in enumerate(lines):
-                ratios = [
-                    intervals.speed_ratio(r, bases.get(r.num_microbatches, r)) for r in rows.itertuples()
-                ]
+                ratios = [speeds.speed_ratio(r, bases.get(r.num_microbatches, r)) for r in rows.itertuples()]
                 aside = 1.035 ** (lane - (len(lines) - 1) / 2)  # so that the intervals do not hide each other
                 style.estimates(axes, rows["num_microbatches"] * aside, ratios, **look)
                 style.out_of_memory(axes, rows, "num_microbatches", look["color"], lane)

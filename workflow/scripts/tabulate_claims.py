@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from launches.schema import Claims, Tolerances
 from paper import artifacts
 from paper.claims import Finding, findings
-from paper.intervals import Estimate
+from revpipe.measure.intervals import Estimate
 
 
 class Claim(NamedTuple):
@@ -61,10 +62,8 @@ def rows(
     tolerances: dict[str, float] | None = None,
     **limits: Any,
 ) -> Iterator[dict[str, str]]:
-    limits, tolerances = (
-        artifacts.defaults("claims") | limits,
-        artifacts.defaults("tolerances") | (tolerances or {}),
-    )
+    limits = Claims(**limits).model_dump()
+    tolerances = Tolerances(**tolerances or {}).model_dump()
     others = {(other.measure, other.settings): other for other in findings(compared)} if compared else {}
     rehearsed = artifacts.is_rehearsal(tables["memory"]["scale"].iloc[0])
     for finding in findings(tables):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from paper import artifacts, comparisons, intervals, style
+from paper import artifacts, comparisons, speeds, style
 from paper.formats import number
+from revpipe.measure import intervals
 
 
 def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
@@ -15,8 +16,8 @@ def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
         for run, cells in style.described(runs, label):
             yield cells | {
                 "Peak (MiB)": number(run.peak_activation_bytes / style.MIB, ".1f"),
-                "Samples/s (95% interval)": f"{intervals.rate(run):.1f}",
-                "Of the fastest": f"{intervals.speed_ratio(run, fastest):.2f}",
+                "Samples/s (95% interval)": f"{speeds.rate(run):.1f}",
+                "Of the fastest": f"{speeds.speed_ratio(run, fastest):.2f}",
                 "Over the best peer in budget": f"{duels.get(run.run, intervals.Estimate()):.2f}",
                 "Status": "more ranks than cores" if run.oversubscribed else run.status,
             }

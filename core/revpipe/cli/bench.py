@@ -1,18 +1,18 @@
 """`revpipe bench`: revpipe beside its peers, on the CPU or on GPUs."""
 
-import sys
 from pathlib import Path
 
-from revpipe.choices import choose
+from revpipe.choices import choose, count
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
-from revpipe.experiments.bench.setups import ONE_RANK, SETUPS, SWEEPS
-from revpipe.experiments.values import whole
+from revpipe.experiments.bench.setups import ONE_RANK, SETUPS
+from revpipe.experiments.parsing import Count, parsed
+from revpipe.log import logger
 
 
 def main(arguments: list[str]) -> None:
-    known = [*SWEEPS, "overhead", "unmodified", *SETUPS]
+    known = ["overhead", "unmodified", *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
@@ -28,27 +28,24 @@ def main(arguments: list[str]) -> None:
     given = parser.parse(arguments)
     names = [choose("set-up", name, known) for name in given.setups or known]
     changes = {"device": choose("device", given.device, ("auto", "cpu", "cuda")), "compile": given.compile}
-    changes |= {"steps": whole("rounds", given.rounds)} if given.rounds else {}
-    ranks = whole("ranks", given.ranks, least=2)
+    rounds = parsed(Count, given.rounds, "rounds") if given.rounds else None
+    if rounds:
+        changes["steps"] = rounds
+    ranks = count("ranks", parsed(Count, given.ranks, "ranks"), least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
     import torch
 
     from revpipe.experiments.bench import overhead, unmodified
-    from revpipe.experiments.bench.budgets import sweep
     from revpipe.experiments.bench.contest import Contest
 
     gpus = torch.cuda.device_count() if changes["device"] != "cpu" and torch.cuda.is_available() else 0
     names = _possible(names, bool(given.setups), gpus, ranks)
     for name in names:
-        if name in SWEEPS:
-            sweep.run(name, {**SWEEPS[name], **changes}, ranks, given.out)
-        elif name == "overhead":
-            overhead.run(changes["device"], whole("rounds", changes.get("steps", overhead.ROUNDS)), given.out)
+        if name == "overhead":
+            overhead.run(changes["device"], rounds or overhead.ROUNDS, given.out)
         elif name == "unmodified":
-            unmodified.run(
-                changes["device"], ranks, whole("rounds", changes.get("steps", unmodified.ROUNDS)), given.out
-            )
+            unmodified.run(changes["device"], ranks, rounds or unmodified.ROUNDS, given.out)
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
 
@@ -65,5 +62,5 @@ def _possible(names: list[str], named: bool, gpus: int, ranks: int) -> list[str]
         reason = f"{ranks} ranks need {ranks} GPUs, and this machine has {gpus}"
         if named:
             raise ConfigError(f"cannot run {unfit[0]}: {reason}; pass --device=cpu, or choose one-gpu")
-        print(f"leaving out {', '.join(unfit)}: {reason}", file=sys.stderr)
+        logger.warning("leaving out %s: %s", ", ".join(unfit), reason)
     return sorted((name for name in names if name not in unfit), key=lambda name: name != "one-gpu")

@@ -11,10 +11,9 @@ def main(arguments: list[str]) -> None:
     parser = Parser("revpipe export", f"{COMMANDS['export']}, which load into the plain model")
     parser.add_argument("source", type=Path, help="a checkpoint, or a run's folder for its newest")
     parser.add_argument("file", type=Path, nargs="?", help="default: SOURCE/model.safetensors")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="the same as the second argument")
     parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     given = parser.parse(arguments)
-    out = given.file or given.out or given.source / "model.safetensors"
+    out = given.file or given.source / "model.safetensors"
     if out.is_dir():
         out /= "model.safetensors"
     if out.exists() and not given.overwrite:

@@ -12,11 +12,11 @@ import signal
 import sys
 from multiprocessing.synchronize import Barrier
 
-from revpipe.choices import MAX_RANKS
+from revpipe.choices import MAX_RANKS, count
 from revpipe.cli import main as entry
 from revpipe.cli.parser import Parser
 from revpipe.errors import RevpipeError, Stopped
-from revpipe.experiments.values import whole
+from revpipe.experiments.parsing import Count, parsed
 
 
 def main(arguments: list[str]) -> None:
@@ -24,12 +24,13 @@ def main(arguments: list[str]) -> None:
         "revpipe fork", entry.COMMANDS["fork"], usage="revpipe fork RANKS [the flags of revpipe --help]"
     )
     parser.add_argument("ranks", metavar="RANKS", help="the number of processes")
-    ranks = whole("ranks", parser.parse(arguments[:1]).ranks, most=MAX_RANKS)
+    ranks = count("ranks", parsed(Count, parser.parse(arguments[:1]).ranks, "ranks"), MAX_RANKS)
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     if ranks > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, but torch reads it as it loads
 
     gc.disable()  # see `cli/run.py`
+    import sklearn.datasets  # noqa: F401
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch

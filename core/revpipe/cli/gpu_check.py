@@ -12,7 +12,6 @@ from revpipe.choices import choose
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
-from revpipe.experiments.values import real
 from revpipe.files import check_writable, write_atomically
 from revpipe.gpu_check.cases import FAILED, NOT_RUN, PARTS, cases
 
@@ -25,7 +24,7 @@ def main(arguments: list[str]) -> None:
     parser = Parser("revpipe gpu-check", f"{COMMANDS['gpu-check']}. Nothing else should use them meanwhile.")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: gpu-check.md")
     parser.add_argument(
-        "--minutes", default="8", metavar="X", help="the limit of the whole check (default: 8)"
+        "--minutes", type=float, default=8, metavar="X", help="the limit of the whole check (default: 8)"
     )
     parser.add_argument("--shrunk", action="store_true", help="use tiny models, to try the check itself")
     parser.add_argument(
@@ -33,7 +32,9 @@ def main(arguments: list[str]) -> None:
     )
     given = parser.parse(arguments)
     only = [choose("only", part, PARTS) for part in given.only]
-    seconds = 60 * real("minutes", given.minutes, least=1)
+    if not 1 <= given.minutes < float("inf"):
+        raise ConfigError(f"minutes must be at least 1, not {given.minutes:g}")
+    seconds = 60 * given.minutes
     check_writable(given.out)
     if not find_spec("torch"):
         _skip(f"{sys.executable} has no torch")

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import Settings
-from revpipe.experiments.values import switch
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,20 +17,17 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(message)
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
-        parsed, unknown = self.parse_known_args(arguments)
+        given, unknown = self.parse_known_args(arguments)
         if unknown:
-            name, flags = (
-                unknown[0].partition("=")[0],
-                [f for action in self._actions for f in action.option_strings],
-            )
-            hint = suggestion(name, flags)
+            name = unknown[0].partition("=")[0]
+            hint = suggestion(name, (flag for action in self._actions for flag in action.option_strings))
             raise ConfigError(
                 f"unknown argument {name!r}; {hint if hint.startswith('did') else 'see --help'}"
             )
-        return parsed
+        return given
 
     def add_settings(self) -> None:
-        """Values stay text, and None where not given. `Settings.parsed` reads them."""
+        """Values stay text, and None where not given. `settings_from` reads them."""
         groups: dict[str, Any] = {}
         for item in fields(Settings):
             title, text = item.metadata["group"], item.metadata["help"]
@@ -39,15 +35,10 @@ class Parser(argparse.ArgumentParser):
                 groups[title] = self.add_argument_group(title)
             if item.default is not None and item.default is not False:
                 text += f" (default: {item.default})"
-            shape = (
-                {"nargs": "?", "const": "true", "metavar": "BOOL"}
-                if item.metadata["parse"] is switch
-                else {"metavar": "X"}
-            )
+            is_switch = item.type in (bool, bool | None)
+            shape = {"nargs": "?", "const": "true", "metavar": "BOOL"} if is_switch else {"metavar": "X"}
             groups[title].add_argument(f"--{item.name.replace('_', '-')}", help=text, **shape)
 
 
-def given_settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    return {
-        item.name: value for item in fields(Settings) if (value := getattr(parsed, item.name)) is not None
-    }
+def given_settings(given: argparse.Namespace) -> dict[str, Any]:
+    return {item.name: value for item in fields(Settings) if (value := getattr(given, item.name)) is not None}

@@ -7,8 +7,7 @@ from pathlib import Path
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser, given_settings
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import Settings
-from revpipe.experiments.values import real, size, whole
+from revpipe.experiments.parsing import Amount, Count, Size, parsed, settings_from
 from revpipe.files import check_writable
 
 
@@ -25,16 +24,16 @@ def main(arguments: list[str]) -> None:
     parser.add_settings()
     given = parser.parse(arguments)
     started = int(os.environ.get("WORLD_SIZE", "1"))
-    world = whole("ranks", given.ranks) if given.ranks else started
+    world = parsed(Count, given.ranks, "ranks") if given.ranks else started
     if started not in (1, world):
         raise ConfigError(f"--ranks is {world}, but {started} were started")
-    settings = Settings.parsed({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(
+    settings = settings_from({"schedule": "auto", "activations": "auto", **given_settings(given)}).resolved(
         world
     )
     if settings.out:
         check_writable(Path(settings.out))
-    latency = real("latency", given.latency)
-    bandwidth = size("bandwidth", given.bandwidth) if given.bandwidth else float("inf")
+    latency = parsed(Amount, given.latency, "latency")
+    bandwidth = parsed(Size, given.bandwidth, "bandwidth") if given.bandwidth else float("inf")
 
     from revpipe.experiments import setup
     from revpipe.experiments.launch import ranks_started

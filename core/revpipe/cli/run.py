@@ -14,7 +14,7 @@ from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser, given_settings
 from revpipe.errors import ConfigError
 from revpipe.experiments import sources
-from revpipe.experiments.settings import Settings
+from revpipe.experiments.parsing import settings_from
 from revpipe.files import read_json
 
 MAX_VARIANTS = 10_000
@@ -38,18 +38,18 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--alternate", action="store_true", help="time the variants a step each in turn")
     parser.add_settings()
-    parsed = parser.parse(arguments)
+    given = parser.parse(arguments)
 
-    variants = _variants(Path(parsed.variants).expanduser()) if parsed.variants else []
-    variants = variants + list(map(_variant, parsed.variant)) or [{}]
+    variants = _variants(Path(given.variants).expanduser()) if given.variants else []
+    variants = variants + list(map(_variant, given.variant)) or [{}]
     world = int(os.environ.get("WORLD_SIZE", "1"))
-    runs = [Settings.parsed({**given_settings(parsed), **variant}).resolved(world) for variant in variants]
+    runs = [settings_from({**given_settings(given), **variant}).resolved(world) for variant in variants]
     folders = [os.path.realpath(settings.out) for settings in runs if settings.out]
     if len(set(folders)) < len(folders):
         raise ConfigError("each variant needs an out of its own")
-    if parsed.alternate and any(settings.exp_mode != "profiling" for settings in runs):
+    if given.alternate and any(settings.exp_mode != "profiling" for settings in runs):
         raise ConfigError("--alternate is for exp-mode profiling")
-    if parsed.alternate and len({bool(settings.deterministic) for settings in runs}) > 1:
+    if given.alternate and len({bool(settings.deterministic) for settings in runs}) > 1:
         raise ConfigError("variants that alternate must agree on deterministic")
     for model in filter(sources.is_spec, dict.fromkeys(settings.model for settings in runs)):
         sources.locate(model)
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> None:
 
     gc.freeze()
     gc.enable()
-    launch(runs, parsed.alternate)
+    launch(runs, given.alternate)
 
 
 def _variant(text: str) -> dict[str, Any]:

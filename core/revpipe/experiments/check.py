@@ -6,7 +6,6 @@ the check fails unless the stream's fused kernels run, since every timing would 
 
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +15,7 @@ from pathlib import Path
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.run import Run
+from revpipe.log import logger
 from revpipe.measure.timing import now
 from revpipe.plan.links import measure_links
 from revpipe.streams import kernels
@@ -32,7 +32,7 @@ def log_nccl() -> Iterator[None]:
         try:
             yield
         finally:  # it also says why NCCL failed
-            print(log.read(), end="", file=sys.stderr)
+            logger.info("%s", log.read())
 
 
 def transports(log: str) -> set[str]:

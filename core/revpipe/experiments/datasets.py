@@ -1,6 +1,5 @@
 """Opens a run's data: the spec's own, or the built-in data set that the settings name."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from revpipe.experiments.data.text import text
 from revpipe.experiments.data.tokens import Tokens, shards
 from revpipe.experiments.data.walk import Skipped
 from revpipe.experiments.settings import Settings
+from revpipe.log import logger
 from revpipe.models.spec import ModelSpec
 
 Listings = dict[tuple[Path, ...], Any]  # of folders of images, by the paths that the ranks were given
@@ -39,7 +39,7 @@ def opened(settings: Settings, spec: ModelSpec, control: ControlPlane, listings:
         else:
             data = _images(settings, path)
     for message in data.skipped if control.rank == 0 else ():
-        print(f"revpipe: {message}", file=sys.stderr)
+        logger.warning("revpipe: %s", message)
     return data
 
 

@@ -19,7 +19,6 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.experiments import forecast, provenance, setup
-from revpipe.experiments.cost import timed_steps
 from revpipe.experiments.folder import write_summary
 from revpipe.experiments.peers import PEERS
 from revpipe.experiments.peers.contestant import Contestant
@@ -28,7 +27,7 @@ from revpipe.files import write_atomically
 from revpipe.measure.levels import record_levels
 from revpipe.measure.memory import peak_bytes, release_cache
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
-from revpipe.measure.timing import now, seconds
+from revpipe.measure.timing import now
 from revpipe.measure.traces import merge, trace_name
 from revpipe.plan.plan import Plan
 
@@ -43,7 +42,7 @@ def _placed(microbatches: list[Any], device: torch.device) -> list[Any]:
 class Profiling:
     def __init__(self, run: Run) -> None:
         self.run, self.settings, self.mesh, self.control = run, run.settings, run.mesh, run.control
-        self.steps = timed_steps(self.settings)
+        self.steps = self.settings.timed_steps
         self.summary: dict[str, Any] = {}
         self._seconds: list[float] = []
         self._rows = 0
@@ -84,7 +83,7 @@ class Profiling:
         """Everything before the timed steps. False if the run is already finished."""
         run = self.run
         try:
-            self.building_seconds = seconds(run.device, self._build)  # with any planning
+            self._build()
         except Exception as error:
             on_all_ranks = is_out_of_memory(error) and self.settings.engine == "revpipe"
             if on_all_ranks and run.open(self._model) == "finished":  # an earlier attempt has recorded it

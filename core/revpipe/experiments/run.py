@@ -1,6 +1,5 @@
 """What the experiments share: the ranks agree on a run, and rank 0 keeps its folder."""
 
-import sys
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,6 +13,7 @@ from revpipe.experiments.datasets import Listings
 from revpipe.experiments.folder import RunFolder, naming, write_summary
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Description, Task
+from revpipe.log import logger
 from revpipe.plan.plan import Plan
 from revpipe.streams import kernels
 
@@ -85,7 +85,7 @@ class Run:
 
     def say(self, text: str) -> None:
         if self.mesh.rank == 0:
-            print(text, file=sys.stderr, flush=True)
+            logger.info("%s", text)
 
     def log(self, row: dict[str, Any]) -> None:
         if self.folder:

@@ -1,10 +1,11 @@
 """Every setting of a run. Each field is a command-line flag and a key of `config.yaml`.
 
-No torch here, so that bad settings are refused before anything loads.
+This file imports no torch, so that bad settings are refused before anything loads. Nor does it import
+pydantic, which `make gpu-check` cannot count on. `parsing.py` reads the values that people type.
 """
 
+import math
 import os
-from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -19,20 +20,14 @@ from revpipe.choices import (
     STREAMS,
     TEXTS,
     TOKEN_TYPES,
-    choose,
     count,
-    dataset_named,
-    suggestion,
 )
 from revpipe.errors import ConfigError
-from revpipe.experiments.sources import is_spec, model_named
-from revpipe.experiments.values import real, size, switch, whole
+from revpipe.experiments.sources import is_spec
 from revpipe.models import architecture
 from revpipe.models.catalog import MODELS, Architecture, ordinary_twin
 from revpipe.schedule.generators import SCHEDULES, placement
-from revpipe.schedule.table import is_file
 
-Parser = Callable[[str, Any], Any]
 MEASURES = ("time", "memory", "trace", "levels", "prediction", "bandwidth")
 _OF_REVPIPE = MEASURES[3:]
 _EXP_MODES = ("training", "profiling", "actv_err", "check")
@@ -44,275 +39,141 @@ _ENGINES = ("revpipe", "torch", "deepspeed", "revlib", *_DATA_PARALLEL_PEERS)
 LASTING = {"checkpoint_every": 0, "keep_checkpoints": 2}
 
 
-def _text(what: str, value: Any) -> str:
-    if isinstance(value, list | dict) or value == "":
-        raise ConfigError(f"{what} must be a path, not {value!r}")
-    return os.path.expanduser(str(value))
-
-
-def _one_of(*options: str) -> Parser:
-    return lambda what, value: choose(what, value, options)
-
-
-def _items(value: Any) -> list[str]:
-    return [
-        str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))
-    ]
-
-
-def _paths(what: str, value: Any) -> tuple[str, ...]:
-    return tuple(_text(what, item) for item in _items(value))
-
-
-def _schedule(what: str, value: Any) -> str:
-    return str(value) if is_file(str(value)) else choose(what, value, (*SCHEDULES, "auto", "dualpipe-v"))
-
-
-def _microbatches(what: str, value: Any) -> int | str:
-    return "auto" if str(value).strip().lower() == "auto" else whole(what, value, most=MAX_MICROBATCHES)
-
-
-def _fraction_bits(what: str, value: Any) -> int | str:
-    return "auto" if str(value).strip().lower() == "auto" else whole(what, value, least=0, most=30)
-
-
-def _looks_like_tokens(path: str | None) -> bool:
-    """Text has no zero bytes, unless it is UTF-16 behind its mark."""
-    if not (path and os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with open(path, "rb") as file:
-        start = file.read(2**16)
-    is_binary = b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return is_binary or path.lower().endswith((".bin", ".npy"))
-
-
-def _measures(what: str, value: Any) -> str:
-    return ",".join(sorted({choose(what, item, MEASURES) for item in _items(value)}))
-
-
-def _flag(default: Any, parse: Parser, group: str, text: str, *, layout: bool = False) -> Any:
+def _flag(group: str, default: Any, text: str, *options: str, layout: bool = False, **bounds: float) -> Any:
     """`layout` marks what changes where and how a run is computed, but not what: a resume may change it."""
-    return field(default=default, metadata={"parse": parse, "group": group, "help": text, "layout": layout})
+    text = text.replace("OPTIONS", ", ".join(options))
+    metadata = {"group": group, "help": text, "options": options, "layout": layout, "bounds": bounds}
+    return field(default=default, metadata=metadata)
 
 
-_count0, _share = partial(whole, least=0), partial(real, most=1.0)
-_rate = partial(real, most=0.99)
+_run, _model, _data = partial(_flag, "run"), partial(_flag, "model"), partial(_flag, "data")
+_parallel, _training = partial(_flag, "parallelism"), partial(_flag, "training")
+_profiling = partial(_flag, "profiling")
 
 
 @dataclass(frozen=True)
 class Settings:
-    exp_mode: str = _flag(
-        "training", _one_of(*_EXP_MODES), "run", "training, profiling, actv_err, or check (of the site)"
-    )
-    out: str | None = _flag(
-        None, _text, "run", "the run's folder (default: a new one under runs/)", layout=True
-    )
-    resume: bool = _flag(
-        False, switch, "run", "go on from the folder's last checkpoint, if it holds a run", layout=True
-    )
-    overwrite: bool = _flag(
-        False, switch, "run", "replace a run in the folder that is not resumed", layout=True
-    )
-    seed: int = _flag(
-        0, partial(whole, least=0, most=2**32), "run", "of the weights, the data's order and dropout"
-    )
-    timeout: float = _flag(
-        600.0, partial(real, least=0.1, most=1e8), "run", "seconds to wait for another rank", layout=True
-    )
-    device: str = _flag(
-        "auto", _one_of("auto", "cpu", "cuda"), "run", "auto, cpu or cuda (also ROCm)", layout=True
-    )
-    threads: int | None = _flag(
-        None, partial(whole, most=4096), "run", "CPU threads of each rank", layout=True
-    )
-    deterministic: bool | None = _flag(
+    exp_mode: str = _run("training", "training, profiling, actv_err, or check (of the site)", *_EXP_MODES)
+    out: str | None = _run(None, "the run's folder (default: a new one under runs/)", layout=True)
+    resume: bool = _run(False, "go on from the folder's last checkpoint, if it holds a run", layout=True)
+    overwrite: bool = _run(False, "replace a run in the folder that is not resumed", layout=True)
+    seed: int = _run(0, "of the weights, the data's order and dropout", ge=0, le=2**32)
+    timeout: float = _run(600.0, "seconds to wait for another rank", layout=True, ge=0.1, le=1e8)
+    device: str = _run("auto", "auto, cpu or cuda (also ROCm)", "auto", "cpu", "cuda", layout=True)
+    threads: int | None = _run(None, "CPU threads of each rank", layout=True, ge=1, le=4096)
+    deterministic: bool | None = _run(
         None,
-        switch,
-        "run",
         "on a GPU, use only kernels that repeat their bits (default: true, except when profiling)",
         layout=True,
     )
 
-    par_mode: str = _flag("pp", _one_of(*_PAR_MODES), "parallelism", ", ".join(_PAR_MODES), layout=True)
-    data_parallel: int | None = _flag(
-        None, whole, "parallelism", "replicas under dp+pp (default: 2)", layout=True
+    par_mode: str = _parallel("pp", "OPTIONS", *_PAR_MODES, layout=True)
+    data_parallel: int | None = _parallel(None, "replicas under dp+pp (default: 2)", layout=True, ge=1)
+    batch_size: int | None = _parallel(None, "samples a step, on all replicas (default: 64)", ge=1, le=2**24)
+    microbatch_size: int | None = _parallel(None, "any two of the three sizes give the third", ge=1)
+    num_microbatches: int | str | None = _parallel(
+        None, "over all replicas (default: 4), or auto", ge=1, le=MAX_MICROBATCHES
     )
-    batch_size: int | None = _flag(
-        None, partial(whole, most=2**24), "parallelism", "samples a step, over all replicas (default: 64)"
+    schedule: str = _parallel("1f1b", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True)
+    chunks_per_rank: int | None = _parallel(
+        None, "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True, ge=1
     )
-    microbatch_size: int | None = _flag(
-        None, whole, "parallelism", "any two of the three sizes give the third"
-    )
-    num_microbatches: int | str | None = _flag(
-        None, _microbatches, "parallelism", "over all replicas (default: 4), or auto"
-    )
-    schedule: str = _flag(
-        "1f1b", _schedule, "parallelism", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True
-    )
-    chunks_per_rank: int | None = _flag(
-        None, whole, "parallelism", "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True
-    )
-    partition: str | None = _flag(
+    partition: str | None = _parallel(
         None,
-        lambda _, v: ",".join(_items(v)),
-        "parallelism",
         "cost (the default), even, parameters, time, layers a stage (5,4,5) or the names that begin stages",
         layout=True,
     )
-    activations: str = _flag(
-        "reverse",
-        _one_of(*ACTIVATIONS, "auto", "offloaded"),
-        "parallelism",
-        f"{', '.join(ACTIVATIONS)} or auto; for torch's engines also offloaded",
-        layout=True,
+    activations: str = _parallel(
+        "reverse", "OPTIONS (the last is for torch's engines)", *ACTIVATIONS, "auto", "offloaded", layout=True
     )
-    memory_budget: int | None = _flag(
-        None, size, "parallelism", "activation memory a rank, such as 500MiB", layout=True
-    )
-    plan: str | None = _flag(None, _text, "parallelism", "follow this plan.json", layout=True)
+    memory_budget: int | None = _parallel(None, "activation memory a rank, such as 500MiB", layout=True)
+    plan: str | None = _parallel(None, "follow this plan.json", layout=True)
 
-    model: str = _flag(
-        "revvit-tiny", model_named, "model", f"package.module:factory for your own, or {', '.join(MODELS)}"
+    model: str = _model("revvit-tiny", f"package.module:factory for your own, or {', '.join(MODELS)}")
+    ordinary: bool = _model(False, "take the model's ordinary twin, if it has one")
+    spec_files: tuple[str, ...] | None = _model(
+        None, "files or folders that your spec reads; a change makes another run", layout=True
     )
-    ordinary: bool = _flag(False, switch, "model", "take the model's ordinary twin, if it has one")
-    spec_files: tuple[str, ...] | None = _flag(
-        None,
-        _paths,
-        "model",
-        "files or folders that your spec reads; a change makes another run",
-        layout=True,
-    )
-    depth: int | None = _flag(None, partial(whole, most=10_000), "model", "blocks, if not the named model's")
-    width: int | None = _flag(None, partial(whole, most=2**20), "model", "channels, if not the named model's")
-    heads: int | None = _flag(None, whole, "model", "attention heads, if not the named model's")
-    patch: int | None = _flag(None, whole, "model", "a patch's side in pixels")
-    tied: bool = _flag(True, switch, "model", "a GPT's head shares the embedding's weight")
-    dropout: float = _flag(0.0, _rate, "model", "on each branch's output")
-    drop_path: float = _flag(0.0, _rate, "model", "stochastic depth at the last block")
-    stream: str = _flag("exact", _one_of(*STREAMS), "model", ", ".join(STREAMS))
-    fraction_bits: int | str = _flag(
-        "auto", _fraction_bits, "model", "of the exact stream, or auto to follow its size"
-    )
-    branch_chunks: int = _flag(
-        1, whole, "model", "run each reversible branch on this many slices of a microbatch"
-    )
-    precision: str = _flag("fp32", _one_of("fp32", "bf16", "fp16"), "model", "fp32, or bf16 or fp16 autocast")
-    compile: bool = _flag(False, switch, "model", "torch.compile each layer")
-    weights: str | None = _flag(
-        None, _text, "model", "start from a run folder, checkpoint or safetensors file"
-    )
-    weight_scale: float = _flag(
-        1.0, partial(real, most=1e6), "model", "actv_err multiplies the branches' initial matrices by this"
-    )
+    depth: int | None = _model(None, "blocks, if not the named model's", ge=1, le=10_000)
+    width: int | None = _model(None, "channels, if not the named model's", ge=1, le=2**20)
+    heads: int | None = _model(None, "attention heads, if not the named model's", ge=1)
+    patch: int | None = _model(None, "a patch's side in pixels", ge=1)
+    tied: bool = _model(True, "a GPT's head shares the embedding's weight")
+    dropout: float = _model(0.0, "on each branch's output", ge=0, le=0.99)
+    drop_path: float = _model(0.0, "stochastic depth at the last block", ge=0, le=0.99)
+    stream: str = _model("exact", "OPTIONS", *STREAMS)
+    fraction_bits: int | str = _model("auto", "of the exact stream, or auto to follow its size", ge=0, le=30)
+    branch_chunks: int = _model(1, "run each reversible branch on this many slices of a microbatch", ge=1)
+    precision: str = _model("fp32", "fp32, or bf16 or fp16 autocast", "fp32", "bf16", "fp16")
+    compile: bool = _model(False, "torch.compile each layer")
+    weights: str | None = _model(None, "start from a run folder, checkpoint or safetensors file")
+    weight_scale: float = _model(1.0, "actv_err multiplies initial branch matrices by this", ge=0, le=1e6)
 
-    dataset: str | None = _flag(
+    dataset: str | None = _data(None, f"{', '.join(DATASETS)} (default: the spec's, digits, or a GPT's text)")
+    data_dir: str | None = _data(None, "the data set's folder or file", layout=True)
+    image_size: int = _data(224, "side to which a folder's images are brought", ge=1, le=8192)
+    context: int = _data(64, "tokens in a sample of text", ge=1)
+    # A run that was read with another type has another digest of its data.
+    token_type: str | None = _data(None, "of a .bin file with no header: OPTIONS", *TOKEN_TYPES, layout=True)
+    vocabulary: int | None = _data(None, "of the data set tokens (default: largest + 1)", ge=1, le=2**24)
+    workers: int | None = _data(
         None,
-        dataset_named,
-        "data",
-        f"{', '.join(DATASETS)} (default: the spec's, digits, or for a GPT text)",
-    )
-    data_dir: str | None = _flag(None, _text, "data", "the data set's folder or file", layout=True)
-    image_size: int = _flag(
-        224, partial(whole, most=8192), "data", "side to which a folder's images are brought"
-    )
-    context: int = _flag(64, whole, "data", "tokens in a sample of text")
-    token_type: str | None = _flag(
-        None, _one_of(*TOKEN_TYPES), "data", f"of a .bin file: {', '.join(TOKEN_TYPES)} (default: uint16)"
-    )
-    vocabulary: int | None = _flag(
-        None, partial(whole, most=2**24), "data", "size for the data set tokens (default: the largest plus 1)"
-    )
-    workers: int | None = _flag(
-        None,
-        partial(whole, least=0, most=256),
-        "data",
         "processes that load samples (default: 4 for a folder of images, else 0)",
         layout=True,
+        ge=0,
+        le=256,
     )
-    augment: bool = _flag(True, switch, "data", "crop and flip CIFAR, and also RandAugment a folder's images")
-    augment_magnitude: float = _flag(9.0, partial(real, most=10.0), "data", "RandAugment's, out of 10")
-    augment_operations: int = _flag(2, partial(whole, least=0, most=100), "data", "RandAugment's draws")
-    random_erasing: float = _flag(0.0, _share, "data", "share of a folder's images with a rectangle erased")
-    mixup: float = _flag(0.0, real, "data", "mixup's alpha")
-    cutmix: float = _flag(0.0, real, "data", "CutMix's alpha")
-    label_smoothing: float = _flag(0.0, _share, "data", "of the training loss on images")
+    augment: bool = _data(True, "crop and flip CIFAR, and also RandAugment a folder's images")
+    augment_magnitude: float = _data(9.0, "RandAugment's, out of 10", ge=0, le=10)
+    augment_operations: int = _data(2, "RandAugment's draws", ge=0, le=100)
+    random_erasing: float = _data(0.0, "share of a folder's images with a rectangle erased", ge=0, le=1)
+    mixup: float = _data(0.0, "mixup's alpha", ge=0)
+    cutmix: float = _data(0.0, "CutMix's alpha", ge=0)
+    label_smoothing: float = _data(0.0, "of the training loss on images", ge=0, le=1)
 
-    steps: int | None = _flag(
-        None, whole, "training", "optimizer steps; when profiling, timed steps (default: 5)"
-    )
-    epochs: float | None = _flag(
+    steps: int | None = _training(None, "optimizer steps; when profiling, timed steps (default: 5)", ge=1)
+    epochs: float | None = _training(None, "instead of --steps (default: 20 on digits, else 1)", gt=0, le=1e9)
+    accumulate: int = _training(1, "batches in an optimizer step", ge=1)
+    lr: float = _training(2e-3, "AdamW's peak learning rate", ge=0)
+    weight_decay: float = _training(0.05, "on matrices and kernels", ge=0)
+    warmup: float = _training(0.1, "share of the steps before the cosine decay", ge=0, le=1)
+    clip: float = _training(1.0, "limit of the global gradient norm; 0 for none", ge=0)
+    eval_every: int = _training(0, "steps between evaluations; 0 for the end only", ge=0)
+    eval_samples: int | None = _training(None, "evaluate on at most this many samples", ge=1)
+    checkpoint_every: int | None = _training(
         None,
-        partial(real, least=1e-9, most=1e9),
-        "training",
-        "instead of --steps (default: 20 on digits, else 1)",
-    )
-    accumulate: int = _flag(1, whole, "training", "batches in an optimizer step")
-    lr: float = _flag(2e-3, real, "training", "AdamW's peak learning rate")
-    weight_decay: float = _flag(0.05, real, "training", "on matrices and kernels")
-    warmup: float = _flag(0.1, _share, "training", "share of the steps before the cosine decay")
-    clip: float = _flag(1.0, real, "training", "limit of the global gradient norm; 0 for none")
-    eval_every: int = _flag(0, _count0, "training", "steps between evaluations; 0 for the end only")
-    eval_samples: int | None = _flag(None, whole, "training", "evaluate on at most this many samples")
-    checkpoint_every: int | None = _flag(
-        None,
-        _count0,
-        "training",
         "steps between checkpoints (default: 0, for the end only, or a resumed run's own)",
         layout=True,
+        ge=0,
     )
-    keep_checkpoints: int | None = _flag(
-        None,
-        whole,
-        "training",
-        "how many of the newest stay (default: 2, or a resumed run's own)",
-        layout=True,
+    keep_checkpoints: int | None = _training(
+        None, "how many of the newest stay (default: 2, or a resumed run's own)", layout=True, ge=1
     )
-    stop_after: int | None = _flag(
-        None, whole, "training", "save a checkpoint and stop at this step", layout=True
-    )
-    skip_steps: int = _flag(
-        0, _count0, "training", "how many steps that fail, as on a NaN, may be left out", layout=True
-    )
-    time_limit: float | None = _flag(
-        None, real, "training", "save a checkpoint and stop after this many minutes", layout=True
-    )
+    stop_after: int | None = _training(None, "save a checkpoint and stop at this step", layout=True, ge=1)
+    skip_steps: int = _training(0, "how many steps that fail, as on a NaN, are left out", layout=True, ge=0)
+    time_limit: float | None = _training(None, "save and stop after this many minutes", layout=True, ge=0)
 
-    measure: str = _flag("memory,time,trace", _measures, "profiling", f"any of {', '.join(MEASURES)}")
-    warmup_steps: int = _flag(1, _count0, "profiling", "untimed steps")
-    engine: str = _flag(
-        "revpipe",
-        _one_of(*_ENGINES),
-        "profiling",
-        f"revpipe, or a peer: {', '.join(_ENGINES[1:])}",
-    )
-
-    @staticmethod
-    def parsed(given: Mapping[str, Any]) -> "Settings":
-        """From values as people write them; None leaves the default."""
-        known = {item.name: item for item in fields(Settings)}
-        values = {}
-        for key, value in given.items():
-            if (name := str(key).strip().lower().replace("-", "_")) not in known:
-                raise ConfigError(f"unknown setting {key!r}; {suggestion(key, known)}")
-            if value is not None:
-                values[name] = known[name].metadata["parse"](name.replace("_", "-"), value)
-        return Settings(**values)
+    measure: str = _profiling("memory,time,trace", f"any of {', '.join(MEASURES)}")
+    warmup_steps: int = _profiling(1, "untimed steps", ge=0)
+    engine: str = _profiling("revpipe", "OPTIONS (all but the first are peers)", *_ENGINES)
 
     @property
     def architecture(self) -> Architecture:
-        """Of a built-in model."""
-        names = (
-            "depth",
-            "width",
-            "heads",
-            "patch",
-            "tied",
-            "dropout",
-            "drop_path",
-            "stream",
-            "fraction_bits",
-        )
-        return architecture(self.model, **{name: getattr(self, name) for name in (*names, "branch_chunks")})
+        """The built-in model's sizes."""
+        sizes = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path")
+        names = (*sizes, "stream", "fraction_bits", "branch_chunks")
+        return architecture(self.model, **{name: getattr(self, name) for name in names})
+
+    @property
+    def timed_steps(self) -> int:
+        """The number of steps that profiling times."""
+        return (self.steps or 5) if "time" in self.measure else 0
+
+    def training_steps(self, samples: int) -> int:
+        """Return the number of optimizer steps on a training set of that size."""
+        assert self.batch_size
+        epochs = self.epochs or (20 if self.dataset == "digits" else 1)
+        return self.steps or math.ceil(epochs * samples / (self.batch_size * self.accumulate))
 
     @property
     def replica_microbatches(self) -> int:
@@ -321,16 +182,16 @@ class Settings:
 
     @property
     def is_timed(self) -> bool:
-        """Whether the run's results depend on the machine's speed."""
+        """It is true if the run's results depend on the machine's speed."""
         return self.exp_mode == "profiling" and not {*self.measure.split(",")} <= {"memory", "prediction"}
 
     @property
     def asked_microbatches(self) -> int | str:
-        """A Pipeline's `num_microbatches`."""
+        """The `num_microbatches` that the run gives to its Pipeline."""
         return "auto" if self.num_microbatches == "auto" else self.replica_microbatches
 
     def with_microbatches(self, chosen: int | None) -> "Settings":
-        """With the number that the planner chose for a replica, if it did."""
+        """Return them with the number that the planner chose for a replica, if it did."""
         if not chosen:
             return self
         assert self.batch_size and self.data_parallel
@@ -338,14 +199,14 @@ class Settings:
         return replace(self, num_microbatches=number, microbatch_size=-(-self.batch_size // number))
 
     def identity(self) -> dict[str, Any]:
-        """The settings that decide the result."""
+        """Return the settings that decide the result."""
         layout = {item.name for item in fields(self) if item.metadata["layout"]}
         if self.exp_mode == "profiling":  # it measures the layout
             layout = {"out", "resume", "overwrite", "timeout", "data_dir", "spec_files"}
         return {name: value for name, value in asdict(self).items() if name not in layout}
 
     def resolved(self, world: int) -> "Settings":
-        """With what follows from other settings filled in, once they are found to fit together."""
+        """Check that they fit together on that many ranks, and fill in those that follow from others."""
         arch = None if is_spec(self.model) else self.architecture
         if arch and self.ordinary:
             return replace(self, model=ordinary_twin(self.model), ordinary=False).resolved(world)
@@ -353,12 +214,12 @@ class Settings:
         if self.par_mode in _DATA_PARALLEL_PEERS and self.engine == "revpipe" and is_baseline:
             policy = "checkpoint" if self.activations == "reverse" else self.activations
             return replace(self, engine=self.par_mode, activations=policy).resolved(world)
-        looped = self.schedule in ("interleaved", "looped-bfs")
+        usual_chunks = SCHEDULES[self.schedule].usual_chunks if self.schedule in SCHEDULES else 1
         done = replace(
             self,
             **self._sizes(),  # type: ignore[arg-type]
             data_parallel=self._replicas(world),
-            chunks_per_rank=self.chunks_per_rank or 1 + looped,
+            chunks_per_rank=self.chunks_per_rank or usual_chunks,
         )
         if dataset := self.dataset or (arch and arch.dataset):  # else the user's spec will say
             if arch and (dataset in TEXTS) != (arch.family == "gpt"):
@@ -367,85 +228,67 @@ class Settings:
         assert done.data_parallel and done.batch_size and done.chunks_per_rank
         if self.schedule in SCHEDULES and self.engine == "revpipe":
             placement(self.schedule, world // done.data_parallel, done.chunks_per_rank)
-        peer = self.engine != "revpipe"
-        weights = Path(self.weights).resolve() if self.weights else None
-        for wrong, message in (
-            (self.steps and self.epochs, "give steps or epochs, not both"),
-            (
-                done.batch_size < done.data_parallel,
-                f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas",
-            ),
-            (self.weights and self.exp_mode == "profiling", "profiling takes no --weights"),
-            (
-                weights
-                and weights.is_dir()
-                and self.out
-                and weights.is_relative_to(Path(self.out).resolve()),
-                f"--weights {self.weights} lies in --out, where this run would replace it",
-            ),
-            (self.resume and not self.out, "--resume needs --out, the folder of the run"),
-            (
-                self.exp_mode == "actv_err" and arch and not arch.reversible,
-                f"actv_err needs a reversible model, not {self.model}",
-            ),
-            (peer and self.exp_mode != "profiling", f"the engine {self.engine} is for profiling only"),
-            (peer and not arch, f"the engine {self.engine} takes only built-in models, not {self.model}"),
-            (
-                peer and any(name in self.measure for name in _OF_REVPIPE),
-                f"only the engine revpipe can measure {', '.join(_OF_REVPIPE)}",
-            ),
-            (
-                self.plan and any(name in self.measure for name in ("prediction", "bandwidth")),
-                "to measure prediction or bandwidth, give the settings and no --plan",
-            ),
-            (
-                self.weight_scale != 1 and (self.exp_mode != "actv_err" or self.weights),
-                "weight-scale is for actv_err on initial weights",
-            ),
-            (peer and self.num_microbatches == "auto", "only revpipe can choose num-microbatches"),
-            (
-                not peer and self.activations == "offloaded",
-                "offloaded is for the engines torch, ddp and fsdp",
-            ),
-            (
-                self.exp_mode == "actv_err" and self.num_microbatches == "auto",
-                "actv_err plans nothing, so num-microbatches cannot be auto",
-            ),
-            (arch and self.spec_files, f"spec-files is for a spec of your own, not {self.model}"),
-            (
-                self.schedule == "dualpipe-v" and self.engine != "torch",
-                "dualpipe-v is a schedule of the engine torch only",
-            ),
-        ):
-            if wrong:
-                raise ConfigError(message)
+        if done.batch_size < done.data_parallel:
+            raise ConfigError(f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas")
+        self._check_experiment(arch)
+        self._check_engine(arch)
         return done
 
+    def _check_experiment(self, arch: Architecture | None) -> None:
+        if self.steps and self.epochs:
+            raise ConfigError("give steps or epochs, not both")
+        if self.resume and not self.out:
+            raise ConfigError("--resume needs --out, the folder of the run")
+        if arch and self.spec_files:
+            raise ConfigError(f"spec-files is for a spec of your own, not {self.model}")
+        if self.weights and self.exp_mode == "profiling":
+            raise ConfigError("profiling takes no --weights")
+        if self.weights and self.out:
+            weights = Path(self.weights).resolve()
+            if weights.is_dir() and weights.is_relative_to(Path(self.out).resolve()):
+                raise ConfigError(f"--weights {self.weights} lies in --out, where this run would replace it")
+        if self.plan and ("prediction" in self.measure or "bandwidth" in self.measure):
+            raise ConfigError("to measure prediction or bandwidth, give the settings and no --plan")
+        if self.weight_scale != 1 and (self.exp_mode != "actv_err" or self.weights):
+            raise ConfigError("weight-scale is for actv_err on initial weights")
+        if self.exp_mode == "actv_err" and arch and not arch.reversible:
+            raise ConfigError(f"actv_err needs a reversible model, not {self.model}")
+        if self.exp_mode == "actv_err" and self.num_microbatches == "auto":
+            raise ConfigError("actv_err plans nothing, so num-microbatches cannot be auto")
+
+    def _check_engine(self, arch: Architecture | None) -> None:
+        if self.schedule == "dualpipe-v" and self.engine != "torch":
+            raise ConfigError("dualpipe-v is a schedule of the engine torch only")
+        if self.engine == "revpipe":
+            if self.activations == "offloaded":
+                raise ConfigError("offloaded is for the engines torch, ddp and fsdp")
+        elif self.exp_mode != "profiling":
+            raise ConfigError(f"the engine {self.engine} is for profiling only")
+        elif not arch:
+            raise ConfigError(f"the engine {self.engine} takes only built-in models, not {self.model}")
+        elif any(name in self.measure for name in _OF_REVPIPE):
+            raise ConfigError(f"only the engine revpipe can measure {', '.join(_OF_REVPIPE)}")
+        elif self.num_microbatches == "auto":
+            raise ConfigError("only revpipe can choose num-microbatches")
+
     def with_dataset(self, name: str | None) -> "Settings":
-        """With the built-in data set that the run reads, or None if the spec brings its own."""
-        for wrong, message in (
-            (name in NEED_A_PATH and not self.data_dir, f"the data set {name} needs --data-dir"),
-            (
-                name == "text" and not self.dataset and _looks_like_tokens(self.data_dir),
-                f"{self.data_dir} does not look like text; pass --dataset=tokens, or --dataset=text if it is",
-            ),
-            (
-                name in TEXTS and (self.mixup or self.cutmix or self.label_smoothing),
-                "mixup, cutmix and label-smoothing are for images",
-            ),
-            (
-                name not in FOLDERS and any(getattr(self, key) != getattr(Settings, key) for key in _RECIPE),
-                "augment-magnitude, augment-operations and random-erasing are for a folder of images",
-            ),
-            (
-                name not in ("tokens", None) and (self.token_type or self.vocabulary),
-                f"token-type and vocabulary are for the data set tokens, not {name}",
-            ),
-        ):
-            if wrong:
-                raise ConfigError(message)
-        workers = 4 * (name in FOLDERS) if self.workers is None else self.workers
-        return replace(self, dataset=name, workers=workers)
+        """Return them with the built-in data set that the run reads, or None if the spec brings its own."""
+        if name in NEED_A_PATH and not self.data_dir:
+            raise ConfigError(f"the data set {name} needs --data-dir")
+        if name == "text" and not self.dataset and self.data_dir and _looks_like_tokens(self.data_dir):
+            raise ConfigError(
+                f"{self.data_dir} does not look like text; pass --dataset=tokens, or --dataset=text if it is"
+            )
+        if name in TEXTS and (self.mixup or self.cutmix or self.label_smoothing):
+            raise ConfigError("mixup, cutmix and label-smoothing are for images")
+        if name not in FOLDERS and any(getattr(self, key) != getattr(Settings, key) for key in _RECIPE):
+            raise ConfigError(
+                "augment-magnitude, augment-operations and random-erasing are for a folder of images"
+            )
+        if name not in ("tokens", None) and (self.token_type or self.vocabulary):
+            raise ConfigError(f"token-type and vocabulary are for the data set tokens, not {name}")
+        usual_workers = 4 if name in FOLDERS else 0
+        return replace(self, dataset=name, workers=usual_workers if self.workers is None else self.workers)
 
     def _sizes(self) -> dict[str, int]:
         batch, each, number = self.batch_size, self.microbatch_size, self.num_microbatches
@@ -477,3 +320,11 @@ class Settings:
                 f"{world} ranks cannot be divided into {replicas} replicas; set --data-parallel"
             )
         return replicas
+
+
+def _looks_like_tokens(path: str) -> bool:
+    """Say whether that is a file of tokens. Text has no zero bytes."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return path.lower().endswith((".bin", ".npy")) or b"\0" in file.read(2**16)

@@ -1,7 +1,6 @@
 """From a task and its settings to batches, a pipeline and an optimizer."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -16,6 +15,7 @@ from revpipe.experiments.data.batches import Batches
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.task import Task
 from revpipe.huggingface.models import initialisers
+from revpipe.log import logger
 from revpipe.pipeline import Pipeline
 from revpipe.plan.partition import PARTITIONS
 from revpipe.plan.plan import Plan
@@ -147,9 +147,8 @@ def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]], shared_by: 
 def pipeline_optimizer(task: Task, pipe: Pipeline) -> Optimizer:
     sharded = task.settings.par_mode == "fsdp" and pipe.mesh.replicas > 1
     if sharded and pipe.mesh.rank == 0:
-        print(
+        logger.warning(
             "par-mode fsdp shards the optimizer's state here, and not the weights; "
-            "profiling an ordinary built-in model uses torch's FSDP2",
-            file=sys.stderr,
+            "profiling an ordinary built-in model uses torch's FSDP2"
         )
     return optimizer(task, pipe.named_parameters(), pipe.replica_group if sharded else None)

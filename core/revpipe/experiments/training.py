@@ -19,7 +19,6 @@ from revpipe.checkpoint.save import save_checkpoint
 from revpipe.distributed.norm import divide_gradients
 from revpipe.errors import ConfigError, RankError, Stopped, StreamError
 from revpipe.experiments import setup, weights
-from revpipe.experiments.cost import total_steps
 from revpipe.experiments.data.batches import Share
 from revpipe.experiments.evaluation import held_out_scores
 from revpipe.experiments.folder import checkpoint_path, checkpoints
@@ -70,7 +69,7 @@ class Training:
         self.scaler = LossScaler(self.pipe) if self.settings.precision == "fp16" else None
         self._stateful: dict[str, Any] = {"scaler": self.scaler} if self.scaler else {}
         self._timed_steps, self._timed_seconds, self._skipped = 0, 0.0, 0
-        self.steps = total_steps(self.settings, run.data.size("train"))
+        self.steps = self.settings.training_steps(run.data.size("train"))
 
     def __call__(self) -> None:
         run = self.run

@@ -1,6 +1,5 @@
 """Weights from a run folder, a checkpoint or a safetensors file."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from revpipe.experiments.folder import EXPORT_MARK, checkpoints
 from revpipe.files import write_atomically
 from revpipe.fingerprints import is_dense
 from revpipe.huggingface.tensors import StoredTensors
+from revpipe.log import logger
 from revpipe.pipeline import Pipeline
 
 EXPORT_VERSION = 2
@@ -63,10 +63,9 @@ def export(source: Path, out: Path) -> None:
     state, mark = read(source)
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and is_dense(value)}
     if left := sorted(state.keys() - tensors.keys()):
-        print(
+        logger.warning(
             f"revpipe: safetensors holds only plain tensors, so {len(left)} entries are left out, such as "
-            f"{left[0]}; pipe.full_state_dict() has them all",
-            file=sys.stderr,
+            f"{left[0]}; pipe.full_state_dict() has them all"
         )
     content = safetensors.torch.save(tensors, {**kinds.metadata(mark), EXPORT_MARK: str(EXPORT_VERSION)})
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,7 @@ def _filling(memory: int) -> dict[str, int]:
 def _profiled(mesh: Mesh, settings: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as own:
         out = mesh.gather(own)[0]
-        run_all([Settings.parsed({**settings, "out": out}).resolved(mesh.world)], mesh)
+        run_all([Settings(**settings, out=out).resolved(mesh.world)], mesh)
         return mesh.gather(read_json(Path(out, "summary.json")))[0]
 
 
@@ -50,7 +50,7 @@ def timed(mesh: Mesh, sizes: Sizes, engine: str, policy: str) -> Result:
         **{"model": "revgpt-s" if reversible else "gpt-s", "tied": False, **shape},
         **{"num_microbatches": models.microbatches(mesh), "steps": 2 if sizes.shrunk else 5},
     }
-    full = _profiled(mesh, {**settings, "measure": "time,memory"})
+    full = _profiled(mesh, {**settings, "measure": "memory,time"})
     figures: dict[str, Any] = {"sizes": settings}
     if full["status"] != "finished":
         return Result(MEASURED, full["status"], figures)

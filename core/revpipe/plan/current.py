@@ -69,7 +69,7 @@ class CurrentPlan:
         self._take(plan, plan.microbatches(self._planner.request.microbatches))
         self.needs_planning = False
         if self._planner.mesh.rank == 0:
-            logger.info("the plan is %s", plan)
+            logger.info("revpipe: the plan is %s", plan)
 
     def measure(self, sample: Given, placed: bool) -> None:
         """Have the planner make a plan. If the layers are `placed` already, the cut stays."""
@@ -100,7 +100,7 @@ class CurrentPlan:
             self._has_told = True
             how = "it is called once, on all outputs" if weighting.waits else "a batch runs as one microbatch"
             where = ", in each replica by itself" if planner.mesh.replicas > 1 else ""
-            logger.info("the microbatches' losses do not add up to the batch's, so %s%s", how, where)
+            logger.info("revpipe: the microbatches' losses do not add up to the batch's, so %s%s", how, where)
 
     def replan(self, sample: Given, waiting: Weighting, has_begun: bool) -> None:
         """Plan for a loss that waits. Once training `has_begun`, the microbatches stay."""

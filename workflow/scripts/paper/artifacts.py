@@ -6,10 +6,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import pandas as pd
-import yaml
 
 from paper import formats
 from revpipe import results
@@ -27,12 +26,6 @@ class _Tables(dict[str, pd.DataFrame]):
 
 def is_rehearsal(scale: str) -> bool:
     return scale.startswith(_REHEARSAL)
-
-
-def defaults(key: str) -> dict[str, Any]:
-    """Of a part of config.yaml."""
-    schema = yaml.safe_load((Path(__file__).parents[2] / "schemas/config.schema.yaml").read_text())
-    return {name: item["default"] for name, item in schema["properties"][key]["properties"].items()}
 
 
 def _scale(folder: Path) -> str:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from paper import comparisons, intervals, variants
+from paper import comparisons, speeds, variants
 from paper.comparisons import GROWING, per_run
-from paper.intervals import Estimate
+from revpipe.measure.intervals import Estimate
 
 
 class Finding(NamedTuple):
@@ -90,7 +90,7 @@ def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
             for run, other in zip(
                 ours.itertuples(), comparisons.keeping(pair, "store").itertuples(), strict=False
             ):
-                yield intervals.speed_ratio(run, other), variants.joined(f"{number} microbatches", label)
+                yield speeds.speed_ratio(run, other), variants.joined(f"{number} microbatches", label)
 
 
 def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from paper import intervals, variants
-from paper.intervals import Estimate
+from paper import speeds, variants
+from revpipe.measure import intervals
+from revpipe.measure.intervals import Estimate
 
 # Within a budget, each method may choose these as suits it best.
 TUNED = (
@@ -36,7 +37,7 @@ def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     for label, runs in variants.comparable(table, TUNED):
         replicated = runs.get("data_parallel", 0 * runs["ranks"]) > 1  # format version 1 does not say
         further = (runs["state_bytes"] - runs.loc[~replicated, "state_bytes"].max()).clip(lower=0).fillna(0)
-        rates = [intervals.rate(run).value for run in runs.itertuples()]
+        rates = [speeds.rate(run).value for run in runs.itertuples()]
         yield label, runs.assign(need=runs["peak_activation_bytes"] + further, rate=rates)
 
 
@@ -61,7 +62,7 @@ def duels(runs: pd.DataFrame) -> dict[str, list[Duel]]:
         rival = next(fastest_first[fastest_first["need"] <= ours.memory_budget].itertuples(), None)
         if ours.status != "finished" or ours.need > ours.memory_budget:  # it counts as standing still
             return Duel(ours, rival, Estimate.exactly(0))
-        return Duel(ours, rival, intervals.speed_ratio(ours, rival) if rival else Estimate())
+        return Duel(ours, rival, speeds.speed_ratio(ours, rival) if rival else Estimate())
 
     return {
         label: list(map(duel, own.itertuples())) for label, own in variants.split(planned, ["memory_budget"])

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
+from launches.cost import estimate
 from paper.tidy import Result, Rows
-from revpipe.experiments.cost import estimate
 
 
 def site(result: Result) -> Rows:

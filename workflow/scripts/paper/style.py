@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from paper import variants
 from paper.formats import number
-from paper.intervals import Estimate
+from revpipe.measure.intervals import Estimate
 
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
     "#0072B2",
@@ -48,6 +48,10 @@ METHODS = {
     "torch-checkpoint": ("torch, checkpointed", BLACK, "X"),
     "data-parallel": ("data parallel", WINE, "d"),
     "ddp": ("torch, DDP", SKY, "d"),
+    "ddp-checkpoint": ("torch, DDP, checkpointed", GREEN, "d"),
+    "torch-selective": ("torch, selective", ORANGE, "P"),
+    "fsdp": ("torch, FSDP2", RED, "h"),
+    "deepspeed": ("DeepSpeed, checkpointed", WINE, "X"),
 }
 STREAMS = {
     "exact": (BLUE, "o"),

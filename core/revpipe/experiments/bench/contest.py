@@ -6,7 +6,6 @@ meaningful also slows a step.
 
 import json
 import shutil
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from revpipe.experiments.bench import setups
 from revpipe.experiments.bench.launch import run_logged, torchrun
 from revpipe.experiments.bench.report import Score, report
 from revpipe.experiments.bench.setups import Entries
-from revpipe.experiments.settings import Settings
+from revpipe.experiments.parsing import settings_from
 from revpipe.files import read_json, write_atomically, write_json
+from revpipe.log import logger
 
 
 class Contest:
@@ -25,7 +25,7 @@ class Contest:
         self._name, self._out, self._folder = name, out, out / name
         self._ranks = 1 if name in setups.ONE_RANK else ranks
         self._settings = {"threads": 1, **settings}
-        self._parsed = Settings.parsed({"model": "gpt-tiny", **self._settings}).resolved(self._ranks)
+        self._parsed = settings_from({"model": "gpt-tiny", **self._settings}).resolved(self._ranks)
         self._scores: dict[str, Score] = {}
 
     def run(self) -> None:
@@ -53,9 +53,7 @@ class Contest:
 
     def _installed(self, peer: str) -> bool:
         if not find_spec(peer):
-            print(
-                f"{peer} is not installed, so it does not compete; see `make install-peers`", file=sys.stderr
-            )
+            logger.warning("%s is not installed, so it does not compete; see `make install-peers`", peer)
         return find_spec(peer) is not None
 
     def _measure_memory(self, entries: Entries) -> None:
@@ -91,7 +89,7 @@ class Contest:
         command = torchrun(
             self._ranks, "revpipe", "--exp-mode=profiling", f"--variants={folder}/variants.json"
         )
-        print(f"{self._name}: {phase}, {len(entries)} contestants", file=sys.stderr, flush=True)
+        logger.info("%s: %s, %d contestants", self._name, phase, len(entries))
         if phase == "memory":
             run_logged(command, folder, self._parsed.threads, MALLOC_MMAP_THRESHOLD_="16384")
         else:

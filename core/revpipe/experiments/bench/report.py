@@ -1,12 +1,11 @@
-"""A contest's scores as Markdown. A ratio of speed is taken round by round, and given with its range."""
+"""A contest's scores as Markdown."""
 
-import math
 from dataclasses import dataclass, field
-from itertools import accumulate
 from statistics import median
 from typing import Any
 
 from revpipe.experiments.bench.setups import BASELINES
+from revpipe.measure.intervals import paired_ratio
 
 _MIB = 2**20
 SHARED_CORES = "Ranks shared cores or GPUs, so these times are not throughput."
@@ -19,26 +18,6 @@ class Score:
     rss_bytes: int | None = None
     bytes_sent: int | None = None
     oversubscribed: bool = False
-
-    def peaks(self) -> list[int]:
-        return [peak for peak in (self.peak_bytes, self.rss_bytes) if peak]
-
-
-def _ratios(ours: Score, theirs: Score) -> list[float]:
-    return sorted(other / own for own, other in zip(ours.seconds, theirs.seconds, strict=True))
-
-
-def speed_ratio(ours: Score, theirs: Score) -> str:
-    ratios = _ratios(ours, theirs)
-    return f"{median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})"
-
-
-def median_interval(ours: Score, theirs: Score) -> str:
-    """The sign test's 95% confidence interval for the median ratio. Fewer than six rounds give none."""
-    ratios = _ratios(ours, theirs)
-    tails = accumulate(math.comb(len(ratios), below) for below in range(len(ratios)))
-    outside = sum(40 * tail <= 2 ** len(ratios) for tail in tails)
-    return f"{ratios[outside - 1]:.3f}–{ratios[-outside]:.3f}" if outside else ""
 
 
 def table(rows: list[dict[str, str]]) -> list[str]:
@@ -60,8 +39,8 @@ def _row(name: str, scores: dict[str, Score]) -> dict[str, str]:
     return {
         "Contestant": name,
         "s a step": f"{median(score.seconds):.3g}" if score.seconds else "",
-        "Speed against": f"{speed_ratio(score, scores[rival])} × {rival}" if rival else "",
-        "95% interval": median_interval(score, scores[rival]) if rival else "",
+        "Against": rival or "",
+        "Speed (95% interval)": f"{paired_ratio(scores[rival].seconds, score.seconds):.3f}" if rival else "",
         "Peak MiB": f"{score.peak_bytes / _MIB:.1f}",
         "RSS MiB": f"{score.rss_bytes / _MIB:.1f}" if score.rss_bytes else "",
         "MiB sent": f"{score.bytes_sent / _MIB:.0f}" if score.bytes_sent else "",

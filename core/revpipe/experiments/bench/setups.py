@@ -34,15 +34,6 @@ ONE_RANK = ("one-process", "one-gpu")
 LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here every policy competes, and elsewhere the frugal ones
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")  # ratios of speed are taken against these
 
-# Here `steps` is the most rounds at one budget.
-SWEEPS: Entries = {
-    "budgets-48": {**_TRANSFORMER, "depth": 48, "width": 128, "context": 64, "batch_size": 32, "steps": 100},
-    "budgets-long": {
-        **_TRANSFORMER,
-        **{"depth": 32, "width": 32, "heads": 1, "context": 1024, "batch_size": 8, "steps": 100},
-    },
-}
-
 ORDINARY: dict[str, Any] = {"model": "gpt-tiny"}
 REVERSIBLE: dict[str, Any] = {"model": "revgpt-tiny"}
 

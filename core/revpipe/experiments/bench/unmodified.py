@@ -8,7 +8,6 @@ import subprocess
 import sys
 from copy import deepcopy
 from importlib.util import find_spec
-from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -20,9 +19,11 @@ from torch import Tensor, nn
 from revpipe.distributed.launch import init_distributed
 from revpipe.errors import RevpipeError
 from revpipe.experiments.bench.launch import torchrun
-from revpipe.experiments.bench.report import Score, median_interval, table
+from revpipe.experiments.bench.report import table
 from revpipe.experiments.bench.setups import LIKE_FOR_LIKE, SETUPS
 from revpipe.files import write_atomically
+from revpipe.log import logger
+from revpipe.measure.intervals import paired_ratio
 from revpipe.measure.resident import keep_freed_memory
 from revpipe.measure.timing import now
 from revpipe.pipeline import Pipeline
@@ -117,14 +118,13 @@ def _row(name: str, forward: str, device: torch.device, rounds: int) -> dict[str
         "Forward": forward,
         "Own forward, ms": f"{1000 * median(own):.1f}",
         "Sequential, ms": f"{1000 * median(listed):.1f}",
-        "Ratio": f"{median(map(truediv, own, listed)):.3f}",
-        "95% interval": median_interval(Score(listed), Score(own)),
+        "Ratio (95% interval)": f"{paired_ratio(own, listed):.3f}",
     }
 
 
 def run(device: str, ranks: int, rounds: int, out: Path) -> None:
     if not find_spec("transformers"):
-        print("transformers is not installed, so `unmodified` is left out", file=sys.stderr)
+        logger.warning("transformers is not installed, so `unmodified` is left out")
         return
     out.mkdir(parents=True, exist_ok=True)
     if subprocess.call(torchrun(ranks, __name__, device, str(rounds), str(out))):

@@ -5,12 +5,15 @@ import math
 import os
 import re
 import shlex
+from pathlib import Path
 
+from launches import inputs
 from launches.config import Config
+from launches.cost import estimate
+from launches.mark import Mark
 from launches.sweeps import Run
 from revpipe.choices import FOLDERS
-from revpipe.experiments import inputs, sources
-from revpipe.experiments.cost import estimate
+from revpipe.experiments import sources
 from revpipe.experiments.settings import Settings
 
 _UNSAFE = re.compile(r"""["'$`\\{}]""")  # Snakemake would read such an input as shell code or a wildcard
@@ -22,6 +25,7 @@ class Launch:
         self.experiment, self.ranks = runs[0].experiment, runs[0].ranks
         self.name = f"{self.experiment}_{runs[0].launch}"
         self.done = f"{results}/{self.experiment}/{runs[0].launch}.done"
+        self.mark = Mark(Path(self.done), [Path(self.folder(run)) for run in runs])
         self._size(config, [run.settings for run in runs])
         self._watch(config, [run.settings for run in runs])
 

@@ -1,4 +1,4 @@
-"""The files that runs will read, found from their settings alone. No torch here."""
+"""The files that runs will read, found from their settings alone."""
 
 import os
 from collections.abc import Sequence

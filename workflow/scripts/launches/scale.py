@@ -4,13 +4,15 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from launches.config import Config, checked
+from launches.config import Config
 from launches.launch import Launch
 from launches.rehearsal import rehearsed
+from launches.schema import Simulation
 from launches.sweeps import Run, runs_of, slug
 from revpipe.choices import FOLDERS, choose
 from revpipe.errors import ConfigError
 from revpipe.experiments.data.splits import splits
+from revpipe.experiments.parsing import parsed
 
 
 class Scale:
@@ -20,8 +22,11 @@ class Scale:
         names = [*config["scales"], "reference"]  # its tidy tables ship with the project, so it has no runs
         name = choose("scale", config["scale"], names)
         scale = config["scales"].get(name, defaultdict(dict))
-        simulation = scale["simulation"] | ({"most_ranks": 64} if config["rehearse"] else {})  # it is slow
-        self.config = config = checked(config, {"scale": name, "simulation": simulation})
+        simulation = config["simulation"] | {k: v for k, v in scale["simulation"].items() if v is not None}
+        if config["rehearse"]:
+            simulation["most_ranks"] = 64  # more would be slow
+        simulation = parsed(Simulation, simulation, f"scales.{name}.simulation").model_dump()
+        self.config = config = config | {"scale": name, "simulation": simulation}
         self.results = f"results/rehearsal/{name}" if config["rehearse"] else f"results/{name}"
         other = [f"results/{choose('compare', config['compare'], names)}"] if config["compare"] else []
         self.shown = list(dict.fromkeys([self.results, *other]))

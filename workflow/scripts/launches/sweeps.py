@@ -8,12 +8,12 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import product
 
-from launches.config import Config, key_of
+from launches.config import Config
 from revpipe.choices import FOLDERS, MAX_RANKS, choose, count, suggestion
 from revpipe.errors import ConfigError
+from revpipe.experiments.parsing import Count, key_of, parsed, settings_from
 from revpipe.experiments.settings import Settings
 from revpipe.experiments.sources import is_spec
-from revpipe.experiments.values import whole
 from revpipe.models.catalog import ordinary_twin
 
 _SHORT = {"num_microbatches": "m", "memory_budget": "", "chunks_per_rank": "chunks"}
@@ -36,7 +36,7 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings.parsed({**self.flags, "exp_mode": self.experiment}).resolved(self.ranks)
+        return settings_from({**self.flags, "exp_mode": self.experiment}).resolved(self.ranks)
 
 
 def slug(text: object) -> str:
@@ -72,14 +72,14 @@ def _run(config: Config, experiment: str, name: str, group: Config, point: Confi
         raise ConfigError(f"unknown setting {unknown[0]!r}; {suggestion(unknown[0], sorted(_KEYS))}")
     given = {key: value for key, value in given.items() if value is not None and key != "method"}
     labels = {"group": name, "method": method} | {k: slug(given.pop(k, "")) for k in ("series", "weights_of")}
-    ranks = whole("ranks", given.pop("ranks", 1), most=MAX_RANKS)
+    ranks = count("ranks", parsed(Count, given.pop("ranks", 1), "ranks"), MAX_RANKS)
     if ranks > most and "ranks" not in point:
         ranks = 2 ** int(math.log2(most))  # a power of two suits every schedule and batch
-    parsed = Settings.parsed(given)
-    flags = {key: getattr(parsed, key) for key in sorted(given)}
-    if not is_spec(parsed.model) and flags.pop("ordinary", False):
-        flags["model"] = ordinary_twin(parsed.model)
-    dataset = parsed.dataset or (not is_spec(parsed.model) and parsed.architecture.dataset)
+    settings = settings_from(given)
+    flags = {key: getattr(settings, key) for key in sorted(given)}
+    if not is_spec(settings.model) and flags.pop("ordinary", False):
+        flags["model"] = ordinary_twin(settings.model)
+    dataset = settings.dataset or (not is_spec(settings.model) and settings.architecture.dataset)
     site = {"cifar-100": config["cifar_dir"]} | dict.fromkeys(FOLDERS, config["data_dir"] or "data/imagenet")
     if site.get(dataset) or dataset in _DATA:
         flags.setdefault("data_dir", os.path.expanduser(site.get(dataset) or f"data/{_DATA[dataset]}"))
@@ -87,7 +87,7 @@ def _run(config: Config, experiment: str, name: str, group: Config, point: Confi
     clean = point | flags | {"ranks": ranks, "method": method, "memory_budget": point.get("memory_budget")}
     words = {k: clean[k] if isinstance(clean[k], str) else f"{_SHORT.get(k, k)}{clean[k]}" for k in point}
     swept = dict.fromkeys(key for sweep in group["sweep"] for key in sweep)
-    values = labels | vars(parsed) | {"ranks": ranks}
+    values = labels | vars(settings) | {"ranks": ranks}
     own = (key for key in swept if key in point | group["settings"] and key not in _NO_VARIANTS)
     labels["swept"] = json.dumps({key: values[key] for key in own}, separators=(",", ":"))
     keys = {*swept, *group["settings"]}

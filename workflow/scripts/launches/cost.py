@@ -1,4 +1,4 @@
-"""A run's steps, and a rough model of its time, host memory and disk. No torch here.
+"""A run's steps, and a rough model of its time, host memory and disk.
 
 The workflow sizes its jobs by it. A rehearsal measures the time that this only estimates.
 """
@@ -28,18 +28,6 @@ class Cost(NamedTuple):
     step_seconds: float
     host_megabytes: float  # of one rank's tensors
     disk_megabytes: float
-
-
-def total_steps(settings: Settings, samples: int) -> int:
-    """Of training."""
-    assert settings.batch_size
-    epochs = settings.epochs or (20 if settings.dataset == "digits" else 1)
-    return settings.steps or math.ceil(epochs * samples / (settings.batch_size * settings.accumulate))
-
-
-def timed_steps(settings: Settings) -> int:
-    """Of profiling."""
-    return (settings.steps or 5) if "time" in settings.measure else 0
 
 
 def estimate(settings: Settings, ranks: int, gpus: bool, workers: int) -> Cost:
@@ -74,9 +62,9 @@ def estimate(settings: Settings, ranks: int, gpus: bool, workers: int) -> Cost:
 def _steps(settings: Settings) -> float:
     if settings.exp_mode == "training":
         known = settings.steps or settings.dataset in _SAMPLES
-        return total_steps(settings, _SAMPLES.get(settings.dataset or "", 0)) if known else math.nan
+        return settings.training_steps(_SAMPLES.get(settings.dataset or "", 0)) if known else math.nan
     if settings.exp_mode == "profiling":
-        return timed_steps(settings) + settings.warmup_steps + 2  # for memory and the trace
+        return settings.timed_steps + settings.warmup_steps + 2  # for memory and the trace
     return 20  # comparing and copying activations takes about as long as that many
 
 
