@@ -255,7 +255,7 @@ def test_text_in_linked_folders_is_read_and_other_files_are_counted(tmp_path, ca
 def mapped(file):
     control = Mesh(1, torch.device("cpu"), 60).control
     tracemalloc.start()
-    data = text(file, 64, control.gather, control.rank)
+    data = text(file, 64, control)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     windows = data.samples["train"][0]

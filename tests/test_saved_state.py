@@ -22,8 +22,7 @@ from revpipe.checkpoint.load import read_model
 from revpipe.cli.main import main
 from revpipe.errors import Stopped
 from revpipe.experiments import weights
-from revpipe.experiments.discarding import discard
-from revpipe.experiments.folder import checkpoints
+from revpipe.experiments.folder import checkpoints, discard
 
 
 class Loader:

@@ -23,14 +23,14 @@ MAX_MICROBATCHES = 65_536
 
 
 def suggestion(value: object, options: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest option, or else all of them."""
+    """Return the end of a message about an unknown name: the nearest option, or else all of them."""
     options = list(options)
     near = difflib.get_close_matches(str(value).lower(), options, n=1, cutoff=0.7)
     return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(options)}"
 
 
 def choose(what: str, value: object, options: Iterable[str]) -> str:
-    """The option that `value` spells, in any letter case and with `-` or `_`."""
+    """Return the option that `value` spells, in any letter case and with `-` or `_`."""
     spelt = {option.lower().replace("_", "-"): option for option in options}
     key = str(value).strip().lower().replace("_", "-")
     if key not in spelt:

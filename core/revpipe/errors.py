@@ -2,7 +2,7 @@
 
 
 class RevpipeError(Exception):
-    """Base of all errors below."""
+    """All errors below derive from it."""
 
 
 class ConfigError(RevpipeError, ValueError):
@@ -38,7 +38,7 @@ class Stopped(RevpipeError):
 
 
 class RevpipeWarning(UserWarning):
-    """A result may not be what the plain model would give. Base of the warnings below."""
+    """A result may not be what the plain model would give. The warnings below derive from it."""
 
 
 class DriftWarning(RevpipeWarning):
@@ -50,6 +50,6 @@ class PrecisionWarning(RevpipeWarning):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also for another rank's error, which arrives as text."""
+    """Say whether it reports a lack of memory. Another rank's error arrives as text, so the text decides."""
     signs = ("MemoryError", "can't allocate memory", "out of memory", "bad_alloc", "Failed to CUDA calloc")
     return any(sign in f"{type(error).__name__}: {error}" for sign in signs)

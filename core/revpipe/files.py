@@ -43,7 +43,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A JSON object whose `format_version` this release can read."""
+    """Return a JSON object whose `format_version` this release can read."""
     record = read_json(path)
     found = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(found, int):

@@ -16,7 +16,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its values lie in plain memory."""
+    """Say whether its values lie in plain memory."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
 
@@ -27,7 +27,10 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def projection(tensor: Tensor) -> Tensor:
-    """Weighted sums of the elements. Two tensors' projections are about as far apart as the tensors are."""
+    """Return weighted sums of the elements.
+
+    Two tensors' projections are about as far apart as the tensors are.
+    """
     if not (tensor.dtype in _FLOATS and tensor.is_contiguous()):
         real = _real(without_repeats(tensor))
         tensor = (real if real.dtype in _FLOATS else real.float()).contiguous()
@@ -57,20 +60,20 @@ def _weights(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
-    """Relative to the size of the first. Infinities and NaNs in the same places count as equal."""
+    """Return their distance relative to the first's size. NaNs and infinities count as zeros."""
     first, second = (t.double().nan_to_num(0.0, 0.0, 0.0) for t in (first, second))
     return torch.dist(first, second) / first.norm().clamp_(min=1e-300)
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """The wrapping sum of the elements' bits, which is the same on any device."""
+    """Return the wrapping sum of the elements' bits, which is the same on any device."""
     tensor = _real(tensor)
     bits = tensor.view(_INTEGERS[tensor.itemsize])
     return bits.sum().remainder_(2**31 - 1).int() if bits.itemsize == 8 else bits.sum(dtype=torch.int32)
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """Some evenly spaced elements."""
+    """Return some evenly spaced elements."""
     real = _real(tensor)
     step = (real.numel() // _WIDTH) | 1
     if 0 in real.stride():  # it is expanded, and flattening would copy it at its full size

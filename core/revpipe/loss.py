@@ -40,7 +40,7 @@ class ChunkedCrossEntropy:
         return self._sum(logits.flatten(0, -2), target.flatten()) / self.weight(target)
 
     def with_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor, target: Tensor) -> Tensor:
-        """`self(head(hidden), target)`, a chunk at a time."""
+        """Return `self(head(hidden), target)`, computed a chunk at a time."""
         rows, labels = hidden.flatten(0, -2), target.flatten()
         if len(rows) <= self.tokens:
             return self(head(rows), labels)

@@ -46,7 +46,10 @@ class _Opaque:
 
 @cache
 def _is_mutable(kind: type) -> bool:
-    """Whether its contents are looked into. Objects of Python's or torch's own may hold files and threads."""
+    """Say whether its contents are looked into.
+
+    Objects of Python's or torch's own may hold files and threads.
+    """
     if issubclass(kind, nn.Module | Enum | type):
         return False
     if issubclass(kind, dict | list | SimpleNamespace) or is_dataclass(kind):
@@ -56,7 +59,7 @@ def _is_mutable(kind: type) -> bool:
 
 
 def _contents(container: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[Any]]:
-    """Its keys, the names of its attributes, and its items followed by those attributes."""
+    """Return its keys, the names of its attributes, and its items followed by those attributes."""
     kind = type(container)
     if kind is dict:
         return tuple(container), (), list(container.values())
@@ -74,7 +77,7 @@ def _contents(container: Any) -> tuple[tuple[Any, ...], tuple[str, ...], list[An
 
 
 class Nest:
-    """Numbers the tensors and the mutable containers of one call, in the order in which it meets them.
+    """It numbers the tensors and the mutable containers of one call, in the order in which it meets them.
 
     The caller and the callee each have one. What one flattens the other builds, so their numbers agree.
     """
@@ -111,7 +114,7 @@ class Nest:
         return [skeleton if type(skeleton) in _ATOMS else self.build(skeleton) for skeleton in skeletons]
 
     def flatten_call(self, args: Any, kwargs: Mapping[str, Any], variables: ContextValues) -> Any:
-        """The skeleton of a call's arguments, and of the context variables that it runs under."""
+        """Return the skeleton of a call's arguments, and of the context variables that it runs under."""
         skeletons = map(self.flatten, (*args, *kwargs.values(), *variables.values()))
         return len(args), tuple(kwargs), _Opaque(tuple(variables)) if variables else None, *skeletons
 
@@ -175,7 +178,7 @@ class Nest:
             container[:] = items
 
     def changes(self) -> Changes:
-        """What has been done to the containers that this nest built."""
+        """Return what has been done to the containers that this nest built."""
         changed = []
         for number, (keys, names, values) in self._built:
             now = _contents(self.containers[number])
@@ -184,7 +187,7 @@ class Nest:
         return tuple(changed)
 
     def receive(self, outcome: Outcome) -> Any:
-        """The callee's result. Its changes are made to the containers that this nest flattened."""
+        """Return the callee's result. Its changes are made to the containers that this nest flattened."""
         result = self.build(outcome[0])
         for number, contents in outcome[1]:
             self._fill(self.containers[number], contents)

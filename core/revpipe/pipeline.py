@@ -194,7 +194,7 @@ class Pipeline:
 
     @property
     def plan(self) -> Plan:
-        """The one in force."""
+        """The plan in force."""
         return self._current.plan
 
     @property
@@ -203,12 +203,12 @@ class Pipeline:
 
     @property
     def num_microbatches(self) -> int:
-        """Into how many a replica's batch is split."""
+        """The number of microbatches into which a replica's batch is split."""
         return self.schedule.microbatches
 
     @property
     def replica(self) -> int:
-        """Which of the `data_parallel` replicas this rank belongs to, and so whose batch it passes."""
+        """The number of this rank's replica, which says whose batch it passes."""
         return self.mesh.replica
 
     @property
@@ -218,17 +218,17 @@ class Pipeline:
 
     @property
     def is_first(self) -> bool:
-        """Whether this rank uses the inputs."""
+        """It is true if this rank uses the inputs."""
         return self.schedule.placement[0] == self.mesh.pp_rank
 
     @property
     def is_last(self) -> bool:
-        """Whether this rank uses the targets, and gets the outputs of `predict`."""
+        """It is true if this rank uses the targets, and gets the outputs of `predict`."""
         return self.schedule.placement[-1] == self.mesh.pp_rank
 
     @property
     def bytes_sent(self) -> int:
-        """Activations and gradients that this rank has sent to other stages so far."""
+        """The bytes of activations and gradients that this rank has sent to other stages so far."""
         return self._worker.transport.bytes_sent
 
     def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
@@ -285,7 +285,7 @@ class Pipeline:
             return call.shares_by_batch([len(own[0] or own[1] or ()) for own in batches])
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """This rank's parameters, under their names in the uncut model."""
+        """Return this rank's parameters, under their names in the uncut model."""
         return self.weights.named(parameters=True)  # type: ignore[return-value]
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -295,11 +295,11 @@ class Pipeline:
         return self.weights.named(parameters=False)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part of the uncut model's state dict."""
+        """Return this rank's part of the uncut model's state dict."""
         return self.model_state.state_dict()
 
     def full_state_dict(self) -> dict[str, Any] | None:
-        """A copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks."""
+        """Return a copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks."""
         return gathered_state(self.mesh, self.model_state)
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -322,7 +322,7 @@ class Pipeline:
 def _identity(
     layers: list[Layer], request: Request, plan: Plan, schedule: Schedule, replicas: int
 ) -> dict[str, Any]:
-    """All that ranks must have in common, lest they wait for each other for ever."""
+    """Return all that the ranks must have in common, lest they wait for each other for ever."""
 
     def digest(value: object) -> str:
         return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

@@ -18,7 +18,7 @@ _FORMULA = r"'*[-=+@\t\r]"  # a spreadsheet would run a cell that begins so, but
 def load(
     *scales: str, tables: Iterable[str] | None = None, root: str | Path | None = None
 ) -> dict[str, pd.DataFrame]:
-    """The tidy tables by name, with a `scale` column: `load("quick", "reference")["memory"]`.
+    """Return the tidy tables by name, with a `scale` column: `load("quick", "reference")["memory"]`.
 
     With no scales, all that have tables. `root` is by default the nearest `results` folder at or above
     the working directory.

@@ -9,14 +9,12 @@ from revpipe.errors import ConfigError
 
 
 def is_sharded(tensor: Any) -> bool:
-    loaded = sys.modules.get(
-        "torch.distributed.tensor"
-    )  # it is slow to import, and without it there are none
+    loaded = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there are none
     return loaded is not None and isinstance(tensor, loaded.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's shard, in the same memory."""
+    """Return this rank's shard, in the same memory."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
@@ -26,7 +24,7 @@ def whole(tensor: Any) -> Any:
 
 
 def sharded_like(template: Any, values: Tensor) -> Tensor:
-    """`values`, which every rank has in full, spread as `template` is."""
+    """Spread `values`, which every rank has in full, as `template` is spread."""
     if not is_sharded(template):
         return values
     from torch.distributed.tensor import distribute_tensor
@@ -37,7 +35,10 @@ def sharded_like(template: Any, values: Tensor) -> Tensor:
 
 
 def settled(tensor: Any) -> Tensor:
-    """A plain tensor for another stage. A tensor-parallel module may return one that is still on its way."""
+    """Return a plain tensor for another stage.
+
+    A tensor-parallel module may return one that is still on its way.
+    """
     if type(tensor) is Tensor:
         return tensor
     if is_sharded(tensor):

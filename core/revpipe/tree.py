@@ -23,7 +23,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def like(container: Any, contents: Any) -> Any:
-    """Another container of that type."""
+    """Return another container of that type."""
     try:
         return type(container)(*contents) if hasattr(container, "_fields") else type(container)(contents)
     except (TypeError, AttributeError):
@@ -48,7 +48,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def is_per_sample(value: list[Any] | tuple[Any, ...], samples: int) -> bool:
-    """Whether it has an item for each sample, none of them a tensor.
+    """Say whether it has an item for each sample, none of them a tensor.
 
     A tuple holds settings, such as a shape, unless it holds strings, as `default_collate` makes it.
     """
@@ -60,7 +60,7 @@ def is_per_sample(value: list[Any] | tuple[Any, ...], samples: int) -> bool:
 
 
 def rows(value: Any, part: slice, samples: int) -> Any:
-    """That part of a batch of `samples`."""
+    """Return that part of a batch of `samples`."""
     if isinstance(value, Tensor | np.ndarray):
         return value[part] if value.ndim and (isinstance(value, Tensor) or len(value) == samples) else value
     if isinstance(value, dict):
@@ -95,10 +95,10 @@ def storage_id(value: Any) -> int | None:
 
 
 def as_bytes(contiguous: Tensor) -> Tensor:
-    """A view, in a type that NCCL has. `reshape` would keep the odd stride of a single element."""
+    """Return a view, in a type that NCCL has. `reshape` would keep the odd stride of a single element."""
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """A view in which each expanded dimension has one entry, so that a copy is no larger than its memory."""
+    """Return a view in which each expanded dimension has one entry, so that a copy stays small."""
     return tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]

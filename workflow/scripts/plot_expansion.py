@@ -15,8 +15,8 @@ def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
 
 
 def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
-    duel = next(iter(comparisons.tightest(runs).values()), None)
-    budget = duel.ours.memory_budget if duel else float("inf")
+    match = next(iter(comparisons.tightest(runs).values()), None)
+    budget = match.ours.memory_budget if match else float("inf")
     fixed = runs[runs["activations"] != "auto"].assign(size=lambda t: t["batch_size"] / t["num_microbatches"])
     lines = list(style.lines(fixed, "size", ["num_microbatches", "microbatch_size", "memory_budget"]))
     lines = [line for line in lines if len(line[1]) > 1] or lines
@@ -34,7 +34,7 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
         style.out_of_memory(bottom, rows, "size", look["color"], lane)
     if fixed["rate"].isna().all():
         style.nothing(top, "not measurable on this hardware")
-    if duel:
+    if match:
         bottom.axhspan(0, budget / style.MIB, color=style.YELLOW, alpha=0.25, lw=0, zorder=0)
         words = f"budget: {budget / style.MIB:.4g} MiB"
         bottom.text(0.98, 0.04, words, ha="right", transform=bottom.transAxes)

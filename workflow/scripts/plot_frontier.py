@@ -19,7 +19,7 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
     if timed.empty:
         style.nothing(axes, "not measurable on this hardware")
         return
-    planned, rivals = comparisons.duels(timed), comparisons.rivals(timed)
+    planned, rivals = comparisons.within_budgets(timed), comparisons.rivals(timed)
     for method, rows in style.by_method(rivals if planned else timed):
         axes.plot(rows["need"] / style.MIB, rows["rate"], ls="", ms=3, **style.look(method))
     if len(rivals):
@@ -28,13 +28,13 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         axes.step(
             needs, [*best, best.max()], where="post", color="0.3", lw=0.9, label="best of those that fit"
         )
-    for dashes, (variant, duels) in zip(cycle(style.DASHES), planned.items()):
-        budgets = [duel.ours.memory_budget / style.MIB for duel in duels]
-        rates = [speeds.rate(duel.ours) for duel in duels]
+    for dashes, (variant, matches) in zip(cycle(style.DASHES), planned.items()):
+        budgets = [match.ours.memory_budget / style.MIB for match in matches]
+        rates = [speeds.rate(match.ours) for match in matches]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
-        for budget, rate, duel in zip(budgets, rates, duels, strict=True):
-            reach = f"\n±{duel.ratio.high / duel.ratio.value - 1:.0%}" if duel.ratio.high > 0 else ""
-            words = f"{duel.ratio.value:.2f}×{reach}" if duel.rival else "no peer\nfits"
+        for budget, rate, match in zip(budgets, rates, matches, strict=True):
+            reach = f"\n±{match.ratio.high / match.ratio.value - 1:.0%}" if match.ratio.high > 0 else ""
+            words = f"{match.ratio.value:.2f}×{reach}" if match.rival else "no peer\nfits"
             place = {"xytext": (0, 3), "textcoords": "offset points", "ha": "center", "fontsize": 6}
             axes.annotate(words, (budget, np.nanmax(rate)), color=style.WINE, zorder=5, **place)
     axes.set(xscale="log", ylim=(0, 1.3 * timed["rate"].max()))

@@ -9,7 +9,7 @@ from revpipe.files import sync, unused
 
 
 def own_files(path: Path) -> list[str] | None:
-    """None if there is no manifest that can be read."""
+    """Return the names of the checkpoint's files, or None if it has no manifest that can be read."""
     try:
         return [*listed(path), MANIFEST]
     except NewerFormatError:

@@ -13,7 +13,7 @@ from revpipe.distributed.mesh import Mesh
 def gathered_state(
     mesh: Mesh, model_state: ModelState, only: Collection[str] | None = None
 ) -> OrderedDict[str, Any] | None:
-    """The first replica's. It travels an entry at a time, so no other rank needs room for a copy."""
+    """Return the first replica's state dict on rank 0. It travels an entry at a time, which saves room."""
     with mesh.control.together("full_state_dict"):
         own: Any = model_state.state_dict() if mesh.replica == 0 else {}
     listings = mesh.gather((list(own), _torch.versions_in(own)))

@@ -80,7 +80,7 @@ class _Source:
         return self.tensors.setdefault(key, blank(entry))
 
     def _others(self) -> list[Share]:
-        """The shares of this rank's replica, or all if the replicas were others."""
+        """Return the shares of this rank's replica, or all if the replicas were others."""
         everyone, mesh = self._shares.all(), self._pipe.mesh
         if everyone[0].replicas != mesh.replicas or everyone[0].tensors is None:
             return everyone
@@ -88,7 +88,7 @@ class _Source:
         return everyone[mesh.replica * ranks :][:ranks]
 
     def model(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """This rank's state dict, and its modules' versions."""
+        """Return this rank's state dict, and its modules' versions."""
         state, shares = self._pipe.model_state, [self.nearest] if self.same_cut else self._others()
         rest = {key: value for share in reversed(shares) for key, value in share.model.items()}
         named = {key.removeprefix("model/"): key for key in self._index if key.startswith("model/")}
@@ -145,7 +145,7 @@ class _Source:
         return deepcopy(state)
 
     def _optimizers(self, keyword: str, optimizer: Optimizer, mine: Packed | None) -> list[Packed]:
-        """The nearest first. A sharded optimizer has left a parameter's state in any one replica."""
+        """Return the saved optimizers, the nearest first. A sharded one has left its state in any replica."""
         if mine and mine["names"] == [name for group in group_names(self._pipe, optimizer) for name in group]:
             return [mine]
         shares = (*self._others(), *self._shares.all())
@@ -153,7 +153,7 @@ class _Source:
         return list({id(packed): packed for packed in found if packed}.values())
 
     def _is_recut(self) -> bool:
-        """Whether this rank's tensors were divided otherwise. Version 1 saved rank 0's objects alone."""
+        """Say whether this rank's tensors were divided otherwise. Version 1 saved rank 0's objects alone."""
         if self.nearest.tensors is None:
             return self._pipe.mesh.pp_rank > 0
         return all(share.tensors != self._own for share in self._others())
@@ -170,7 +170,7 @@ class _Source:
         return merged(saved, present, names, set(self._own))
 
     def _scheduler(self, keyword: str, optimizer: Optimizer, shares: Sequence[Share]) -> Any:
-        """Each group of the optimizer gets the schedule that all its parameters had."""
+        """Return a scheduler's state in which each group has the schedule that all its parameters had."""
         states = []
         for names in group_names(self._pipe, optimizer):
             places = [(s, number, own) for s in shares for number, own in enumerate(s.groups[keyword])]
@@ -199,7 +199,7 @@ def was_made_reversible(path: Path) -> bool | None:
 
 
 def read_model(path: str | Path) -> dict[str, Any]:
-    """The uncut model's state dict, in one process."""
+    """Return the uncut model's state dict, in one process."""
     path = verify(Path(path))
     saved = Reader(path).read_metadata().state_dict_metadata
     tensors = {key: blank(entry) for key, entry in saved.items() if key.startswith("model/")}

@@ -1,10 +1,9 @@
 """A checkpoint's list of files and digests, by which it is known to be whole."""
 
 import hashlib
-from contextlib import nullcontext
 from pathlib import Path
 
-from revpipe.distributed.control import ControlPlane
+from revpipe.distributed.control import ALONE, ControlPlane
 from revpipe.errors import ConfigError, NewerFormatError
 from revpipe.files import read_versioned
 
@@ -16,7 +15,7 @@ PATTERNS = (MANIFEST, PLAN, ".metadata", ".metadata.tmp", "*.distcp", "state.pt"
 
 
 def listed(path: Path) -> dict[str, str]:
-    """The checkpoint's other files, with their digests."""
+    """Return the checkpoint's other files, with their digests."""
     if not (path / MANIFEST).is_file():
         raise ConfigError(f"{path} is not a checkpoint: it has no {MANIFEST}")
     files = read_versioned(path / MANIFEST, FORMAT_VERSION).get("sha256")
@@ -27,7 +26,7 @@ def listed(path: Path) -> dict[str, str]:
     return files
 
 
-def verify(path: Path, control: ControlPlane | None = None) -> Path:
+def verify(path: Path, control: ControlPlane = ALONE) -> Path:
     """Check this rank's share of the files against their digests, and return the folder to read."""
     if not path.exists() and replaced_path(path).exists():  # a save was killed between its two renames
         path = replaced_path(path)
@@ -38,10 +37,10 @@ def verify(path: Path, control: ControlPlane | None = None) -> Path:
     return path
 
 
-def damage(path: Path, control: ControlPlane | None = None) -> ConfigError | None:
+def damage(path: Path, control: ControlPlane = ALONE) -> ConfigError | None:
     """Return what is wrong with the checkpoint. With a `control`, every rank calls this."""
     try:
-        with control.together() if control else nullcontext():
+        with control.together():
             verify(path, control)
     except NewerFormatError:
         raise
@@ -55,13 +54,11 @@ def replaced_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.replaced")
 
 
-def digests_of(control: ControlPlane | None, folder: Path, names: list[str]) -> dict[str, str | None]:
+def digests_of(control: ControlPlane, folder: Path, names: list[str]) -> dict[str, str | None]:
     def digest(file: Path) -> str | None:
         if not file.is_file():
             return None
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
-    return {
-        name: digest(folder / name) for name in (names[control.rank :: control.world] if control else names)
-    }
+    return {name: digest(folder / name) for name in names[control.rank :: control.world]}

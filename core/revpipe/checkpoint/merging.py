@@ -74,7 +74,7 @@ def merged(
 
 
 def misplaced(state: Any, present: Any, path: str) -> str | None:
-    """The path of a list that may go by the position of the saving rank's parameters or groups.
+    """Return the path of a list that may go by the position of the saving rank's parameters or groups.
 
     That is one whose length or shapes are not the object's present ones, unless the object has an empty
     list there and the saved one holds no tensors, as with a history of losses.
@@ -106,7 +106,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def regrouped(state: Any, groups: Sequence[int]) -> Any:
-    """A scheduler's state with only those of its optimizer's groups."""
+    """Return a scheduler's state with only those of its optimizer's groups."""
     if isinstance(state, list):
         return [regrouped(item, groups) for item in state]
     if type(state) is not dict:
@@ -118,7 +118,7 @@ def regrouped(state: Any, groups: Sequence[int]) -> Any:
 
 
 def joined_groups(states: Sequence[Any]) -> Any:
-    """The inverse of `regrouped`, for states of one group each."""
+    """Undo `regrouped`, for states of one group each."""
     first = states[0]
     if isinstance(first, list) and all(
         isinstance(state, list) and len(state) == len(first) for state in states

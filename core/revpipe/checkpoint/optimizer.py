@@ -18,13 +18,13 @@ _POSITIONAL = ("params", "param_names")
 
 
 def group_names(pipe: Trained, optimizer: Optimizer) -> list[list[str | None]]:
-    """None stands for a parameter that is not one of this rank's."""
+    """Return the names of each group's parameters. None stands for one that is not this rank's."""
     names = {id(parameter): name for name, parameter in pipe.weights.named(parameters=True)}
     return [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def has_groups(item: Any) -> bool:
-    """Whether it is an optimizer with a state dict in torch's layout."""
+    """Say whether it is an optimizer with a state dict in torch's layout."""
     return isinstance(item, Optimizer) and {"state", "param_groups"} <= item.state_dict().keys()
 
 
@@ -33,7 +33,7 @@ def _key(keyword: str, name: str, entry: str) -> str:
 
 
 def packed(pipe: Trained, keyword: str, optimizer: Optimizer) -> tuple[Packed, dict[str, Tensor]]:
-    """And its tensors that belong to a parameter of the model, by their keys in the checkpoint."""
+    """Return the optimizer's state, and apart from it the tensors that are saved by parameter name."""
     names = [name for group in group_names(pipe, optimizer) for name in group]
     tensors: dict[str, Tensor] = {}
     state_dict, taken = optimizer.state_dict(), {}
@@ -67,7 +67,10 @@ def unpacked(
     own: Packed | None,
     blank: Callable[[str, Tensor | None], Tensor],
 ) -> dict[str, Any]:
-    """The state dict to load, with tensors from `blank`. `own` is this rank's, if the cut is the same."""
+    """Return the state dict to load, with tensors from `blank`.
+
+    `own` is this rank's, if the cut is the same.
+    """
     groups = group_names(pipe, optimizer)
     names = [name for group in groups for name in group]
 
@@ -109,7 +112,8 @@ def unpacked(
             source, saved_index, options = sources[name]
             _refuse_other_options(path, members[0][1], sources[members[0][1]][2], name, options)
             group.update(options)
-            result["state"].update({index: state} if (state := state_of(source, saved_index)) else {})
+            if state := state_of(source, saved_index):
+                result["state"][index] = state
             used.append(source)
     rest = [
         {
@@ -128,7 +132,7 @@ def unpacked(
 
 
 def _unnumbered(source: Packed) -> dict[Any, Any]:
-    """The state that belongs to no one parameter."""
+    """Return the state that belongs to no one parameter."""
     return {key: value for key, value in source["state_dict"]["state"].items() if not isinstance(key, int)}
 
 

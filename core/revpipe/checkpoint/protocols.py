@@ -17,7 +17,7 @@ class Stateful(Protocol):
 
 
 class Trained(Protocol):
-    """A Pipeline."""
+    """This is what a checkpoint uses of a Pipeline."""
 
     mesh: Mesh
     weights: Weights
@@ -31,7 +31,7 @@ class Trained(Protocol):
 
 
 def given_objects(optimizer: Any, stateful: Mapping[str, Any]) -> dict[str, Any]:
-    """By keyword, the optimizer first. A rank passes None for one that it does not have."""
+    """Return the objects by keyword, the optimizer first. A rank passes None for one that it lacks."""
     given = {name: item for name, item in {"optimizer": optimizer, **stateful}.items() if item is not None}
     for name, item in given.items():
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):

@@ -39,7 +39,7 @@ def _member(kind: Any, name: str) -> Enum:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Builds the plain records of an index file and nothing else."""
+    """It builds the plain records of an index file and nothing else."""
 
     _RECORDS = (
         "Metadata",

@@ -76,7 +76,7 @@ def save_checkpoint(
 
 
 def _share(pipe: Trained, objects: Mapping[str, Any], extra: Any) -> tuple[shares.Share, dict[str, Tensor]]:
-    """And the tensors that are saved by name."""
+    """Return this rank's other state, and the tensors that are saved by name."""
     names = [name for usage in pipe.weights.own for name in usage.names]
     share = shares.Share(pipe.steps, torch.get_rng_state(), extra, {}, {}, pipe.mesh.replicas, names)
     share.grids, share.made_reversible = pipe.fraction_bits, pipe.model_state.made_reversible

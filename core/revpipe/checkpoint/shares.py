@@ -44,7 +44,7 @@ def file_name(rank: int) -> str:
 
 
 def _more_data() -> AbstractContextManager[None]:
-    """Types that hold only data, besides those that torch loads by default."""
+    """Return types that hold only data, besides those that torch loads by default."""
     dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
     builders = (np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0])
     containers = (list, dict, defaultdict, deque, frozenset, range, slice)
@@ -88,7 +88,7 @@ def _is_data(value: Any) -> bool:
 
 
 class Shares:
-    """Those in a checkpoint, by rank. Each is read when it is first asked for."""
+    """It reads the ranks' shares of a checkpoint, each when it is first asked for."""
 
     def __init__(self, path: Path) -> None:
         self._path, files = path, listed(path)
@@ -120,7 +120,7 @@ class Shares:
 
 
 def _packed_from_version_1(options: dict[str, Any]) -> dict[str, Any]:
-    """That has one table for all ranks' parameters, so it stands for an optimizer with a group for each."""
+    """Convert version 1's one table for all ranks into an optimizer with a group for each parameter."""
     entries = list(options.values())
     return {
         "class": entries[0]["class"] if entries else "",

@@ -19,7 +19,7 @@ def _copy_options(source: Any, target: Any) -> None:
 
 
 def own_part(item: Any) -> Any:
-    """With the options as they are now: a scheduler sets them on the outer optimizer."""
+    """Return a sharded optimizer's inner one, with the options that a scheduler has set on the outer."""
     if not _is_sharded(item):
         return item
     _copy_options(item, item.optim)
@@ -27,6 +27,6 @@ def own_part(item: Any) -> Any:
 
 
 def follow_own_part(item: Any) -> None:
-    """After that has been loaded."""
+    """Copy the options of a sharded optimizer's inner one, which has just been loaded, to the outer."""
     if _is_sharded(item):
         _copy_options(item.optim, item)

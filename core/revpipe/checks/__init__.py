@@ -2,8 +2,7 @@
 
     copies.py       a tensor that several ranks use has one value on all of them
     batches.py      the ranks of a replica were given the same batch
-    graphs.py       every gradient reaches a tensor that some rank trains
-    changes.py      the model still has the parameters that it had when it was cut
+    graphs.py       every gradient reaches a tensor that some rank trains, and no parameter is new
     optimizers.py   torch's own calls between steps are right for the parameters of one stage
 
 Reruns and streams are checked where they run, in `layers/rerun.py` and `streams/checks.py`.

@@ -43,7 +43,8 @@ class SameBatch(Check):
 
     def verdict(self, everyone: Sequence[Digests]) -> str | None:
         for ranks in self._mesh.whole_replicas():
-            for name, (one, other) in self._differences({rank: everyone[rank] for rank in ranks}).items():
+            if differing := self._differences({rank: everyone[rank] for rank in ranks}):
+                name, (one, other) = next(iter(differing.items()))
                 return (
                     f"ranks {one} and {other} were given different batches: their {name} differ, so inputs "
                     "would meet another batch's targets; seed the data alike on all ranks of a replica, or "

@@ -17,7 +17,7 @@ from revpipe.fingerprints import checksum, distance, is_dense, projection
 
 
 class Checksums(NamedTuple):
-    """One rank's."""
+    """One rank sends these to the others."""
 
     own: dict[str, float]
     moved: list[str]  # those that should have stayed as they were
@@ -57,8 +57,8 @@ class EqualCopies(Check):
 
     def verdict(self, everyone: Sequence[Checksums]) -> str | None:
         """Only where checksums differ does this take more messages."""
-        for name in (name for found in everyone for name in found.moved):
-            return f"{name} changes in forward and is shared between ranks; move the cut"
+        if moved := [name for found in everyone for name in found.moved]:
+            return f"{moved[0]} changes in forward and is shared between ranks; move the cut"
         first: dict[str, float] = {}
         diverged = {
             n for found in everyone for n, own in found.own.items() if first.setdefault(n, own) != own
@@ -93,7 +93,7 @@ class EqualCopies(Check):
 
 
 def _projected(tensor: Tensor) -> tuple[Tensor, float]:
-    """With the distance that rounding explains."""
+    """Return the tensor's projection, and the distance that rounding explains."""
     if tensor.is_floating_point() and tensor.itemsize < 4:
         return projection(tensor.float()).cpu(), torch.finfo(tensor.dtype).eps / 2
     return (sums := projection(tensor).cpu()), 4 * torch.finfo(sums.dtype).eps

@@ -1,7 +1,7 @@
-"""Checks in the first step that every gradient reaches a tensor which some rank trains.
+"""Checks that every gradient reaches a tensor which some rank trains.
 
 A layer might use a tensor that is no parameter of the model, or leave one with its graph for the loss to
-find.
+find. The first step looks for those. Every step looks for a parameter that a forward pass has made.
 """
 
 import gc
@@ -37,8 +37,8 @@ class ClosedGraphs(Check):
         return GraphFindings(self._refusal(), {tuple(leaf.shape): layer for leaf, layer in found.items()})
 
     def _refusal(self) -> str | None:
-        for leaf in filter(absent.name_of, self.outside):  # compiled code gets past an absent tensor's class
-            return str(absent.refusal(leaf))
+        if used := list(filter(absent.name_of, self.outside)):  # compiled code gets past their class
+            return str(absent.refusal(used[0]))
         # A kept activation does no harm if the loss cannot be meant to read it.
         if self._loss_fn is not None and (
             layer := self._escaped(not reads_only_its_arguments(self._loss_fn))
@@ -85,3 +85,13 @@ class ClosedGraphs(Check):
                     "parameter of a layer"
                 )
         return None
+
+
+class UnchangedModel(Check):
+    """It refuses a parameter that a forward pass has made or replaced, which no optimizer would know."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+
+    def collect(self, values: Values) -> str | None:
+        return self._weights.change()

@@ -40,7 +40,8 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if is_out_of_memory(error):
             cause = str(error).rpartition("Allocator: ")[2].partition(". Error code")[0].partition(" GPU ")[0]
-            _fail(RevpipeError(f"out of memory{f' ({cause})' * bool(cause)}; {_SMALLER}"), 1)
+            what = f"out of memory ({cause})" if cause else "out of memory"
+            _fail(RevpipeError(f"{what}; {_SMALLER}"), 1)
         if "does not have a deterministic implementation" in str(error):
             operator = str(error).partition(" does not")[0]
             _fail(RevpipeError(f"{operator} has no deterministic kernel; pass --deterministic=false"), 1)
@@ -52,7 +53,9 @@ def _fail(error: Exception, status: int) -> NoReturn:
     rank, ranks = os.environ.get("RANK", "0"), int(os.environ.get("WORLD_SIZE", "1"))
     message = " ".join(str(error).split())
     if not isinstance(error, RevpipeError):
-        message = f"{f'rank {rank} failed: ' * (ranks > 1)}{type(error).__name__}: {message}"
+        message = f"{type(error).__name__}: {message}"
+        if ranks > 1:
+            message = f"rank {rank} failed: {message}"
     leave_for_torchrun(os.environ.get(ERROR_FILE), message)
     first_is_silent = int(rank) - int(os.environ.get("LOCAL_RANK", "0")) in getattr(error, "silent", ())
     if os.environ.get("LOCAL_RANK", "0") != "0" and isinstance(error, RevpipeError) and not first_is_silent:

@@ -43,7 +43,7 @@ class _Mark(NamedTuple):
 
 
 class _Absent:
-    """Mixed into a tensor's class."""
+    """This is mixed into an absent tensor's class."""
 
     __slots__ = ()
 

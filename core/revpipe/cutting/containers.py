@@ -29,7 +29,7 @@ class ContainerLogic:
         self._model, self._parts = model, parts
 
     def state_dict(self) -> dict[str, Any]:
-        """The entries of the model's state dict that are no layer's, under any name."""
+        """Return the entries of the model's state dict that are no layer's, under any name."""
         with absent.as_blanks():
             whole = self._model.state_dict()
             plain = {
@@ -55,7 +55,7 @@ class ContainerLogic:
             self._model.load_state_dict(whole)
 
     def applied_to(self, plain: Mapping[str, Any]) -> Any:
-        """What the model's `state_dict` would give if its layers had the state `plain`."""
+        """Return what the model's `state_dict` would give if its layers had the state `plain`."""
         modules = {part.module for part in self._parts}
         single = {part.home: part.module for part in self._parts if isinstance(part.module, OneTensor)}
         with ExitStack() as undo:

@@ -110,7 +110,7 @@ def _held(root: nn.Module) -> Iterator[Place]:
 
 
 def _blank(like: Tensor) -> Tensor:
-    """Marked, so that a tensor which nothing initialises is noticed."""
+    """Return a tensor like that one with a mark for its values, which shows if nothing initialises it."""
     data = torch.empty(like.shape, dtype=like.dtype, device=_CPU)
     if like.is_floating_point():
         data.fill_(torch.nan)
@@ -215,7 +215,7 @@ def _initialised(
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
-    """As in construction, so that a parent may overrule them."""
+    """Yield the modules in the order of their construction, so that a parent may overrule its children."""
     for child in module.children():
         yield from _children_first(child)
     yield module

@@ -74,7 +74,7 @@ class Copy(NamedTuple):
 
 
 def duplicate(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy, though it may hold computed tensors, as under `weight_norm`, or a lock or a file."""
+    """Return a deep copy, even if it holds computed tensors, as under `weight_norm`, a lock or a file."""
     memo: dict[int, Any] = {id(held.tensor): held.tensor.detach() for held in Contents(module).computed}
     memo |= replaced or {}
     try:

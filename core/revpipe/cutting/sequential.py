@@ -93,8 +93,6 @@ def _leaves(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         return
     if own := [name for name, _ in module.named_parameters(path, recurse=False)]:
         raise ConfigError(f"the parameter {own[0]} belongs to no layer")
-    for name, child in _torch.children_of(
-        module
-    ).items():  # named_children() would skip a module that is used twice
+    for name, child in _torch.children_of(module).items():  # `named_children` skips one that is used twice
         if child is not None:
             yield from _leaves(child, f"{path}.{name}" if path else name)

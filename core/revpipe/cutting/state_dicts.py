@@ -44,7 +44,7 @@ class ModelState:
         return {parameter for parameter in self._model.parameters() if parameter not in own}
 
     def _home(self, key: str) -> str:
-        """The path of the layer or container whose key it is."""
+        """Return the path of the layer or container whose key it is."""
         parts = key.split(".")
         paths = (".".join(parts[:end]) for end in range(len(parts), -1, -1))
         return next(path for path in paths if path in self._order or path in self._containers)
@@ -53,7 +53,7 @@ class ModelState:
         return (home := self._home(key)) in self._own or home in self._containers
 
     def position(self, key: str) -> int:
-        """Sorts keys as the uncut model has them."""
+        """Sort keys as the uncut model has them."""
         return self._order.get(self._home(key), -1)
 
     def state_dict(self) -> OrderedDict[str, Any]:

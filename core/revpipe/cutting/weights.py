@@ -28,7 +28,7 @@ class Usage:
 
 
 def usages(model: LayeredModel) -> list[Usage]:
-    """Every parameter and buffer once, in the layers' order."""
+    """Return every parameter and buffer once, in the layers' order."""
     found: dict[int, tuple[dict[str, None], dict[int, None], bool]] = {}
     for index, (path, module) in ((layer.index, part) for layer in model.layers for part in layer.parts):
         for is_parameter, named in ((True, module.named_parameters), (False, module.named_buffers)):
@@ -80,7 +80,7 @@ class Weights:
         return ((name, tensor) for name, tensor in named if tensor is not None)
 
     def ranks_of(self, usage: Usage) -> list[int]:
-        """The pipeline ranks that hold a copy."""
+        """Return the pipeline ranks that hold a copy."""
         return sorted({self.owners[index] for index in usage.layers})
 
     def _listed(self) -> list[Any]:
@@ -117,7 +117,7 @@ class Weights:
         return None
 
     def leads(self, usage: Usage) -> bool:
-        """Whether this rank has the tensor's first user, and so speaks for it."""
+        """Say whether this rank has the tensor's first user, and so speaks for it."""
         return usage.layers[0] in self._layers
 
 
@@ -129,7 +129,7 @@ def _too_late(what: str) -> str:
 
 
 def holder(layer: Layer, usage: Usage) -> tuple[nn.Module, str]:
-    """The module and attribute under which the layer holds that tensor."""
+    """Return the module and attribute under which the layer holds that tensor."""
     part, name = next(
         (part, name) for part in layer.parts for name in usage.names if f"{name}.".startswith(f"{part.home}.")
     )

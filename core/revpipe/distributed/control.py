@@ -53,7 +53,10 @@ class ControlPlane:
         self.watchdog = Watchdog(self.group, self.timeout)
 
     def gather(self, item: T, call: str = "") -> list[T]:
-        """Every rank's `item`, on every rank. `call` names the public function that begins with this."""
+        """Return every rank's `item`, on every rank.
+
+        `call` names the public function that begins with this.
+        """
         if self.world == 1:
             return [item]
         # Most items are small, and then one round does where all_gather_object takes two.
@@ -87,7 +90,10 @@ class ControlPlane:
             return parts
 
     def broadcast(self, item: T | None, rank: int) -> T:
-        """That rank's `item`, on every rank. It suits a large one, of which `gather` would make copies."""
+        """Return that rank's `item`, on every rank.
+
+        It suits a large one, of which `gather` would make copies.
+        """
         items: list[Any] = [item]
         if self.world > 1:
             with self.watchdog.waiting_for(rank):
@@ -95,7 +101,7 @@ class ControlPlane:
         return items[0]
 
     def send(self, item: Any, rank: int) -> None:
-        """To one rank, which calls `receive`."""
+        """Send it to one rank, which calls `receive`."""
         with self.watchdog.waiting_for(rank):
             dist.send_object_list([item], self.members[rank], self.group, torch.device("cpu"))
 
@@ -117,7 +123,7 @@ class ControlPlane:
 
     @contextmanager
     def together(self, call: str = "") -> Iterator[None]:
-        """Local work that may fail. If it does on any rank, all raise, and the ranks stay usable."""
+        """Wrap local work that may fail. If it does on any rank, all raise, and the ranks stay usable."""
         try:
             yield
         except Exception as error:
@@ -133,7 +139,10 @@ class ControlPlane:
         return self.gather(result)[0]  # type: ignore[return-value]
 
     def shareable(self, error: Exception) -> RevpipeError:
-        """The error as the other ranks should raise it."""
+        """Return the error as the other ranks should raise it."""
         if isinstance(error, RevpipeError):
             return error
         return RankError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
+
+
+ALONE = ControlPlane(0, [0], timeout=1)  # for work that one process does by itself

@@ -18,7 +18,7 @@ def layout_of(grad: Tensor) -> SparseLayout:
 def broadcast(
     mesh: Mesh, grad: Tensor | None, layout: SparseLayout, like: Tensor, source: int, group: Any
 ) -> Tensor:
-    """The gradient of the parameter `like` on the rank `source`, which alone passes its `grad`."""
+    """Return the gradient of the parameter `like` on the rank `source`, which alone passes its `grad`."""
     if layout is None:
         grad = torch.empty_like(like) if grad is None else grad
         mesh.broadcast(grad, source, group)
@@ -34,7 +34,7 @@ def broadcast(
 
 
 def added(total: Tensor | None, part: Tensor) -> Tensor:
-    """As autograd accumulates: the sum is sparse only if both are. `total` may be overwritten."""
+    """Add as autograd does, so that the sum is sparse only if both are. `total` may be overwritten."""
     if total is None:
         return part
     if total.is_sparse:

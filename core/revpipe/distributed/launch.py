@@ -29,7 +29,7 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
     gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
     if device == "cuda" and not gpus:
         newest = (torch.version.cuda or "").startswith("13.")
-        hint = "; its CUDA 13 needs driver 580 or newer, and torch's cu126 builds only 525" * newest
+        hint = "; its CUDA 13 needs driver 580 or newer, and torch's cu126 builds only 525" if newest else ""
         raise ConfigError(f"device is cuda, but torch {torch.__version__} finds no GPU{hint}")
     chosen = (
         torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
@@ -56,7 +56,7 @@ def select_device(model: nn.Module, asked: torch.device | str | None) -> torch.d
 
 
 def _default_device(model: nn.Module) -> torch.device:
-    """The model's GPU, or else the device of `init_distributed`, or else this rank's GPU under NCCL."""
+    """Return the model's GPU, or else that of `init_distributed`, or else this rank's GPU under NCCL."""
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
@@ -70,7 +70,7 @@ def _default_device(model: nn.Module) -> torch.device:
 
 
 def new_group(ranks: list[int], timeout: timedelta, backend: str, members_only: bool = False) -> Any:
-    """Gloo's threads inherit Linux's batch policy, so that they never interrupt the thread that computes.
+    """Make a group. Gloo's threads get Linux's batch policy, so they never interrupt the one that computes.
 
     With a rank on every core, they otherwise stall it for milliseconds at each message. Unless it is made by
     its `members_only`, all ranks of the job must ask for the group.

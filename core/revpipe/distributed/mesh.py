@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from revpipe import shards
+from revpipe.choices import count
 from revpipe.distributed.communicators import communicators
 from revpipe.distributed.control import ControlPlane
 from revpipe.distributed.launch import new_group
-from revpipe.distributed.layout import grid_of
+from revpipe.errors import ConfigError
 from revpipe.tree import as_bytes
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Mesh:
         return (self.replica * self.tp_size + self.tp_rank) * self.pp_size + self.pp_rank
 
     def gather(self, item: T) -> list[T]:
-        """Every rank's `item`, on every rank. Users have this as `pipe.mesh.gather`."""
+        """Return every rank's `item`, on every rank. Users have this as `pipe.mesh.gather`."""
         return self.control.gather(item)
 
     def rank_of(self, pp_rank: int, replica: int | None = None, tp_rank: int | None = None) -> int:
@@ -61,32 +62,32 @@ class Mesh:
         return pipelines[self.tp_rank if tp_rank is None else tp_rank][pp_rank]
 
     def pipelines(self) -> list[list[int]]:
-        """The ranks of each, first to last."""
+        """Return the ranks of each pipeline, from its first to its last."""
         return [pipeline for replica in self._grid for pipeline in replica]
 
     def whole_replicas(self) -> list[list[int]]:
-        """The ranks of each, with all its shards. They work on one batch."""
+        """Return the ranks of each replica, with all its shards. They work on one batch."""
         return [[rank for pipeline in replica for rank in pipeline] for replica in self._grid]
 
     def in_replica(self, gathered: Sequence[T], replica: int | None = None) -> Sequence[T]:
-        """Of an item for each rank, those of this rank's pipeline, or of its like in that replica."""
+        """From an item for each rank, pick those of this rank's pipeline, or of its like in that replica."""
         return [
             gathered[rank] for rank in self._grid[self.replica if replica is None else replica][self.tp_rank]
         ]
 
     def in_all_replicas(self, gathered: Sequence[T]) -> Sequence[T]:
-        """Those of this rank's pipeline in each replica in turn, and so of each sample once."""
+        """Pick the items of this rank's pipeline in each replica in turn, which covers each sample once."""
         return [item for replica in range(self.replicas) for item in self.in_replica(gathered, replica)]
 
     def pipeline_group(self, pp_ranks: Sequence[int] | None = None) -> Any:
-        """Those ranks of this pipeline, or all of them. Every rank must ask, in the same order."""
+        """Return the group of those ranks of this pipeline, or of all. All must ask, in the same order."""
         members = range(self.pp_size) if pp_ranks is None else pp_ranks
         return self._own_among([[pipeline[p] for p in members] for pipeline in self.pipelines()])
 
     def link_groups(self, links: Iterable[tuple[int, int]]) -> dict[int, Any]:
-        """The group on which this rank talks to each pipeline rank that it has a link with.
+        """Return the group on which this rank talks to each pipeline rank that it has a link with.
 
-        On NCCL each link has a group of its own. A communicator gives every peer as few channels as its
+        On NCCL each link has a group of its own. A communicator gives every partner as few channels as its
         slowest gets, so one link between nodes would slow those within a node. Every rank must ask.
         """
         pairs = {(min(link), max(link)) for link in links if link[0] != link[1]}
@@ -99,12 +100,15 @@ class Mesh:
         return groups
 
     def replica_group(self) -> Any:
-        """The ranks that hold copies of this one's layers. Every rank must ask, in the same order."""
+        """Return the group that holds copies of this rank's layers. All must ask, in the same order."""
         places = product(range(self.tp_size), range(self.pp_size))
         return self._own_among([[replica[t][p] for replica in self._grid] for t, p in places])
 
     def group_of_one(self) -> Any:
-        """A real group of this rank alone, or None if no process group was started. No other need ask."""
+        """Return a real group of this rank alone, or None if no process group was started.
+
+        No other need ask.
+        """
         if self._started and (self.rank,) not in self._groups:
             backend = "nccl" if self.nccl else "gloo"
             self._groups[self.rank,] = new_group(
@@ -166,3 +170,33 @@ class Mesh:
             with self.watchdog.waiting_for(kind=kind):
                 dist.all_reduce(tensor, group=group)
         return tensor
+
+
+DIMENSIONS = ("dp", "tp", "pp")
+
+
+def grid_of(replicas: int, device_mesh: Any) -> Tensor:
+    """Return the ranks of the default process group that take part, along DIMENSIONS."""
+    replicas = count("data_parallel", replicas)
+    if device_mesh is None:
+        world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        if world % replicas:
+            raise ConfigError(f"data_parallel={replicas} does not divide the {world} ranks")
+        return torch.arange(world, device="cpu").view(replicas, 1, -1)
+    if not isinstance(device_mesh, dist.DeviceMesh):
+        raise ConfigError(f"device_mesh must be a torch DeviceMesh, not a {type(device_mesh).__name__}")
+    names = list(device_mesh.mesh_dim_names or ())
+    if "pp" not in names or not set(names) <= set(DIMENSIONS):
+        raise ConfigError(
+            f"device_mesh has the mesh_dim_names {tuple(names)}, but needs 'pp' and may have 'dp' and 'tp'"
+        )
+    if device_mesh.get_coordinate() is None:
+        raise ConfigError(f"rank {dist.get_rank()} is not in device_mesh, so it builds no Pipeline on it")
+    grid = device_mesh.mesh
+    for name in DIMENSIONS:
+        if name not in names:
+            grid, names = grid.unsqueeze(-1), [*names, name]
+    grid = grid.permute(*map(names.index, DIMENSIONS))
+    if replicas not in (1, len(grid)):
+        raise ConfigError(f"data_parallel={replicas} contradicts device_mesh, which has {len(grid)} replicas")
+    return grid

@@ -14,7 +14,7 @@ from revpipe.fingerprints import is_dense
 
 
 def grad_norm(mesh: Mesh, weights: Weights) -> Tensor:
-    """Each parameter has its own entry in the sum over ranks, so the order of addition is fixed."""
+    """Return the whole model's norm. Each parameter has its own entry in the sum, so the order is fixed."""
     usages = [usage for usage in weights.usages if usage.is_parameter]
     grads = [weights[usage].grad if weights.leads(usage) else None for usage in usages]
     norms = [torch.zeros((), dtype=torch.float64, device=mesh.device)] * (1 + len(grads))

@@ -44,7 +44,7 @@ class TiedWeights:
         return next(index for index in usage.layers if self._owners[index] == self._owners[layer])
 
     def scope(self, layer: int) -> Scope | None:
-        """The context in which that layer's backward collects its own parts, if it has tied parameters."""
+        """Return the context in which that layer's backward collects its parts of tied gradients."""
         used = [(usage, self._collector(usage, layer)) for usage in self._parameters if layer in usage.layers]
         return partial(self._collecting, used) if used else None
 
@@ -63,14 +63,17 @@ class TiedWeights:
 
     @contextmanager
     def catching_strays(self) -> Iterator[None]:
-        """Around a step's passes. A gradient from outside the parameter's layers is one more part."""
+        """Wrap a step's passes.
+
+        A gradient from outside a parameter's layers is collected as one more part.
+        """
         self._parts.clear()
         split = [usage for usage in self._parameters if self._groups[usage.name] is not None]
         with self._collecting([(usage, _stray(self._mesh.pp_rank)) for usage in split]):
             yield
 
     def collected(self) -> dict[Contribution, SparseLayout]:
-        """The parts that got a gradient on this rank."""
+        """Return the parts that got a gradient on this rank."""
         return {part: layout_of(grad) for part, grad in self._parts.items() if grad is not None}
 
     def add_up(self, collected: Mapping[Contribution, SparseLayout]) -> None:
@@ -93,5 +96,5 @@ class TiedWeights:
 
 
 def _stray(pp_rank: int) -> int:
-    """In a Part, in place of a layer."""
+    """Return what stands for that rank's stray gradients in a Contribution, in place of a layer."""
     return -1 - pp_rank

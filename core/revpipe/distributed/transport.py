@@ -125,13 +125,13 @@ class Transport:
         return [tensor.to(home) if real else None for tensor, home, real in arrivals]
 
     def expect_header(self, partner: int) -> Incoming:
-        """For the next activation from that partner that is not yet expected."""
+        """Post the receive of the next activation's header from that partner."""
         rank = self._mesh.rank_of(partner)
         with self._waiting_for(rank, "transfer"):
             return Incoming(HEADER_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
     def receive_activation(self, expected: Incoming, partner: int) -> tuple[Activation, Pending]:
-        """Waits for the header. The Activation's tensors are what `arrived` returns."""
+        """Wait for the header. The Activation's tensors are what `arrived` returns."""
         rank, control = self._mesh.rank_of(partner), self._control
         with self._waiting_for(rank):
             header = expected.wait(control.timeout)
@@ -156,7 +156,7 @@ class Transport:
         return [tensor.to(home) for tensor, home in zip(self.wait(pending), pending.homes, strict=True)]
 
     def _note_held(self, tensors: list[Tensor], sign: int) -> None:
-        """Tells a profiler how much of the device's memory is messages."""
+        """Tell a profiler how much of the device's memory is messages."""
         if self._wire == self._mesh.device:
             self._bytes_held += sign * sum(tensor.nbytes for tensor in tensors)
             with span("messages", self._bytes_held):

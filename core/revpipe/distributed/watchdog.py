@@ -17,20 +17,20 @@ from revpipe.errors import RankError
 from revpipe.spans import span
 
 _NEVER_SENT = 2**20  # a tag
-_GLOO_LOST_PEER = re.compile(r"gloo/|[Cc]onnection|[Ss]ocket|[Tt]imed out|[Tt]imeout|did not finish")
-_NCCL_LOST_PEER = re.compile(r"ncclRemoteError|remote process exited|was aborted|[Tt]imed out|[Tt]imeout")
+_GLOO_LOST_RANK = re.compile(r"gloo/|[Cc]onnection|[Ss]ocket|[Tt]imed out|[Tt]imeout|did not finish")
+_NCCL_LOST_RANK = re.compile(r"ncclRemoteError|remote process exited|was aborted|[Tt]imed out|[Tt]imeout")
 
 
-def _lost_a_peer(error: RuntimeError) -> bool:
-    """Whether the error points to another rank. Any other error of a transfer is this rank's own failure.
+def _lost_a_rank(error: RuntimeError) -> bool:
+    """Say whether the error points to another rank. Any other error of a transfer is this rank's own failure.
 
-    Only the text tells. Gloo raises plain RuntimeErrors, and NCCL raises one class for a lost peer and for
+    Only the text tells. Gloo raises plain RuntimeErrors, and NCCL raises one class for a lost partner and for
     local failures, such as a lack of memory.
     """
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return True
     text = str(error)
-    return bool((_NCCL_LOST_PEER if "NCCL" in text else _GLOO_LOST_PEER).search(text))
+    return bool((_NCCL_LOST_RANK if "NCCL" in text else _GLOO_LOST_RANK).search(text))
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Watchdog:
 
     @contextmanager
     def waiting_for(self, partner: int = EVERYONE, kind: str = "wait") -> Iterator[None]:
-        """Wraps every blocking call, to turn a broken or timed-out one into the culprit's name."""
+        """Wrap every blocking call, to turn a broken or timed-out one into the culprit's name."""
         if not (roll_call := self._roll_call):
             yield
             return
@@ -70,7 +70,7 @@ class Watchdog:
         except RuntimeError as error:
             waited = time.monotonic() - began
             timed_out = waited > 0.95 * self._timeout.total_seconds()
-            if not (timed_out or _lost_a_peer(error)):
+            if not (timed_out or _lost_a_rank(error)):
                 self._announce(error)
                 raise
             roll_call.report(partner)
@@ -88,11 +88,11 @@ class Watchdog:
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
-        """Work in the midst of transfers. An error here is made known to the other ranks at once."""
+        """Wrap work in the midst of transfers, so that its error is made known to the other ranks at once."""
         try:
             yield
         except BaseException as error:
-            if self.users_groups and type(error) is RuntimeError and _lost_a_peer(error):
+            if self.users_groups and type(error) is RuntimeError and _lost_a_rank(error):
                 with self.waiting_for():  # a layer's own collective broke, so another rank is to blame
                     raise
             self._announce(error)
@@ -105,7 +105,7 @@ class Watchdog:
             self._hang_up()
 
     def await_gpu(self) -> None:
-        """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost peer."""
+        """Wait for the GPU in a way that can time out: a plain synchronisation hangs with a lost partner."""
         if not self._roll_call:
             return
         done, deadline = torch.cuda.Event(), time.monotonic() + self._timeout.total_seconds()
@@ -117,7 +117,7 @@ class Watchdog:
                 time.sleep(5e-5)
 
     def _hang_up(self) -> None:
-        """Make the peers' pending calls fail now. Gloo closes a group's connections when a wait expires."""
+        """Make the others' pending calls fail now. Gloo closes a group's connections when a wait expires."""
         for group in (*self.gloo_groups, *self.users_groups):
             for partner in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:
                 with suppress(RuntimeError):

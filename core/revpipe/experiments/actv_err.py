@@ -18,7 +18,7 @@ _FP16_SCALE = 2.0**10  # keeps gradients above fp16's floor; the errors are rela
 
 
 class ActivationError:
-    """With `--weights RUN`, measures the initial weights and then each checkpoint that the run kept."""
+    """With `--weights RUN`, it measures the initial weights and then each checkpoint that the run kept."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -60,8 +60,9 @@ class ActivationError:
         if run.open(self._model, self._pipes[1].plan) == "finished":
             return
         for step, path in states.items():
-            for pipe in self._pipes if path else ():
-                weights.load(path, pipe)  # type: ignore[arg-type]
+            if path:
+                for pipe in self._pipes:
+                    weights.load(path, pipe)
             with warnings.catch_warnings(action="ignore", category=DriftWarning):
                 row = {"step": step, "trained": path is not None, **self._compare()}
             run.log(row)

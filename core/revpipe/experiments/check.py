@@ -36,11 +36,11 @@ def log_nccl() -> Iterator[None]:
 
 
 def transports(log: str) -> set[str]:
-    """Such as P2P/CUMEM within a node, and NET/IB/GDRDMA or NET/Socket between nodes, whatever the port."""
+    """Return the transports in NCCL's log, such as P2P/CUMEM or NET/IB/GDRDMA, without their ports."""
     return {re.sub(r"/\d+(\(\d+\))?", "", found) for found in re.findall(r"Channel .* via (\S+)", log)}
 
 
-class Check:
+class SiteCheck:
     def __init__(self, run: Run) -> None:
         self.run = run
 

@@ -31,15 +31,16 @@ def opened(settings: Settings, spec: ModelSpec, control: ControlPlane, listings:
         if spec.has_own_data:
             data = Pairs(spec.data, spec.test_data, spec.collate_fn)
         elif settings.dataset == "text":
-            data = text(path, settings.context, control.gather, control.rank)
+            data = text(path, settings.context, control)
         elif settings.dataset == "tokens":
             data = _tokens(settings, path, control)
         elif settings.dataset in FOLDERS:
             data = _image_folder(settings, path, control, listings)
         else:
             data = _images(settings, path)
-    for message in data.skipped if control.rank == 0 else ():
-        logger.warning("revpipe: %s", message)
+    if control.rank == 0:
+        for message in data.skipped:
+            logger.warning("revpipe: %s", message)
     return data
 
 
@@ -55,9 +56,7 @@ def _tokens(settings: Settings, path: Path | None, control: ControlPlane) -> Dat
         _check_exists(path)
         files = shards(path, settings.token_type, skipped)
     control.agree({"the numbers of tokens": [len(array) for own in files.values() for _, array in own]})
-    return Tokens(
-        files, settings.context, settings.vocabulary, skipped.messages(), control.gather, control.rank
-    )
+    return Tokens(files, settings.context, settings.vocabulary, skipped.messages(), control)
 
 
 def _images(settings: Settings, path: Path | None) -> Dataset:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
-from revpipe.experiments.data.batches import Share
+from revpipe.experiments.data.batches import ReplicaBatch
 from revpipe.experiments.task import Task
 from revpipe.pipeline import Pipeline
 from revpipe.runtime.batch import split
@@ -20,12 +20,12 @@ _IGNORED = -100  # the target that torch's cross-entropy skips
 
 
 class _Weights:
-    """Weighs each batch's loss against that of the first batch that counts for anything."""
+    """It weighs each batch's loss against that of the first batch that counts for anything."""
 
     def __init__(self, pipe: Pipeline) -> None:
-        self._pipe, self._first = pipe, list[Share]()
+        self._pipe, self._first = pipe, list[ReplicaBatch]()
 
-    def of(self, share: Share, loss: float) -> float:
+    def of(self, share: ReplicaBatch, loss: float) -> float:
         if not self._first:
             self._first = [] if math.isnan(loss) else [share]
             return float(bool(self._first))
@@ -33,8 +33,8 @@ class _Weights:
         return own / first if first else 1.0
 
 
-def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict[str, float]:
-    """Means over all samples and replicas, on every rank."""
+def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[ReplicaBatch]) -> dict[str, float]:
+    """Return the scores on every rank, as means over all samples and replicas."""
     classifies, weights = task.spec.score == "accuracy", _Weights(pipe)
     with_loss = not classifies or bool(pipe.metrics)  # `predict` would miss those that loss_fn logs
     sums: dict[str, float] = defaultdict(float)
@@ -52,9 +52,10 @@ def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict
             if not (pipe.is_last and targets):
                 continue
             count, own = _classified(result, targets) if classifies else (0, {})
-            for name, value in own.items() if count else ():
-                sums[name] += value
-                counts[name] += count
+            if count:
+                for name, value in own.items():
+                    sums[name] += value
+                    counts[name] += count
             samples = sum(split(None, targets, {}, len(targets)).sizes or ())
             for name, value in setup.metrics(pipe).items():  # which are means over samples
                 sums[name] += value * samples
@@ -70,7 +71,7 @@ def held_out_scores(task: Task, pipe: Pipeline, shares: Iterable[Share]) -> dict
 
 
 def _classified(outputs: list[Any], targets: list[Any]) -> tuple[float, dict[str, float]]:
-    """The number of labels, their summed cross-entropy, and how many were predicted."""
+    """Return the number of labels, their summed cross-entropy, and how many were predicted."""
     rows = [_by_label(output, target) for output, target in zip(outputs, targets, strict=True)]
     logits, labels = torch.cat(rows).float().cpu(), torch.cat([t.flatten() for t in targets]).long().cpu()
     return int((labels != _IGNORED).sum()), {
@@ -80,10 +81,11 @@ def _classified(outputs: list[Any], targets: list[Any]) -> tuple[float, dict[str
 
 
 def _by_label(output: Any, target: Any) -> Tensor:
-    """A row of logits for each label. The classes are the last dimension, or else the second."""
+    """Return a row of logits for each label. The classes are the last dimension, or else the second."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-    if isinstance(logits, Tensor) and isinstance(target, Tensor) and not target.is_floating_point():
-        for own in (logits, logits.movedim(1, -1)) if logits.dim() > 1 else ():
+    has_labels = isinstance(target, Tensor) and not target.is_floating_point()
+    if has_labels and isinstance(logits, Tensor) and logits.dim() > 1:
+        for own in (logits, logits.movedim(1, -1)):
             if own.shape[:-1] == target.shape:
                 return own.flatten(0, -2)
 

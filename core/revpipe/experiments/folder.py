@@ -15,8 +15,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from revpipe.checkpoint.manifest import PATTERNS
 from revpipe.errors import ConfigError
-from revpipe.experiments.discarding import discard
 from revpipe.experiments.settings import LASTING, Settings
 from revpipe.files import read_versioned, unused, write_atomically, write_json
 from revpipe.streams.grid import USUAL_BITS
@@ -35,7 +35,7 @@ _LOCK_SECONDS = 3.0  # a killed run's workers may hold on for a moment
 
 
 def checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
+    """Return a run's checkpoints by step, oldest first."""
     # Pruning leaves a folder in which the user has put a file, and that is no checkpoint.
     steps = (run / "checkpoints").glob("step-*")
     held = (path for path in steps if (path / "checkpoint.json").exists() or any(path.glob("*.distcp")))
@@ -249,3 +249,26 @@ class RunFolder:
                 copy.parent.mkdir(exist_ok=True)
                 write_atomically(copy, "".join(json.dumps(row) + "\n" for row in kept))
         return kept
+
+
+_FILES = {
+    "checkpoints/step-*": PATTERNS,
+    "checkpoints/.step-*": PATTERNS,
+    "checkpoints/damaged-step-*": PATTERNS,
+    "checkpoints": ("rows.jsonl", ".step-*.lock"),
+    "traces": ("rank*.0.pt.trace.json.gz", "merged.json.gz", ".*.partial*"),
+    "tensorboard": ("events.out.tfevents.*",),
+}
+
+
+def discard(run: Path) -> None:
+    """Delete the files that a run wrote, and none of the user's. `run.json` marks them, and so goes last."""
+    for folders, patterns in _FILES.items():
+        for folder in list(run.glob(folders)):
+            if folder.is_dir() and folder.resolve() == run.resolve() / folder.relative_to(run):  # no link
+                for file in [file for pattern in patterns for file in folder.glob(pattern)]:
+                    file.unlink()
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+    for name in ("summary.json", "metrics.jsonl", "plan.json", "run.json"):
+        (run / name).unlink(missing_ok=True)

@@ -15,7 +15,7 @@ BANDWIDTHS = [10 ** (third / 3) for third in range(18, 34)]  # from 1 MB to 100 
 
 
 def _proposals(run: Run, links: Sequence[Link], settled: Plan | None = None) -> list[Proposal]:
-    """On rank 0. The other ranks get none."""
+    """Return the planner's best for each link on rank 0, and none on the other ranks."""
     assert run.settings.data_parallel
     ranks = run.mesh.world // run.settings.data_parallel
     planner = setup.planner(run.task, run.mesh, ranks)
@@ -24,19 +24,17 @@ def _proposals(run: Run, links: Sequence[Link], settled: Plan | None = None) -> 
 
 
 def prediction(run: Run, plan: Plan) -> dict[str, Any]:
-    """Each pipeline rank's peak, and unless the planner made the plan, the stages' costs behind it."""
+    """Return each pipeline rank's peak, and unless the planner made the plan, the stages' costs behind it."""
     if plan.predicted_bytes:
         return {"predicted_activation_bytes": plan.predicted_bytes}
-    for proposal in _proposals(run, [Link()], plan):
-        return {
-            "predicted_activation_bytes": proposal.peaks,
-            "stage_costs": list(map(asdict, proposal.stages)),
-        }
-    return {}
+    if not (proposals := _proposals(run, [Link()], plan)):
+        return {}
+    stages = list(map(asdict, proposals[0].stages))
+    return {"predicted_activation_bytes": proposals[0].peaks, "stage_costs": stages}
 
 
 def by_bandwidth(run: Run) -> dict[str, Any]:
-    """The best plan for each link, and the time that the fastest link's plan would take over it."""
+    """Return the best plan for each link, and the time that the fastest link's plan would take over it."""
     links = [Link(bandwidth=bandwidth, serial=True) for bandwidth in BANDWIDTHS]
     proposals = _proposals(run, links)
     return {

@@ -13,7 +13,7 @@ from revpipe.distributed.launch import init_distributed
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import RankError
 from revpipe.experiments.actv_err import ActivationError
-from revpipe.experiments.check import Check, log_nccl
+from revpipe.experiments.check import SiteCheck, log_nccl
 from revpipe.experiments.datasets import Listings
 from revpipe.experiments.profiling import Profiling, alternate
 from revpipe.experiments.run import Run
@@ -27,7 +27,7 @@ _EXPERIMENTS: dict[str, Callable[[Run], Callable[[], None]]] = {
     "training": Training,
     "profiling": Profiling,
     "actv_err": ActivationError,
-    "check": Check,
+    "check": SiteCheck,
 }
 
 

@@ -33,7 +33,7 @@ from revpipe.plan.plan import Plan
 
 
 def _placed(microbatches: list[Any], device: torch.device) -> list[Any]:
-    """Where they are alike, as views of one batch, which is how the peers take them."""
+    """Put them on the device. Alike ones become views of one batch, which is how the peers take them."""
     if all(isinstance(own, Tensor) and own.shape[1:] == microbatches[0].shape[1:] for own in microbatches):
         return list(torch.cat(microbatches).to(device).split(list(map(len, microbatches))))
     return tree.to_device(microbatches, device)
@@ -49,7 +49,7 @@ class Profiling:
         self._model = run.task.describe(run.task.model())
 
     def _build(self, plan: Plan | None = None) -> None:
-        """A fresh contestant that already has gradients and optimizer state, which are not activations."""
+        """Make a fresh contestant that has gradients and optimizer state, since those are no activations."""
         run, settings = self.run, self.settings
         network = run.task.model()
         if settings.engine != "revpipe":
@@ -80,7 +80,7 @@ class Profiling:
         return self._contestant.pipe.plan if self._contestant.pipe else None
 
     def prepare(self) -> bool:
-        """Everything before the timed steps. False if the run is already finished."""
+        """Do all that comes before the timed steps. Return False if the run is already finished."""
         run = self.run
         try:
             self._build()
@@ -111,7 +111,7 @@ class Profiling:
         self.run.log({"step": self._rows, "loss": known[-1], **more})
 
     def _measure_memory(self) -> None:
-        """On a contestant's very first step, so that buffers which it keeps between steps are counted."""
+        """Measure a contestant's very first step, so that buffers which it keeps are counted."""
         run, losses = self.run, []
         if self.settings.compile:  # compiling runs kernels of its own
             self._step()
@@ -153,7 +153,9 @@ class Profiling:
         readings = [mesh.control.gather((socket.gethostname(), time.time_ns())) for _ in range(9)][1:]
         same_host = readings[0][mesh.rank][0] == readings[0][0][0]
         offset = 0 if same_host else round(median(clocks[mesh.rank][1] - clocks[0][1] for clocks in readings))
-        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (run.device.type == "cuda")
+        activities = [ProfilerActivity.CPU]
+        if run.device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
         with profile(activities=activities) as profiler:
             profiler.add_metadata_json("revpipeClockOffsetNs", str(offset))
             mesh.control.gather(None)
@@ -192,8 +194,9 @@ class Profiling:
             summary["seconds_per_step"] = median(self._seconds)
             summary["samples_per_second"] = self.settings.batch_size / median(self._seconds)
             summary["oversubscribed"] = provenance.oversubscribed(self.run.ranks)
-            caveat = " (ranks share cores or GPUs, so this is not throughput)" * summary["oversubscribed"]
-            headline.append(f"{summary['samples_per_second']:.1f} samples/s{caveat}")
+            headline.append(f"{summary['samples_per_second']:.1f} samples/s")
+            if summary["oversubscribed"]:
+                headline[-1] += " (ranks share cores or GPUs, so this is not throughput)"
         if peaks := summary.get("peak_activation_bytes"):
             headline.append(
                 f"peak activation MiB by rank {', '.join(f'{peak / 2**20:.1f}' for peak in peaks)}"
@@ -222,7 +225,8 @@ def alternate(profiles: Sequence[Profiling]) -> None:
     active = []
     for item in profiles:
         with item.out_of_memory_recorded():
-            active += [item] if item.prepare() else []
+            if item.prepare():
+                active.append(item)
         release_cache(item.run.device)
     for step in range(max((item.steps for item in active), default=0)):
         for item in active[:: -1 if step % 2 else 1]:

@@ -20,22 +20,16 @@ _PACKAGE = Path(revpipe.__file__).parent
 
 
 def revision() -> str | None:
-    """The checkout's commit. An image or a wheel has no checkout, so whoever starts the run may pass it."""
+    """Return the checkout's commit.
+
+    An image or a wheel has no checkout, so whoever starts the run may pass it.
+    """
     if _PACKAGE.parent.name == "core":
         with suppress(OSError, subprocess.SubprocessError):
-            command = [
-                "git",
-                "-C",
-                str(_PACKAGE),
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
-            return subprocess.run(
-                command, capture_output=True, text=True, check=True, timeout=10
-            ).stdout.strip()
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.check_output(
+                command, cwd=_PACKAGE, stderr=subprocess.PIPE, text=True, timeout=10
+            ).strip()
     return os.environ.get("REVPIPE_REVISION") or None
 
 
@@ -56,7 +50,7 @@ def software() -> dict[str, Any]:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    """This rank's."""
+    """Describe this rank's host and device."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
@@ -73,7 +67,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def oversubscribed(ranks: list[dict[str, Any]]) -> bool:
-    """Whether ranks share a core or a GPU, so that their timings are not throughput."""
+    """Say whether ranks share a core or a GPU, so that their timings are not throughput."""
     if gpus := [rank["gpu"] for rank in ranks if rank["gpu"]]:
         return len(set(gpus)) < len(gpus)
     return any(

@@ -38,7 +38,7 @@ class Run:
         self.opened = False
 
     def open(self, model: Description, plan: Plan | None = None) -> str:
-        """Claim the folder, once the run is known to be possible. Returns what `RunFolder.claim` does."""
+        """Claim the folder, once the run is known to be possible. Return what `RunFolder.claim` does."""
         settings, state, self._model = self.settings, "", model
         with self.control.together():
             if self.mesh.rank == 0:

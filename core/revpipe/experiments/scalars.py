@@ -16,9 +16,10 @@ class Scalars:
             )
 
     def add(self, row: dict[str, Any]) -> None:
-        for name, value in row.items() if self._writer else ():
-            if name != "step":
-                self._writer.add_scalar(name, float(value), row["step"])
+        if self._writer:
+            for name, value in row.items():
+                if name != "step":
+                    self._writer.add_scalar(name, float(value), row["step"])
 
     def close(self) -> None:
         if self._writer:

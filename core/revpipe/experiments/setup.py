@@ -32,7 +32,7 @@ def autocast(settings: Settings, device: torch.device) -> AbstractContextManager
 
 
 def batches(task: Task, pipe: Pipeline | None = None, replica: int = 0) -> Batches:
-    """This rank's; without a pipeline, that replica's whole, made in this process."""
+    """Return this rank's batches, or without a pipeline all of that replica's, made in this process."""
     settings = task.settings
     assert settings.batch_size and settings.data_parallel
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -53,7 +53,7 @@ def batches(task: Task, pipe: Pipeline | None = None, replica: int = 0) -> Batch
 
 
 def sample(task: Task) -> tuple[Any, Any]:
-    """For the planner: a list of the first microbatch, or a replica's batch if it is to choose their size."""
+    """Return the planner's sample: the first microbatch in a list, or a batch if it is to cut that."""
     settings = task.settings
     assert settings.batch_size and settings.data_parallel
     size = settings.microbatch_size or -(-settings.batch_size // settings.data_parallel)
@@ -104,7 +104,7 @@ def pipeline(
 
 
 def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Planner:
-    """For a pipeline of that many ranks, with a model of its own."""
+    """Return a planner for a pipeline of that many ranks, with a model of its own."""
     settings, model = task.settings, task.layered(task.model())
     assert settings.chunks_per_rank
     request = Request.checked(
@@ -121,12 +121,12 @@ def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Pla
 
 
 def metrics(pipe: Pipeline) -> dict[str, float]:
-    """What the model logged in the last call, under names that no column of ours has."""
+    """Return what the model logged in the last call, under names that no column of ours has."""
     return {f"metric/{name}": value for name, value in pipe.metrics.items()}
 
 
 def optimizer(task: Task, named: Iterable[tuple[str, nn.Parameter]], shared_by: Any = None) -> Optimizer:
-    """AdamW. With a process group as `shared_by`, each of its ranks keeps a part of the state."""
+    """Return an AdamW. With a process group as `shared_by`, each of its ranks keeps a part of the state."""
     settings, endings = task.settings, task.spec.no_decay
     exempt = endings if isinstance(endings, str) else tuple(endings)
     groups: dict[bool, list[nn.Parameter]] = {}

@@ -31,7 +31,7 @@ def is_spec(model: object) -> bool:
 
 
 def model_named(what: str, value: Any) -> str:
-    """A built-in model's name, or `package.module:factory`, which is case-sensitive."""
+    """Return a built-in model's name, or `package.module:factory`, which is case-sensitive."""
     if isinstance(value, dict | list):
         raise ConfigError(f"{what} must be one name, with no space after its colon, not {value!r}")
     if not is_spec(value):
@@ -62,7 +62,7 @@ def _top_level(name: str) -> Module | None:
 
 
 def find(name: str) -> Module | None:
-    """Where `import name` would look, with the working directory first."""
+    """Return where `import name` would look, with the working directory first."""
     parent, _, last = name.rpartition(".")
     if not parent:
         return _top_level(name)
@@ -76,7 +76,7 @@ def find(name: str) -> Module | None:
 
 
 def locate(model: str) -> Path:
-    """The file of the module in `package.module:factory`."""
+    """Return the file of the module in `package.module:factory`."""
     name = model.partition(":")[0]
     if (module := find(name)) and module.file:
         return module.file
@@ -92,7 +92,7 @@ def locate(model: str) -> Path:
 
 
 def _imports(name: str, module: Module) -> Iterator[str]:
-    """Every name that may be a module which this one imports, in a function or not."""
+    """Yield every name that may be a module which this one imports, in a function or not."""
     if not module.file or module.file.suffix != ".py":
         return
     try:
@@ -122,7 +122,7 @@ def _content(file: Path) -> bytes:
 
 
 def modules(model: str) -> dict[str, Module]:
-    """The user's own modules behind `package.module:factory`, by name."""
+    """Return the user's own modules behind `package.module:factory`, by name."""
     locate(model)
     waiting, seen, found = [model.partition(":")[0]], {""}, {}
     home = waiting[0].partition(".")[0]
@@ -141,7 +141,7 @@ def modules(model: str) -> dict[str, Module]:
 
 
 def digest(own: dict[str, Module]) -> str:
-    """The same wherever the files lie, and whichever line ends they have."""
+    """Return a digest that is the same wherever the files lie, and whichever line ends they have."""
     total = hashlib.sha256()
     for name, module in own.items():
         if module.file:

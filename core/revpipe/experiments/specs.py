@@ -5,20 +5,26 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, invalidate_caches
 from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from revpipe.choices import suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments import sources
-from revpipe.experiments.builtin import built_in
+from revpipe.experiments.data.dataset import Dataset
 from revpipe.experiments.data.pairs import seed_generators
 from revpipe.experiments.data.user_code import blamed
 from revpipe.experiments.settings import Settings
+from revpipe.loss import ChunkedCrossEntropy
+from revpipe.models import build
+from revpipe.models.catalog import Architecture
 from revpipe.models.spec import ModelSpec
 from revpipe.streams.grid import USUAL_BITS
 
@@ -38,8 +44,12 @@ class Loaded:
         """A sweep over a setting that the spec ignores would draw one model as if it were several."""
         if self.read is None:
             return
-        names = _OF_THE_MODEL + _OF_THE_STREAMS * (not settings.ordinary)
-        for name in names + (*_OF_THE_DATA, "mixup", "cutmix") * self.spec.has_own_data:
+        names = list(_OF_THE_MODEL)
+        if not settings.ordinary:
+            names += _OF_THE_STREAMS
+        if self.spec.has_own_data:
+            names += [*_OF_THE_DATA, "mixup", "cutmix"]
+        for name in names:
             value = getattr(settings, name)
             is_usual = value == getattr(Settings, name) or (name, value) == ("fraction_bits", USUAL_BITS)
             if name not in self.read and not is_usual:
@@ -65,7 +75,7 @@ def load(settings: Settings) -> Loaded:
     if callable(factory) and not isinstance(factory, torch.nn.Module):
         seed_all(settings.seed)
         with blamed(settings.model):
-            spec = factory(*[_noting(settings, read)] * takes_one(factory, optional=True))
+            spec = factory(_noting(settings, read)) if takes_one(factory, optional=True) else factory()
     if not isinstance(spec, ModelSpec):
         gave = f"{'is' if spec is factory else 'returned'} a {type(spec).__name__}"
         raise ConfigError(f"{settings.model} {gave}; it must return a revpipe.models.ModelSpec")
@@ -74,7 +84,7 @@ def load(settings: Settings) -> Loaded:
 
 @cache
 def _imported(name: str) -> tuple[ModuleType, str]:
-    """With its files' digest as they were then. An edit in mid-launch does not change the code that runs."""
+    """Import it, and return it with its files' digest. A later edit does not change the code that runs."""
     invalidate_caches()
     file, digest = sources.locate(name), sources.digest(sources.modules(name))
     if os.getcwd() not in sys.path[:1]:  # as under `python -m`
@@ -97,7 +107,7 @@ def seed_all(seed: int) -> None:
 
 
 def takes_one(function: Callable[..., Any], optional: bool = False) -> bool:
-    """Whether it needs a positional argument, or with `optional` accepts one."""
+    """Say whether it needs a positional argument, or with `optional` accepts one."""
     try:
         first = next(iter(inspect.signature(function).parameters.values()), None)
     except (TypeError, ValueError):
@@ -107,7 +117,7 @@ def takes_one(function: Callable[..., Any], optional: bool = False) -> bool:
 
 
 def _noting(settings: Settings, read: set[str]) -> Settings:
-    """A copy that adds the names of the settings which are read to `read`."""
+    """Return a copy that adds the names of the settings which are read to `read`."""
     names = asdict(settings).keys()
 
     class RunSettings(Settings):
@@ -116,3 +126,31 @@ def _noting(settings: Settings, read: set[str]) -> Settings:
             return super().__getattribute__(name)
 
     return RunSettings(**asdict(settings))
+
+
+class _WithoutInitialising(TorchFunctionMode):
+    """It skips `nn.init`. On the meta device that sets no values, and takes most of the time of building."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == nn.init.__name__:
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
+def built_in(arch: Architecture, label_smoothing: float = 0.0) -> ModelSpec:
+    """Return the spec of a named model."""
+
+    def model(data: Dataset) -> nn.Module:
+        with torch.device("meta"), _WithoutInitialising():  # each rank gives memory to its own layers only
+            return build(arch, data.shape, data.classes)
+
+    text = arch.family == "gpt"
+    return ModelSpec(
+        model=model,
+        loss_fn=ChunkedCrossEntropy() if text else partial(F.cross_entropy, label_smoothing=label_smoothing),
+        data=arch.dataset,
+        score="perplexity" if text else "accuracy",
+        loss_weight=len,  # nothing is padded, and counting targets would stall a GPU
+        no_decay="position",
+        sizes=asdict(arch),
+    )

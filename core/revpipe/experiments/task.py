@@ -79,7 +79,7 @@ class Task:
         return layered(network, self.spec.blocks)
 
     def describe(self, network: nn.Module) -> Description:
-        """Before a pipeline has cut it."""
+        """Describe a model that no pipeline has cut yet."""
         settings, model = self.settings, self.layered(network)
         streams = [layer.stream.name for layer in model.layers if isinstance(layer, Coupling)]
         reversible_blocks = sum(isinstance(module, ReversibleBlock) for module in network.modules())
@@ -110,7 +110,7 @@ class Task:
         if self.settings.exp_mode != "training":
             return {}
         if isinstance(self.data, Pairs):
-            return {"spec_samples": self.data.thorough_digest(control.gather, control.rank)}
+            return {"spec_samples": self.data.thorough_digest(control)}
         if spot_digest := getattr(self.data, "spot_digest", None):  # of a folder of images
             return {"images": control.on_rank_0(spot_digest)}
         return {}
@@ -121,4 +121,4 @@ class Task:
             if self.spec.has_own_data and Path(self.settings.data_dir or ".").is_file():
                 paths.append(str(self.settings.data_dir))  # the data's own digest is only of some samples
             pieces = pieces_of([file for path in paths for file in files_at(Path(path).expanduser())])
-        return files_digest(pieces, self._control.gather, self._control.rank)
+        return files_digest(pieces, self._control)

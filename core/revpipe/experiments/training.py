@@ -19,7 +19,7 @@ from revpipe.checkpoint.save import save_checkpoint
 from revpipe.distributed.norm import divide_gradients
 from revpipe.errors import ConfigError, RankError, Stopped, StreamError
 from revpipe.experiments import setup, weights
-from revpipe.experiments.data.batches import Share
+from revpipe.experiments.data.batches import ReplicaBatch
 from revpipe.experiments.evaluation import held_out_scores
 from revpipe.experiments.folder import checkpoint_path, checkpoints
 from revpipe.experiments.run import Run
@@ -32,7 +32,7 @@ from revpipe.streams.grid import MOST_TRIES, NO_GRID
 
 
 def learning_rate(settings: Settings, step: int, steps: int) -> float:
-    """For `step` from 1 to `steps`. It has no state, so a resumed run is on the same curve."""
+    """Return the rate for `step`, from 1 to `steps`. It has no state, so a resumed run stays on the curve."""
     warmup = round(settings.warmup * steps)
     if step <= warmup:
         return settings.lr * step / warmup
@@ -111,7 +111,7 @@ class Training:
         )
 
     def _steps(self, done: int) -> Iterator[dict[str, Any]]:
-        """Yields each step's row, which must be logged before the step's checkpoint is written."""
+        """Yield each step's row, which must be logged before the step's checkpoint is written."""
         settings = self.settings
         shares = self.batches.training(range(done * settings.accumulate, self.steps * settings.accumulate))
         with _signals_noted() as signals, closing(shares):  # type: ignore[type-var]
@@ -138,7 +138,7 @@ class Training:
                 if reason:
                     raise Stopped(f"stopped at step {step} of {self.steps} ({reason}); go on with --resume")
 
-    def _step_or_save(self, step: int, shares: Iterator[Share], done: int) -> dict[str, Any]:
+    def _step_or_save(self, step: int, shares: Iterator[ReplicaBatch], done: int) -> dict[str, Any]:
         """If the step fails, save the state that it began with, or leave the step out if that is allowed."""
         pipe, batches = self.pipe, []
         earlier = pipe.steps, pipe.fraction_bits
@@ -166,7 +166,8 @@ class Training:
                     "lr": learning_rate(self.settings, step, self.steps),
                     "skipped": True,
                 }
-            way = f", and add --skip-steps={self.settings.skip_steps + 1} to leave that step out" * may_skip
+            way = f", and add --skip-steps={self.settings.skip_steps + 1} to leave that step out"
+            way = way if may_skip else ""
             raise self._saved_after(error, f"step {step}", step - 1, done, way) from None
 
     def _saved_after(self, error: Exception, what: str, step: int, done: int, way: str = "") -> Exception:
@@ -183,7 +184,9 @@ class Training:
         kind = ConfigError if isinstance(error, ConfigError) else StreamError
         return kind(f"{what} failed: {error}; {kept}{way}" if step or way else str(error))
 
-    def _accumulate(self, batches: list[Share], undo: Callable[[], None]) -> tuple[float, dict[str, float]]:
+    def _accumulate(
+        self, batches: list[ReplicaBatch], undo: Callable[[], None]
+    ) -> tuple[float, dict[str, float]]:
         """Leave the gradient of all the batches' loss in `.grad`. Return that loss, and the metrics."""
         with setup.autocast(self.settings, self.pipe.device):
             weights = self._weights(batches)
@@ -195,12 +198,14 @@ class Training:
                 undo()
         raise StreamError(NO_GRID)
 
-    def _weights(self, batches: list[Share]) -> list[float]:
+    def _weights(self, batches: list[ReplicaBatch]) -> list[float]:
         """Return them such that the largest is 1."""
         shares = self.pipe.loss_shares(batches) if len(batches) > 1 else [1.0]
         return [round(share / max(shares), 12) for share in shares] if any(shares) else [1.0] * len(shares)
 
-    def _weighted_steps(self, batches: list[Share], weights: list[float]) -> tuple[float, dict[str, float]]:
+    def _weighted_steps(
+        self, batches: list[ReplicaBatch], weights: list[float]
+    ) -> tuple[float, dict[str, float]]:
         """Each step adds its gradient with the weight 1, so the sum so far is first scaled to match."""
         pipe, losses, logged, unit = self.pipe, [], defaultdict(list), 1.0
         for batch, weight in zip(batches, weights, strict=True):
@@ -257,7 +262,7 @@ class Training:
         self._prune(step)
 
     def _saved(self) -> dict[int, Path]:
-        """Newest first, as rank 0 sees them."""
+        """Return the checkpoints that rank 0 sees, the newest first."""
         return dict(reversed(self.control.gather(checkpoints(self.run.path))[0].items()))
 
     def _prune(self, step: int) -> None:
@@ -267,14 +272,15 @@ class Training:
         while wanted and len(older) > wanted:
             wanted -= damage(older.pop(0), self.control) is None
         with self.control.together():
-            for path in older if self.run.folder and not wanted else ():
-                folders.remove(path)
+            if self.run.folder and not wanted:
+                for path in older:
+                    folders.remove(path)
 
     def _stamp(self, step: int) -> dict[str, Any]:
         return {"step": step, "run": self.run.token} if self.run.token else {"step": step}
 
     def _resume(self) -> int:
-        """From the newest checkpoint that is whole. If it refuses, nothing in the folder has changed."""
+        """Load the newest whole checkpoint, and return its step. If that fails, the folder is unchanged."""
         run, damages = self.run, []
         for step, path in self._saved().items():
             if found := damage(path, self.control):

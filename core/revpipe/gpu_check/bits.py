@@ -24,7 +24,7 @@ def _gradients(owner: Any) -> Gradients:
 
 
 def _step(mesh: Mesh, model: nn.Module, policy: str, precision: str, batch: tuple[Any, Tensor]) -> Gradients:
-    """This rank's gradients, and the loss, from a copy of the model."""
+    """Return this rank's gradients, and the loss, from a copy of the model."""
     pipe = models.pipeline(mesh, deepcopy(model), policy)
     with models.autocast(precision):
         loss = pipe.step(*batch)
@@ -32,7 +32,7 @@ def _step(mesh: Mesh, model: nn.Module, policy: str, precision: str, batch: tupl
 
 
 def _error(mesh: Mesh, found: Gradients, expected: Gradients) -> float:
-    """The largest relative error of any tensor on any rank. It is 0 only if all values are equal."""
+    """Return the largest relative error of any tensor on any rank. It is 0 only if all values are equal."""
     errors = []
     for name, tensor in found.items():
         own, true = tensor.cpu().double(), expected[name].cpu().double()
@@ -97,7 +97,7 @@ def against_autograd(mesh: Mesh, sizes: Sizes) -> Result:
 
 
 def _padded(mesh: Mesh, sizes: Sizes) -> tuple[dict[str, Tensor], Tensor]:
-    """One sample for each microbatch, so that the uncut model has room for all."""
+    """Return a batch with one sample for each microbatch, so that the uncut model has room for all."""
     tokens, targets = (tensor[: models.microbatches(mesh)] for tensor in models.batch(mesh, sizes))
     mask = torch.ones_like(tokens)
     mask[::2, -3:] = 0
@@ -120,7 +120,7 @@ def reversible_llama(mesh: Mesh, sizes: Sizes) -> Result:
 
 
 def lone_transformer(mesh: Mesh, sizes: Sizes) -> Result:
-    """With torch's default kernels. A rerun that took another attention would raise."""
+    """Run it with torch's default kernels. A rerun that took another attention would raise."""
     (inputs, targets), found = models.batch(mesh, sizes), []
     for policy in ("reverse", "store"):
         model: Any = models.transformer(sizes, _depth(mesh, sizes), dropout=True).to(mesh.device)

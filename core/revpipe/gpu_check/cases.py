@@ -13,7 +13,7 @@ PASSED, FAILED, MEASURED, SKIPPED, NOT_RUN = "passed", "FAILED", "measured", "sk
 
 
 class Sizes(NamedTuple):
-    """Of the transformers whose bits and memory are checked."""
+    """These are the sizes of the transformers whose bits and memory are checked."""
 
     blocks: int  # on each rank
     width: int

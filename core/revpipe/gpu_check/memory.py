@@ -22,7 +22,7 @@ def _pipeline(mesh: Mesh, sizes: Sizes, blocks: int, policy: str, **options: Any
 
 
 def _peaks(mesh: Mesh, sizes: Sizes, pipe: Pipeline) -> list[int]:
-    """Each rank's, in a step that finds the gradients already there."""
+    """Return each rank's peak in a step that finds the gradients already there."""
     batch = models.batch(mesh, sizes)
     with models.autocast("bf16"):
         pipe.step(*batch)

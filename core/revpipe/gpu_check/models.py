@@ -26,8 +26,9 @@ def transformer(sizes: Sizes, depth: int, dropout: bool) -> nn.Sequential:
     torch.manual_seed(0)
     changes = {"depth": depth, "width": sizes.width, "heads": sizes.heads, "dropout": 0.1 * dropout}
     model: Any = build(architecture("revgpt-s", tied=False, **changes), (sizes.context,), WORDS)
-    for block in model.body if dropout else ():
-        block.f = _DroppingAttention(sizes.width, sizes.heads, True, block.f.drop)
+    if dropout:
+        for block in model.body:
+            block.f = _DroppingAttention(sizes.width, sizes.heads, True, block.f.drop)
     return model
 
 
@@ -46,7 +47,7 @@ def microbatches(mesh: Mesh) -> int:
 
 
 def batch(mesh: Mesh, sizes: Sizes) -> tuple[Tensor, Tensor]:
-    """Tokens, and the token that follows each."""
+    """Return tokens, and the token that follows each."""
     shape = (sizes.microbatch * microbatches(mesh), sizes.context + 1)
     tokens = torch.randint(WORDS, shape, generator=torch.Generator().manual_seed(1)).to(mesh.device)
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()

@@ -26,7 +26,7 @@ _TINY = {"width": 32, "heads": 1, "context": 16, "microbatch_size": 1}
 
 
 def _filling(memory: int) -> dict[str, int]:
-    """The sizes at which a stored step fills the GPU. Under 1F1B, the first of any number of ranks does."""
+    """Return the sizes at which a stored step fills the GPU, as it does the first of any pipeline's."""
     width = 1024 if memory > 30 * 2**30 else 512
     room = _FILL * memory - _STATE_BYTES * _DEPTH * width**2
     samples = max(int(room / (_STORED_BYTES * _DEPTH * _CONTEXT * width)), 1)

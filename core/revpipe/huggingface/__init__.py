@@ -5,6 +5,7 @@ Neither is imported unless the user has imported it, since without that no model
     models.py       what a transformers model knows of itself: how it starts, and how files name its tensors
     adapters.py     the same for peft
     folders.py      the files of a model's folder, and how they are replaced
+    tensors.py      reads those files a tensor at a time
     loading.py      `Pipeline(weights=...)`
     saving.py       `pipe.save_pretrained`
     reversible.py   what `make_reversible` has to know of such a model, and does to it

@@ -20,13 +20,13 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+|to
 
 
 def is_adapted(module: nn.Module) -> bool:
-    """Whether peft has added layers to this very module."""
+    """Say whether peft has added layers to this very module."""
     loaded = sys.modules.get("peft.tuners.tuners_utils")
     return loaded is not None and isinstance(module, loaded.BaseTunerLayer)
 
 
 def adapter_tensors(model: nn.Module) -> set[Tensor]:
-    """Those that peft has added, and that the base model's weights therefore lack."""
+    """Return the tensors that peft has added, which the base model's weights therefore lack."""
     added = [
         getattr(module, name)
         for module in model.modules()
@@ -56,7 +56,7 @@ def refuse_adapters_of_other_weights(model: nn.Module) -> None:
 
 
 def trained_copies(model: nn.Module) -> set[Tensor]:
-    """Those of peft's `modules_to_save` that have values of their own, as after loading an adapter."""
+    """Return the tensors in `modules_to_save` that have values of their own, as after loading an adapter."""
     return {
         tensor
         for module in model.modules()
@@ -72,7 +72,7 @@ def _tensors(module: Any) -> list[Tensor]:
 
 
 def unwrapped(name: str) -> str:
-    """A tensor's name as it was before peft wrapped or copied its module."""
+    """Return a tensor's name as it was before peft wrapped or copied its module."""
     return _WRAPPERS.sub("", f".{name}")[1:]
 
 

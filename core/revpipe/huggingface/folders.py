@@ -41,9 +41,9 @@ def weight_files(folder: Path) -> list[Path]:
             "huggingface_hub.snapshot_download(name) returns"
         )
     config = config_in(folder) or {}
-    names = [*[_REVERSIBLE_INDEX] * bool(config.get(MARK)), WEIGHTS, INDEX]
-    for name in [str(config[_NAMED])] if config.get(_NAMED) else (n for n in names if (folder / n).exists()):
-        return [_within(folder, own) for own in _indexed(folder, name)]
+    usual = [_REVERSIBLE_INDEX, WEIGHTS, INDEX] if config.get(MARK) else [WEIGHTS, INDEX]
+    if name := config.get(_NAMED) or next((name for name in usual if (folder / name).exists()), None):
+        return [_within(folder, own) for own in _indexed(folder, str(name))]
     found = sorted(file for file in folder.glob("[!.]*.safetensors") if file.stem != "adapter_model")
     if len(found) != 1:
         raise ConfigError(

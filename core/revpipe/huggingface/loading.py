@@ -37,7 +37,7 @@ class _Source(NamedTuple):
 
 
 class Pretrained:
-    """Where in `folder` each tensor of the model is. All is checked here, before any tensor is filled.
+    """It finds each of the model's tensors in `folder`, and checks all before any is filled.
 
     The model also gets what else `from_pretrained` would give it: its ties, types and generation config.
     """
@@ -141,9 +141,10 @@ class Pretrained:
 
     def _check_fit(self, model: nn.Module, name: str, tensor: Tensor, source: _Source) -> None:
         is_wide = tensor.is_floating_point() and tensor.itemsize > 1
-        for key in source.keys if is_wide and isinstance(tensor, nn.Parameter) else ():
-            if self._stored.types[key] not in _FLOATS:
-                raise self._quantised(f"{key} is {self._stored.types[key]}")
+        if is_wide and isinstance(tensor, nn.Parameter):
+            for key in source.keys:
+                if self._stored.types[key] not in _FLOATS:
+                    raise self._quantised(f"{key} is {self._stored.types[key]}")
         if source.shape == tensor.shape:
             return
         cause = f"{name} is {tuple(tensor.shape)} here, but it has {tuple(source.shape)}"
@@ -171,7 +172,7 @@ class Pretrained:
         return tensor in self._sources
 
     def read(self, like: Tensor, device: torch.device) -> Tensor:
-        """The values for that tensor of the model, in its type."""
+        """Return the values for that tensor of the model, in its type."""
         (key, *_), convert, shape = self._sources[like]
         values = torch.empty(shape, dtype=like.dtype, device=device)
         for place, piece in [(..., convert())] if convert else self._stored.pieces(key):

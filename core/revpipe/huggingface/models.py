@@ -25,23 +25,24 @@ def is_model(module: nn.Module) -> bool:
 
 
 def models_within(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """With their paths, outermost first."""
+    """Yield the transformers models in it with their paths, outermost first."""
     return ((path, module) for path, module in model.named_modules() if is_model(module))
 
 
 def is_by_token(model: nn.Module, tensor: Tensor) -> bool:
-    """Whether it has a row for each token of the vocabulary."""
+    """Say whether it has a row for each token of the vocabulary."""
     configs = (inner.config.get_text_config() for _, inner in models_within(model))
     return any(tensor.shape[:1] == (getattr(config, "vocab_size", None),) for config in configs)
 
 
 def keep_in_fp32(model: nn.Module) -> None:
     """Widen the parameters that `from_pretrained` never loads in sixteen bits."""
-    for _, inner in list(models_within(model))[:1]:
-        patterns = [pattern.replace("*", ".*") for pattern in inner._get_dtype_plan(inner.dtype)]
-        for name, parameter in inner.named_parameters() if patterns else ():
-            if parameter.is_floating_point() and re.search("|".join(patterns), unwrapped(name)):
-                parameter.data = parameter.data.float()
+    if (inner := next((inner for _, inner in models_within(model)), None)) is None:
+        return
+    patterns = [pattern.replace("*", ".*") for pattern in inner._get_dtype_plan(inner.dtype)]
+    for name, parameter in inner.named_parameters():
+        if parameter.is_floating_point() and any(re.search(pattern, unwrapped(name)) for pattern in patterns):
+            parameter.data = parameter.data.float()
 
 
 def load_generation_config(model: nn.Module, folder: Path) -> None:
@@ -61,7 +62,7 @@ def load_generation_config(model: nn.Module, folder: Path) -> None:
 
 
 def initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
-    """How the model's constructor would have initialised each module, beyond its `reset_parameters`."""
+    """Return for each module what the constructor would have done to it beyond `reset_parameters`."""
     adapters.refuse_adapters_of_other_weights(model)
     found: dict[nn.Module, Callable[[], None]] = {}
     for _, owner in models_within(model):  # an inner model overrules an outer one
@@ -70,7 +71,7 @@ def initialisers(model: nn.Module) -> dict[nn.Module, Callable[[], None]]:
 
 
 def is_expected_extra(model: nn.Module, key: str) -> bool:
-    """Whether the model says that files may have that key, though it has no use for it."""
+    """Say whether the model says that files may have that key, though it has no use for it."""
     patterns = (
         p for _, inner in models_within(model) for p in inner._keys_to_ignore_on_load_unexpected or ()
     )
@@ -80,7 +81,7 @@ def is_expected_extra(model: nn.Module, key: str) -> bool:
 def renamed(
     model: nn.Module, stored: Mapping[str, Read], blank: Mapping[str, Read]
 ) -> Iterator[tuple[str, list[str], Read | None, Tensor]]:
-    """The model's tensors in files that name or divide them otherwise, as `from_pretrained` finds them.
+    """Find the model's tensors in files that name or divide them otherwise, as `from_pretrained` does.
 
     `blank` gives each stored tensor on the meta device. Yields a tensor's name, the keys that it is made of,
     how to make it unless it is one of them, and its likeness on the meta device.

@@ -32,7 +32,7 @@ def refuse_pretrained(blocks: nn.Module, model: nn.Module) -> None:
 
 
 def was_loaded(parameter: Tensor) -> bool:
-    """Whether `from_pretrained` has read its values."""
+    """Say whether `from_pretrained` has read its values."""
     return getattr(parameter, "_is_hf_initialized", False) and not parameter.is_meta
 
 

@@ -16,7 +16,7 @@ _ELEMENTS_AT_ONCE = 2**21  # the pages of a mapped file count as memory until it
 
 
 class StoredTensors:
-    """Those in one file, or in a model's folder. Making it reads only their descriptions."""
+    """It reads the tensors in one file or in a model's folder. Making it reads only their descriptions."""
 
     def __init__(self, path: Path) -> None:
         self.shapes: dict[str, torch.Size] = {}

@@ -34,7 +34,7 @@ def plain(skeleton: Any) -> Any:
 
 
 class Inputs:
-    """Those of a layer's inputs that were aliases, as they are before it runs."""
+    """It notes those of a layer's inputs that are aliases, before the layer runs."""
 
     def __init__(self, tensors: Sequence[Tensor], skeleton: Any) -> None:
         is_aliased = isinstance(skeleton, Aliased)

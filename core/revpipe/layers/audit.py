@@ -17,7 +17,7 @@ class Audit:
         self._runs: list[tuple[int, int, str]] = []  # the numbers of their nodes, and their layer
 
     def note(self, layer: str, graph: Graph, first_node: int) -> None:
-        """A run has just ended."""
+        """Note the graph of a run that has just ended."""
         self._runs.append((first_node, next_node_number(), layer))
         for leaf in self.leaves_of(graph, first_node):
             self.leaves.setdefault(leaf, layer)
@@ -27,7 +27,7 @@ class Audit:
         return leaves([*graph.roots(), *(edge.node for edge, _ in graph.losses)], first_node)
 
     def maker(self, tensor: Tensor) -> str | None:
-        """The layer whose run computed it, unless it is just a weight."""
+        """Return the layer whose run computed it, unless it is just a weight."""
         if tensor.grad_fn is None:
             return None
         number = _torch.node_number(tensor.grad_fn)

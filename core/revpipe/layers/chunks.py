@@ -81,7 +81,7 @@ class _ChunkTrial:
         self._drew = False
 
     def verdict(self) -> bool | None:
-        """None if the outputs show nothing yet, as behind a projection that starts at zero."""
+        """Say whether the chunks are independent. Return None if the outputs show nothing, being all 0."""
         together = self._run([self._both])
         if not together[0].any() or together[0].equal(together[1]):
             return None
@@ -105,7 +105,7 @@ class _ChunkTrial:
     def _run(
         self, parts: Sequence[slice], spoilt: slice | None = None, training: bool = True
     ) -> list[Tensor]:
-        """LayerRun on the parts in turn, and project each chunk of the outputs."""
+        """Run the branch on the parts in turn, and project each chunk of the outputs."""
         with self._state.restored(), extras.part(0):
             generators = [*self._ctx.generators, *self._state.generators]
             random = RandomState(generators)

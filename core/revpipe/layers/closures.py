@@ -16,7 +16,7 @@ def names_in(code: CodeType) -> set[str]:
 
 
 class Variables:
-    """Those of a callable, as they are now."""
+    """It notes the variables that a callable can reach, with their present values."""
 
     def __init__(self, given: Any) -> None:
         self.function = function = given.func if isinstance(given, partial) else given
@@ -57,7 +57,7 @@ def closures_in(module: nn.Module) -> list[Any]:
 
 
 def reads_only_its_arguments(given: Any, depth: int = 4) -> bool:
-    """Whether that callable reaches nothing in which a layer could leave a tensor for it."""
+    """Say whether that callable reaches nothing in which a layer could leave a tensor for it."""
     if given is None or isinstance(given, bool | int | float | str | Tensor | ModuleType):
         return True
     kind = given if inspect.isroutine(given) else type(given)

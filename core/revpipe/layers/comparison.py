@@ -42,7 +42,7 @@ def _projected(tensor: Tensor) -> Fingerprint:
 
 
 def excess(first: Fingerprint, second: Fingerprint, autocast: bool) -> Tensor | None:
-    """Their difference in multiples of what rounding explains. None if it is known to be zero."""
+    """Return their difference in multiples of what rounding explains, or None if it is zero."""
     if isinstance(first, int) or isinstance(second, int) or first.shape != second.shape:
         return None if type(first) is type(second) is int and first == second else torch.tensor(2.0)
     if first.is_cpu and first.equal(second):

@@ -34,7 +34,7 @@ class Held(NamedTuple):
 
 
 class Contents:
-    """Of `module` at one moment, and of any `others`, as if a module of `package` held them."""
+    """It lists what `module` holds now, and any `others` as if a module of `package` held them."""
 
     def __init__(self, module: nn.Module, others: Iterable[Any] = (), package: str = "") -> None:
         self.trained: list[Held] = []
@@ -90,14 +90,15 @@ class Contents:
         if isinstance(item, dict | list | set | deque):
             self._add(item, package, depth + 1)
         elif isinstance(item, _GENERATORS):
-            self.generators += [] if isinstance(item, random.SystemRandom) else [item]
+            if not isinstance(item, random.SystemRandom):  # which has no state
+                self.generators.append(item)
         elif isinstance(getattr(item, "__dict__", None), dict) and not isinstance(item, nn.Module):
             own = package not in ("torch", "builtins") and type(item).__module__.partition(".")[0] == package
             if own or isinstance(item, SimpleNamespace) or is_dataclass(item):
                 self._add(vars(item), package, depth + 1)
 
     def unchanged(self) -> bool:
-        """Whether every container still holds the very same objects."""
+        """Say whether every container still holds the very same objects."""
         if list(map(len, self._containers)) != self._lengths:
             return False
         try:
@@ -106,11 +107,11 @@ class Contents:
             return False
 
     def versions(self) -> list[int]:
-        """Of the trained tensors. They count writes in place, except those through `.data`."""
+        """Return the trained tensors' counts of writes in place, which miss those through `.data`."""
         return list(map(_torch.tracked_version, self._counting))
 
     def refrozen(self) -> list[Tensor]:
-        """The tensors that have since been frozen or thawed."""
+        """Return the tensors that have since been frozen or thawed."""
         return [
             *(held.tensor for held in self.trained if not held.tensor.requires_grad),
             *(held.tensor for held in self.untrained if held.tensor.requires_grad and held.tensor.is_leaf),
@@ -124,7 +125,7 @@ class Contents:
         self.computed = []
 
     def present(self) -> list[tuple[Any, Any]]:
-        """What these containers hold now, for `put_back`."""
+        """Return what these containers hold now, for `put_back`."""
         return [(container, _copied(container)) for container, _ in self._copies.values()]
 
     def put_back(self, copies: Iterable[tuple[Any, Any]] | None = None) -> None:

@@ -52,7 +52,7 @@ class Autocast(NamedTuple):
 
     @staticmethod
     def for_layers(device: torch.device) -> "Autocast":
-        """The caller's, less the cache: it would keep a copy of every weight, past optimizer steps too."""
+        """Return the caller's without the cache, which would keep every weight past optimizer steps."""
         kind = device.type
         return Autocast(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind), False)
 
@@ -111,7 +111,7 @@ class StepContext:
         return self._seeds[layer, chunk]
 
     def site(self, graph: Graph, fraction: float = 1.0, rerun: bool = False) -> Site:
-        """Where a run on that fraction of the microbatch reports its extra losses and metrics."""
+        """Return where a run on that fraction of the microbatch reports its extra losses and metrics."""
         return Site(self.collector, self.share * fraction, graph if self.training else None, not rerun)
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class Coupling(Layer):
         return tree.rows(side, slice(chunk * size, (chunk + 1) * size), samples)
 
     def split(self, whole: Tensor) -> Sequence[Tensor]:
-        """Views of the chunks."""
+        """Return views of the chunks."""
         return (whole,) if self.chunks == 1 else whole.chunk(self.chunks, self.chunk_dim)
 
     def fractions(self, whole: Tensor) -> list[float]:

@@ -80,7 +80,7 @@ current = _Current()
 
 @contextmanager
 def part(fraction: float) -> Iterator[None]:
-    """For code that runs on this fraction of the microbatch. With 0, its reports count for nothing."""
+    """Wrap code that runs on this fraction of the microbatch. With 0, its reports count for nothing."""
     site = current.site
     if not fraction:
         current.site = Site(Collector(), 0.0, None, counts=False)

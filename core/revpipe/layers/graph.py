@@ -38,7 +38,7 @@ def ancestors(roots: Iterable[Node | None], since: int = 0) -> Iterator[Node]:
 
 
 def leaves(roots: Iterable[Node | None], since: int = 0) -> list[Tensor]:
-    """The tensors in whose `.grad` a backward pass from the roots would end."""
+    """Return the tensors in whose `.grad` a backward pass from the roots would end."""
     found = map(_torch.leaf_of, ancestors(roots, since))
     return [leaf for leaf in found if isinstance(leaf, Tensor) and leaf is not _ANCHOR]
 
@@ -78,7 +78,7 @@ def bypass_message(name: str) -> str:
 
 
 def depends_on_input(tensor: Tensor) -> bool:
-    """Whether it was computed from the input of some layer."""
+    """Say whether it was computed from the input of some layer."""
     return any(hasattr(node, "caught") for node in ancestors([tensor.grad_fn]))
 
 
@@ -111,11 +111,11 @@ class Graph:
         self.losses.append((_edge(loss), torch.full_like(loss, factor)))
 
     def roots(self) -> list[Node | None]:
-        """The nodes that made the outputs."""
+        """Return the nodes that made the outputs."""
         return [output[0].node for output in self._outputs if output]
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
-        """The inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
+        """Return the inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
         edges, values = [edge for edge, _ in self.losses], [grad for _, grad in self.losses]
         for output, grad in zip(self._outputs, grads, strict=True):
             if output and grad is not None:
@@ -140,7 +140,7 @@ class Graph:
 
 
 def _edge(output: Tensor) -> GradientEdge:
-    """`get_gradient_edge`, with a short way for the output of one of torch's own operators."""
+    """Do what `get_gradient_edge` does, with a short way for the output of torch's own operators."""
     if (node := output.grad_fn) is None or isinstance(node, FunctionCtx):
         return get_gradient_edge(output)
     return GradientEdge(node, output.output_nr)

@@ -83,11 +83,11 @@ class Layer:
         return Part(self.name, self.module), *self.attached
 
     def whole(self) -> nn.Module:
-        """All its parts in one module."""
+        """Return all its parts in one module."""
         return nn.ModuleList([part.module for part in self.parts])
 
     def contents(self, ctx: StepContext) -> Contents:
-        """The module's, as they are now. If its runs assign nothing, they hold for a whole step."""
+        """Return what the module holds now. If its runs assign nothing, that lasts for a whole step."""
         contents = self._contents
         if contents is not None and self._listed_in is ctx.step and not self.observations.assigns:
             return contents

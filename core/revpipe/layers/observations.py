@@ -10,7 +10,7 @@ Modes = tuple[bool, ...]  # the `training` flag of each module in the layer
 
 
 class CheckedTensor(NamedTuple):
-    """Which of a run's saved tensors depends on all the others, for runs that build such a graph."""
+    """It says which of a run's saved tensors depends on all the others, in graphs of that size."""
 
     graph: tuple[int, int]  # its numbers of saved tensors and of nodes
     slot: int | None  # None if no one tensor does

@@ -29,7 +29,10 @@ class Ordinary(Layer):
         return own.forward(self.writable(x, copy=own.reruns)), saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
-        """An input that the module may overwrite. The first layer's is a view of the caller's batch."""
+        """Return an input that the module may overwrite.
+
+        The first layer's is a view of the caller's batch.
+        """
         return x.clone() if copy or self.index == 0 else x
 
     def overwritable(self, x: Activation) -> list[Tensor]:
@@ -79,7 +82,7 @@ class Join(Ordinary):
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor uses it, and it lies as a copy would, so that kernels round alike."""
+    """Say whether no other tensor uses it, and it lies as a copy would, so that kernels round alike."""
     if not (is_dense(tensor) and tensor.is_contiguous()) or tensor.storage_offset():
         return False
     return _torch.is_only_user_of_memory(tensor) and tensor.untyped_storage().resizable()  # not NumPy's, say

@@ -15,7 +15,7 @@ GLOBAL_GENERATORS = (random, np.random)  # these modules have the methods of the
 
 
 def generators(device: torch.device) -> list[Generator]:
-    """The default generators that code on `device` may draw from."""
+    """Return the default generators that code on `device` may draw from."""
     if device.type != "cuda":
         return [torch.default_generator]
     torch.cuda.init()

@@ -100,7 +100,7 @@ class LayerRun:
         return output
 
     def _is_shared_in_place(self, name: str) -> bool:
-        """Whether all layers that take this side input get the very same memory."""
+        """Say whether all layers that take this side input get the very same memory."""
         tensors = tree.tensors_in(self.ctx.side[name])
         return name in self.ctx.local_side and all(tensor.device == self.ctx.device for tensor in tensors)
 
@@ -207,7 +207,7 @@ class LayerRun:
         return Fault("rerun", position + 1, message)
 
     def take_records(self) -> list[Record]:
-        """Those of the comparisons so far, for a caller that reads them at once."""
+        """Remove and return the records of the comparisons so far, for a caller that reads them at once."""
         keys = ((2 * self.layer.index, what) for what in (_RESULT, _WEIGHTS))
         return [self.ctx.records.pop(key) for key in keys if key in self.ctx.records]
 

@@ -4,7 +4,8 @@ This is the idea of torch's non-reentrant checkpoint. Ours is filled on request 
 use, because the rerun's result is what inverts a stream, and because a split backward reads it twice.
 
 A rerun may stop at the last saved tensor, before the layer's last product. It then has no output to compare
-with the first run's. So it stops only if one saved tensor, the *checked*, was computed from all the others.
+with the first run's. So it stops only if one saved tensor was computed from all the others. That is
+the *checked tensor*, by which the two runs are compared.
 """
 
 import weakref
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 
 class Slot:
-    """Owned by the graph alone, so its tensor is freed as soon as backward has used it."""
+    """The graph alone owns it, so its tensor is freed as soon as backward has used it."""
 
     __slots__ = ("__weakref__", "shape", "tensor", "version")
 
@@ -37,7 +38,7 @@ class Slot:
 
 
 class _Filled(BaseException):
-    """Ends a rerun early. Not an Exception, so that the module cannot catch it by accident."""
+    """It ends a rerun early. It is no Exception, so that the module cannot catch it by accident."""
 
 
 class _Origin(NamedTuple):
@@ -54,19 +55,22 @@ class SavedTensors:
         self._slots: list[weakref.ref[Slot]] = []
         self._checked: int | None = None
         self._origins: list[_Origin] | None = None
-        self.fingerprint: Fingerprint | None = None  # of the checked in the latest run
+        self.fingerprint: Fingerprint | None = None  # of the checked tensor in the latest run
 
     def __len__(self) -> int:
         return len(self._slots)
 
     def dropped(self, expected: CheckedTensor | None, search: bool) -> saved_tensors_hooks:
-        """The context for the first run. With `search`, it gathers what `settle` needs to find a checked."""
+        """Return the context for the first run.
+
+        With `search`, it prepares `settle` to find a checked tensor.
+        """
         self._checked, self._origins = expected.slot if expected else None, [] if search else None
         self._first_node = next_node_number()
         return saved_tensors_hooks(self._pack, self._unpack)
 
     def settle(self, expected: CheckedTensor | None) -> CheckedTensor | None:
-        """After the first run: the checked to expect of the next, or None if that has to search for one."""
+        """Return the checked tensor that the next first run should expect, or None if that has to search."""
         graph = (len(self._slots), next_node_number() - self._first_node)
         if self._origins is not None:
             origins, self._origins = self._origins, None
@@ -141,7 +145,7 @@ class SavedTensors:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Whether it is a parameter, or a view or cast of one."""
+    """Say whether it is a parameter, or a view or cast of one."""
     node = tensor.grad_fn
     while node is not None and node.name() in ("TBackward0", "TransposeBackward0", "ToCopyBackward0"):
         node = node.next_functions[0][0]
@@ -151,7 +155,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def _checked_among(origins: Sequence[_Origin], first_node: int) -> int | None:
-    """The last saved activation, if every other went into it."""
+    """Return the last saved activation, if every other went into it."""
     if not origins:
         return None
     *others, last = origins

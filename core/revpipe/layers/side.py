@@ -18,7 +18,7 @@ NUM_ITEMS = "num_items_in_batch"  # the side input by which a model's own loss d
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = nn.Sequential) -> bool:
-    """Whether `kind`'s own forward is all that calling `module` does."""
+    """Say whether `kind`'s own forward is all that calling `module` does."""
     return _has_forward_of(module, kind) and not _torch.has_call_hooks(module)
 
 
@@ -38,7 +38,7 @@ def _childrens_names(module: nn.Module) -> frozenset[str]:
 
 
 def keywords_of(forward: Callable[..., Any], first: bool = False) -> tuple[frozenset[str], bool]:
-    """The names of its arguments, the `first` only if asked for, and whether it takes `**kwargs`."""
+    """Return the names of its arguments, the `first` only if asked for, and whether it takes `**kwargs`."""
     try:
         parameters = list(inspect.signature(forward).parameters.values())[0 if first else 1 :]
     except ValueError:  # scripted modules have no signature
@@ -65,12 +65,12 @@ def side_names(module: nn.Module) -> frozenset[str]:
 
 
 def taken(module: nn.Module, side: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of `side` that `module` names."""
+    """Return the part of `side` that `module` names."""
     return {name: side[name] for name in sorted(side_names(module) & side.keys())} if side else {}
 
 
 def call(module: nn.Module, value: Any, side: Mapping[str, Any]) -> Any:
-    """`module(value, **side)`, which reaches into an nn.Sequential. `side` is what the module takes."""
+    """Call `module(value, **side)`, reaching into an nn.Sequential. `side` is what the module takes."""
     if not side or not _is_sequential(module):
         return module(value, **side)
 
@@ -97,7 +97,7 @@ class Unchanged:
 
     @staticmethod
     def _look(value: Any) -> tuple[list[int], list[int]]:
-        """The ids of all that it holds, and its tensors' versions."""
+        """Return the ids of all that it holds, and its tensors' versions."""
         ids, versions, stack = [], [], [value]
         while stack:
             ids.append(id(item := stack.pop()))

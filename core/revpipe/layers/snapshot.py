@@ -21,7 +21,7 @@ _SMALL = 2**14  # elements
 
 
 class Snapshots:
-    """Takes snapshots of the state of one module. That is all it holds but its trained parameters.
+    """It takes snapshots of the state of one module. That is all it holds but its trained parameters.
 
     They also cover all that `function` reaches.
     """

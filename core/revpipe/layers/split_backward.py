@@ -26,7 +26,7 @@ class _Fork(NamedTuple):
 
 
 def split_backward(edges: list[GradientEdge], grads: list[Tensor], inputs: Collection[Node]) -> Split | None:
-    """None, with nothing done, if the graph cannot be split."""
+    """Compute the inputs' gradients. If the graph cannot be split, do nothing and return None."""
     forks, reached = _forks(edges, inputs)
     if not forks:
         return None
@@ -48,7 +48,7 @@ def split_backward(edges: list[GradientEdge], grads: list[Tensor], inputs: Colle
 
 
 def _forks(edges: list[GradientEdge], inputs: Collection[Node]) -> tuple[list[_Fork], list[Node]]:
-    """The forks, and the inputs that the graph reaches.
+    """Return the forks, and the inputs that the graph reaches.
 
     There are no forks to use if two share a weight, which would then be counted twice, or if one is opaque
     (a compiled or custom function) and would do all its work twice.

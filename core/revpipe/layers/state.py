@@ -31,15 +31,7 @@ def place(held: Held) -> Place:
 class State:
     """A module's state as one run finds it."""
 
-    __slots__ = (
-        "_copies",
-        "_observations",
-        "_random",
-        "_versions",
-        "contents",
-        "examined",
-        "generators",
-    )
+    __slots__ = ("_copies", "_observations", "_random", "_versions", "contents", "examined", "generators")
 
     def __init__(self, contents: Contents, observations: Observations, examine: bool) -> None:
         self.contents, self._observations, self.examined = contents, observations, examine
@@ -88,7 +80,7 @@ class State:
             self._observations.examined.add(self.contents.modes)
 
     def is_inert(self) -> bool:
-        """Whether a rerun needs nothing put back, and will change nothing."""
+        """Say whether a rerun needs nothing put back, and will change nothing."""
         return not (self._observations.assigns or self.contents.untrained or self._random)
 
     @contextmanager

@@ -51,7 +51,7 @@ def _note(calls: list[Tensor], module: nn.Module, args: Any, kwargs: Any) -> Non
 
 @contextmanager
 def inputs_seen(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Tensor]]]:
-    """Host copies of what each module is called with, in order."""
+    """Collect host copies of what each module is called with, in order."""
     seen: dict[str, list[Tensor]] = {name: [] for name in modules}
     hooks = [
         module.register_forward_pre_hook(partial(_note, seen[name]), with_kwargs=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from revpipe.measure.allocations import changes
+from revpipe.measure.memory import changes
 from revpipe.measure.traces import Span, passes
 
 _SLICES = 300  # of a step. Each keeps its highest reading, so the peak survives.
@@ -19,7 +19,7 @@ class Level(NamedTuple):
 
 
 def record_levels(device: torch.device, step: Callable[[], object]) -> dict[str, Any]:
-    """The `levels` and the `passes` of a pipeline's step. On a GPU, times are those of the host."""
+    """Return the `levels` and the `passes` of a pipeline's step. On a GPU, times are those of the host."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         step()

@@ -2,15 +2,14 @@
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import record_function
 
 from revpipe import _torch
-from revpipe.measure.allocations import changes
 
 _MARK = "revpipe.mark"
 
@@ -47,7 +46,7 @@ def release_cache(device: torch.device) -> None:
 
 
 class Meter:
-    """Reads tensor memory at each `mark()` and at its end: CUDA's statistics, or the profiler's CPU events.
+    """It reads tensor memory at each `mark()` and at its end, from CUDA or the profiler's CPU events.
 
     On a GPU, a freed tensor counts until its memory can be used again. For a message that is only when NCCL's
     stream has finished with it. On CPU, tensors made before the meter started are not seen, even when they
@@ -110,3 +109,29 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     with Meter(device) as meter:
         work()
     return meter.readings[0].peak
+
+
+class Change(NamedTuple):
+    nanoseconds: int  # by the profiler's clock
+    nbytes: int  # negative if memory was freed
+
+
+def changes(recording: Any, device: torch.device) -> Iterator[Change]:
+    """Yield the allocations on that kind of device, and their ends, in the order of time.
+
+    The profiler also reports the end of some blocks that are older than the recording. Those would hide part
+    of a peak, so they are left out.
+    """
+    live: set[int] = set()
+    for event in sorted(_allocations(recording.experimental_event_tree()), key=lambda e: e.start_time_ns):
+        block = event.extra_fields
+        if block.device.type == device.type and (block.alloc_size > 0 or block.ptr in live):
+            (live.add if block.alloc_size > 0 else live.remove)(block.ptr)
+            yield Change(event.start_time_ns, block.alloc_size)
+
+
+def _allocations(events: list[Any]) -> Iterator[Any]:
+    for event in events:
+        if event.name == "[memory]":
+            yield event
+        yield from _allocations(event.children)

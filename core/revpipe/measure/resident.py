@@ -18,7 +18,7 @@ def _is_glibc() -> bool:
 
 
 def keep_freed_memory() -> None:
-    """For speed: by default malloc hands freed tensors back, and each step faults their pages in again."""
+    """Stop malloc from handing freed tensors back, after which each step would fault their pages in again."""
     if _is_glibc() and _THRESHOLD not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -47,7 +47,7 @@ def _heap_plugged() -> Iterator[None]:
 
 
 def peak_rss_bytes(work: Callable[[], object]) -> int:
-    """How far the resident size rises during `work`."""
+    """Return how far the resident size rises during `work`."""
 
     def status(field: str) -> int:
         found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())

@@ -22,7 +22,7 @@ def seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 class Stopwatch:
-    """Notes moments in a device's work. On a GPU it records events, so that the GPU never runs dry."""
+    """It notes moments in a device's work. On a GPU it records events, so that the GPU never runs dry."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -36,7 +36,7 @@ class Stopwatch:
             self._moments.append(time.perf_counter())
 
     def laps(self) -> list[float]:
-        """The seconds from each mark to the next. It waits for the last."""
+        """Return the seconds from each mark to the next. It waits for the last."""
         if self._device.type != "cuda":
             return [end - start for start, end in pairwise(self._moments)]
         self._moments[-1].synchronize()

@@ -46,7 +46,7 @@ def _uncollected() -> Iterator[None]:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    """The trace, with starts on rank 0's clock in whole nanoseconds: floats would break the nesting."""
+    """Return the trace with its starts in whole nanoseconds of rank 0's clock, so that spans nest."""
     try:
         trace = json.loads(gzip.decompress(file.read_bytes()))
         events = trace["traceEvents"]
@@ -68,7 +68,7 @@ class _Kernel(NamedTuple):
 
 
 def _kernels(events: list[dict[str, Any]]) -> list[_Kernel]:
-    """In the order of their launch. NCCL's are left out, since they mostly wait for another rank."""
+    """Return the kernels in the order of their launch, without NCCL's, which mostly wait for another rank."""
     calls = (e for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver"))
     launched = {
         call["args"]["correlation"]: call["ts"] for call in calls if "correlation" in call.get("args", ())
@@ -83,7 +83,7 @@ def _kernels(events: list[dict[str, Any]]) -> list[_Kernel]:
 
 
 def _on_device(ours: list[dict[str, Any]], kernels: list[_Kernel]) -> Iterator[dict[str, Any]]:
-    """Moves each span to the kernels that any thread launched during it.
+    """Move each span to the kernels that any thread launched during it.
 
     The profiler's own spans on the device go by thread, and so miss what autograd's thread launches.
     """
@@ -102,7 +102,7 @@ def _on_device(ours: list[dict[str, Any]], kernels: list[_Kernel]) -> Iterator[d
 
 @_uncollected()
 def spans(folder: Path, ranks: int) -> list[list[Span]]:
-    """Each rank's spans, in order of their start."""
+    """Return each rank's spans, in order of their start."""
     found = []
     for rank in range(ranks):
         file = folder / trace_name(rank)
@@ -125,7 +125,10 @@ def spans(folder: Path, ranks: int) -> list[list[Span]]:
 
 
 def passes(own: Sequence[Span]) -> list[Span]:
-    """One rank's passes in a step. A backward that paused for its gradient is given without the pause."""
+    """Return one rank's passes in a step.
+
+    A backward that paused for its gradient is given without the pause.
+    """
     joined: dict[str, Span] = {}
     for span in (span for span in own if span.label):
         begun = joined.pop(span.label, None)
@@ -134,7 +137,7 @@ def passes(own: Sequence[Span]) -> list[Span]:
 
 
 def breakdown(own: Sequence[Span]) -> dict[str, float]:
-    """One rank's mean seconds a step in each of PARTS. A span's time is not its parent's too."""
+    """Return one rank's mean seconds a step in each of PARTS. A span's time is not its parent's too."""
     on_host = any(span.kind == "wait" for span in own) or not any(span.kind in _PASSES for span in own)
     parts = {**_PASSES, "rebuild": "rebuild", "transfer": "transfer", "wait": "idle"}
     parts["step"] = "other" if on_host else "idle"
@@ -153,7 +156,7 @@ def breakdown(own: Sequence[Span]) -> dict[str, float]:
 
 @_uncollected()
 def merge(folder: Path, ranks: int, out: Path) -> None:
-    """One trace for Perfetto, with a process for each rank and device, on one clock."""
+    """Write one trace for Perfetto, with a process for each rank and device, on one clock."""
     merged: list[dict[str, Any]] = []
     for rank in range(ranks):
         events = _read(folder / trace_name(rank))["traceEvents"]

@@ -15,7 +15,7 @@ __all__ = ["MODELS", "Architecture", "ModelSpec", "architecture", "build"]
 
 
 def architecture(name: str, **changes: Any) -> Architecture:
-    """The named sizes, with those of `changes` that are not None."""
+    """Return the named sizes, with those of `changes` that are not None."""
     arch = replace(
         MODELS[choose("model", name, MODELS)], **{k: v for k, v in changes.items() if v is not None}
     )
@@ -27,7 +27,7 @@ def architecture(name: str, **changes: Any) -> Architecture:
 def build(
     arch: Architecture | str, shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000
 ) -> "nn.Sequential":
-    """The model for samples of `shape`: (channels, side, side) for images, (context,) for text."""
+    """Return the model for samples of `shape`: (channels, side, side) for images, (context,) for text."""
     from revpipe.models.gpt import gpt
     from revpipe.models.resnet import resnet
     from revpipe.models.vit import vit

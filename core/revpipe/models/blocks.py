@@ -11,7 +11,7 @@ from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
 
 
 class DropPath(nn.Module):
-    """Drops a branch's whole output for a random share of the samples."""
+    """It drops a branch's whole output for a random share of the samples."""
 
     keep: Tensor
 
@@ -83,7 +83,7 @@ class ResidualBlock(nn.Module):
 
 
 def stack(arch: Architecture, pairs: Sequence[tuple[nn.Module, nn.Module]], dim: int = -1) -> nn.Module:
-    """The blocks. A reversible stack's output is twice as wide along `dim`."""
+    """Return the blocks. A reversible stack's output is twice as wide along `dim`."""
     if not arch.reversible:
         return nn.Sequential(*(ResidualBlock(f, g) for f, g in pairs))
     blocks = [ReversibleBlock(f, g, chunks=arch.branch_chunks) for f, g in pairs]

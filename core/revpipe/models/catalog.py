@@ -1,4 +1,4 @@
-"""The named models' sizes. No torch here, so that names are checked before anything loads."""
+"""The named models' sizes. It imports no torch, so that names are checked before anything loads."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ class Architecture:
 
     @property
     def dataset(self) -> str:
-        """The one that it learns from unless another is named."""
+        """The data set that it learns from unless another is named."""
         return "text" if self.family == "gpt" else "digits"
 
     def patch_for(self, side: int) -> int:

@@ -26,7 +26,7 @@ class TokenEmbedding(nn.Module):
 
 
 class TokenHead(nn.Module):
-    """Works on each position alone, so a ChunkedCrossEntropy may run it in chunks."""
+    """It works on each position alone, so a ChunkedCrossEntropy may run it in chunks."""
 
     def __init__(self, width: int, vocabulary: int) -> None:
         super().__init__()

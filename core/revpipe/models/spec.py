@@ -1,4 +1,4 @@
-"""All that an experiment knows of a model. No torch at import, since the settings import this package."""
+"""All that an experiment knows of a model. Importing it loads no torch, since the settings need it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

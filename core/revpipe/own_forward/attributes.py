@@ -24,7 +24,7 @@ _NOTHING = nn.Module()
 
 
 def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, list[Any]]:
-    """Each one's value, followed by its items."""
+    """Return each attribute's value, followed by its items."""
     return {
         (path, name): [value, *(value.values() if isinstance(value, dict) else value)]
         if isinstance(value, list | dict)
@@ -37,7 +37,7 @@ def _look(modules: Iterable[tuple[str, nn.Module]]) -> dict[Attribute, list[Any]
 
 @contextmanager
 def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute], end: ExitStack) -> Iterator[None]:
-    """Adds those to `found` that are assigned or filled. The hooks have to last beyond forward's `end`."""
+    """Add those to `found` that are assigned or filled. The hooks have to last beyond forward's `end`."""
     before = _look(modules)
     try:
         yield
@@ -52,7 +52,7 @@ def noting(modules: list[tuple[str, nn.Module]], found: set[Attribute], end: Exi
 
 @contextmanager
 def variables_unchanged(parents: Iterable[nn.Module], path: str) -> Iterator[None]:
-    """Around the call of the module at `path`. Refuse a write to a global that a parent's forward names."""
+    """Wrap the call of the module at `path`, and refuse a write to a global that a parent's forward names."""
     forwards = [inspect.unwrap(type(parent).forward) for parent in parents]
     before = {forward: Variables(forward).by_name() for forward in forwards}
     contents = {

@@ -135,11 +135,11 @@ class Residual(Coupling):
 
 @dataclass(eq=False)
 class FirstResidual(Residual, FirstCoupling):
-    """The first of a list."""
+    """The first branch of a list of blocks."""
 
 
 class Mean(nn.Module):
-    """Merges the two streams, which lie side by side, to the width of one."""
+    """It merges the two streams, which lie side by side, to the width of one."""
 
     def forward(self, streams: Tensor) -> Tensor:
         return torch.add(*streams.chunk(2, -1)) / 2

@@ -38,7 +38,7 @@ _SETTINGS = (bool, int, float, str)
 
 
 class _StageFinished(BaseException):
-    """Forward has come to the next stage's first layer. Not an Exception, so that forward cannot catch it."""
+    """Forward has come to the next stage's first layer. It is no Exception, so forward cannot catch it."""
 
 
 def _set_in(context: ContextValues, before: ContextValues) -> ContextValues:
@@ -77,7 +77,7 @@ class StageForward:
     # The stage's input and output
 
     def _read_input(self, x: Activation) -> Any:
-        """Takes over `x`, and returns forward's arguments."""
+        """Take over `x`, and return forward's arguments."""
         ctx, tape, tensors, x.tensors = self._ctx, self.tape, x.tensors, []
         if self._start:
             log: Log = x.skeleton.copy()
@@ -118,7 +118,7 @@ class StageForward:
         )
 
     def _finish(self, output: Any) -> Activation:
-        """Forward has returned."""
+        """Compute the loss from what forward has returned, and make the last stage's output."""
         tracer, ctx = self._tracer, self._ctx
         if self._calls_made < len(self._parent.calls):
             raise self._out_of_turn("returns")
@@ -187,7 +187,7 @@ class StageForward:
             return tracer.replay(operation) if tracer.replaying else self._call(call, operation, numbers)
 
     def _attributes_followed(self, path: str, module: nn.Module) -> AbstractContextManager[Any]:
-        """Around a call. A module that this stage holds too keeps its own attributes."""
+        """Return the context for a call. A module that this stage holds too keeps its own attributes."""
         parent, ctx = self._parent, self._ctx
         if not self._tracer.replaying:
             if ctx.training and not ctx.audit:
@@ -244,7 +244,7 @@ class StageForward:
         return result
 
     def _run(self, member: Member, x: Activation, wired: Wired, side: Any = None) -> Activation:
-        """Under the autocast and `no_grad` that forward may have put around the call."""
+        """Run one layer, under the autocast and `no_grad` that forward may have put around the call."""
         ctx, autocast, recorded = self._ctx, Autocast.for_layers(self._ctx.device), len(self.tape)
         if side is not None or autocast != ctx.autocast or (ctx.training and not torch.is_grad_enabled()):
             training = ctx.training and torch.is_grad_enabled()

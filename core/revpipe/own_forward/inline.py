@@ -12,7 +12,7 @@ from revpipe.own_forward.log import Value
 
 
 class NumberedGradients(dict[int, Tensor]):
-    """One microbatch's, by the tensors' numbers. Each is summed from its last use back, on any cut."""
+    """It holds one microbatch's gradients by their tensors' numbers, each summed from its last use back."""
 
     def add(self, numbers: list[int], grads: list[Tensor | None]) -> None:
         for number, grad in zip(numbers, grads, strict=True):
@@ -33,7 +33,10 @@ class InlineGraph:
         self._versions: dict[int, int] = {}
 
     def enter(self, number: int, value: Value, copy: bool = False) -> Tensor:
-        """With `copy`, it may be overwritten though a block has kept it."""
+        """Make that tensor an input of the graph.
+
+        With `copy`, it may be overwritten though a block keeps it.
+        """
         tensor = value.tensor.clone() if copy else value.tensor.detach()
         with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             tensor = self.entered[number] = self.graph.input(tensor, value.needs_grad)

@@ -16,7 +16,7 @@ _MOST = 0.75  # a list with this share of all lists' weights leaves no doubt
 
 
 def block_lists(model: nn.Module, blocks: str | Sequence[str] | None) -> list[str]:
-    """Their paths, in the order in which forward has to run them."""
+    """Return the paths of the model's lists of blocks, in the order in which forward has to run them."""
     modules = model.named_modules(remove_duplicate=False)
     every: dict[str, nn.Module] = {path: module for path, module in modules if isinstance(module, _LISTS)}
     if blocks is None:
@@ -43,7 +43,7 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def blocks_in(path: str, listed: nn.Module) -> list[tuple[str, nn.Module]]:
-    """With their paths. A list within the list cannot be called, so its entries are the blocks."""
+    """Return the blocks with their paths. A list within the list cannot be called, so its entries count."""
     if isinstance(listed, ReversibleSequence):
         return [(path, listed)]
     found: list[tuple[str, nn.Module]] = []
@@ -59,7 +59,7 @@ def is_callable(module: nn.Module) -> bool:
 
 
 def _outermost(module: nn.Module, path: str) -> list[str]:
-    """The lists that have weights. A ModuleDict of unlike entries only groups them."""
+    """Return the lists that have weights. A ModuleDict of unlike entries only groups them."""
     if isinstance(module, _LISTS) and (_is_alike(module) or not isinstance(module, nn.ModuleDict)):
         return [path] if _size(module) else []
     return [

@@ -139,7 +139,7 @@ def _layers(model: nn.Module, lists: list[str]) -> tuple[ParentModel, list[Layer
 def _parts(
     module: nn.Module, path: str, called: dict[nn.Module, str], parents: dict[str, nn.Module]
 ) -> Iterator[Part]:
-    """The model in pieces, of which the blocks are some. The modules around those go into `parents`."""
+    """Yield the model in pieces, some of which are blocks. The modules around those go into `parents`."""
     if module in called or called.keys().isdisjoint(module.modules()):
         yield Part(path, module)
         return
@@ -161,7 +161,7 @@ def _callable(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _layers_of_calls(path: str, listed: list[tuple[str, nn.Module]], index: int) -> Iterator[Sequence[Layer]]:
-    """For each entry of a list, the layers that stand for its call. The first is to have `index`."""
+    """Yield for each entry of a list the layers that stand for its call. The first is to have `index`."""
     if reversible := ReversedList.of(listed[0][1]):
         if [block for _, block in reversible.blocks] != [block for _, block in listed]:
             raise ConfigError(f"the list {path!r} has changed since make_reversible; call that last")

@@ -18,7 +18,7 @@ _RANDOM = re.compile("rand|dropout|bernoulli|normal|multinomial|poisson|gumbel|r
 
 @cache
 def _nature(function: str) -> tuple[bool, bool]:
-    """Whether it writes to its first argument, and whether its arguments decide its result."""
+    """Say whether it writes to its first argument, and whether its arguments decide its result."""
     writes = bool(_IN_PLACE.fullmatch(function))
     return writes, not (writes or _RANDOM.search(function))
 

@@ -31,7 +31,7 @@ class ParentModel:
 
     @cached_property
     def keywords(self) -> frozenset[str]:
-        """Those that forward names. One with `**kwargs` is taken to pass them on."""
+        """The arguments that forward names. One with `**kwargs` is taken to pass them on."""
         names: set[str] = set()
         blocks = {type(call.module): call.module for call in self.calls}
         for module in (*self.parents.values(), *blocks.values()):
@@ -47,7 +47,7 @@ class ParentModel:
         return frozenset(names)
 
     def arguments(self, inputs: Any, side: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For forward. As under Hugging Face's Trainer, it keeps no keys and values for generating text."""
+        """Return forward's arguments. As under Hugging Face's Trainer, it keeps no keys and values."""
         defaults = {"use_cache": False} if self._caches else {}
         if isinstance(inputs, dict) and self._are_keywords(inputs):
             return (), {**defaults, **inputs, **side}
@@ -69,7 +69,7 @@ class ParentModel:
 
 
 def _declared(module: nn.Module) -> set[str]:
-    """The names in `**kwargs: Unpack[SomeTypedDict]`."""
+    """Return the names in `**kwargs: Unpack[SomeTypedDict]`."""
     try:
         *_, last = inspect.signature(module.forward).parameters.values()
     except ValueError:

@@ -25,7 +25,7 @@ _DESCRIPTIONS = frozenset({"dtype", "device", "shape", "size", "ndim"})
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 
 
-class _Run(NamedTuple):
+class _RunsBlocks(NamedTuple):
     """Code that runs those lists of blocks."""
 
     lists: tuple[int, ...]
@@ -39,13 +39,15 @@ class _Use(NamedTuple):
 def places(
     parents: dict[str, nn.Module], lists: Sequence[str], parts: Collection[str]
 ) -> dict[str, set[int]]:
-    """For each part, where it is used. 2k is before list k, 2k + 1 among its blocks, and 2k + 2 after it."""
+    """Return where each part is used: 2k is before list k, 2k + 1 among its blocks, and 2k + 2 after it."""
     found: dict[str, set[int]] = defaultdict(set)
     for path, parent in parents.items():
         events = _Reader(path, parent, lists, parts).forward()
-        runs = [(position, event.lists) for position, event in enumerate(events) if isinstance(event, _Run)]
+        runs = [
+            (position, event.lists) for position, event in enumerate(events) if isinstance(event, _RunsBlocks)
+        ]
         for position, event in enumerate(events):
-            if isinstance(event, _Run):
+            if isinstance(event, _RunsBlocks):
                 continue
             if event.among:
                 found[event.part].update(range(2 * min(event.among), 2 * max(event.among) + 3))
@@ -66,13 +68,13 @@ def _parsed(function: Any) -> ast.FunctionDef | None:
 
 
 class _Reader:
-    """Lists what one module's forward does, in the order in which Python would do it."""
+    """It lists what one module's forward does, in the order in which Python would do it."""
 
     def __init__(self, path: str, module: nn.Module, lists: Sequence[str], parts: Collection[str]) -> None:
         self._path, self._module, self._lists, self._parts = path, module, lists, parts
         self._within: list[Any] = []  # the functions that are being read
 
-    def forward(self) -> list[_Run | _Use]:
+    def forward(self) -> list[_RunsBlocks | _Use]:
         if getattr(type(self._module), "forward", None) is nn.Sequential.forward:
             return [
                 event
@@ -81,8 +83,11 @@ class _Reader:
             ]
         return self._method("forward")
 
-    def _method(self, name: str, inherited: bool = False) -> list[_Run | _Use]:
-        """With `inherited`, the next definition that is not being read, as `super()` would find it."""
+    def _method(self, name: str, inherited: bool = False) -> list[_RunsBlocks | _Use]:
+        """Read a method.
+
+        With `inherited`, take the next definition that is not being read, as `super()` would.
+        """
         for kind in type(self._module).__mro__:
             function = vars(kind).get(name)
             function = function.fget if isinstance(function, property) else function
@@ -100,7 +105,7 @@ class _Reader:
             return events
         return []
 
-    def _read(self, node: ast.AST, own: str, runs: bool) -> list[_Run | _Use]:
+    def _read(self, node: ast.AST, own: str, runs: bool) -> list[_RunsBlocks | _Use]:
         """`own` is the name of `self`. With `runs`, to mention a list of blocks is to run it."""
         if (chain := _chain(node, own)) is not None:
             return self._mention(chain, runs)
@@ -113,12 +118,12 @@ class _Reader:
             return events + self._read(node.func, own, True)
         loop = isinstance(node, _LOOPS)
         events = [e for child in ast.iter_child_nodes(node) for e in self._read(child, own, runs or loop)]
-        if not (loop and (among := tuple(n for e in events if isinstance(e, _Run) for n in e.lists))):
+        if not (loop and (among := tuple(n for e in events if isinstance(e, _RunsBlocks) for n in e.lists))):
             return events
-        return [_Run(among), *(_Use(event.part, among) for event in events if isinstance(event, _Use))]
+        return [_RunsBlocks(among), *(_Use(event.part, among) for event in events if isinstance(event, _Use))]
 
-    def _mention(self, chain: list[str], runs: bool) -> list[_Run | _Use]:
-        """Of `self.a.b`, given as its names."""
+    def _mention(self, chain: list[str], runs: bool) -> list[_RunsBlocks | _Use]:
+        """Return what a mention of `self.a.b` stands for. `chain` has its names."""
         if chain and chain[-1] in _DESCRIPTIONS:
             return []
         path: str = self._path
@@ -137,11 +142,11 @@ class _Reader:
             return [_Use(part)]
         lists = [n for n, own in enumerate(self._lists) if is_within(own, path) or is_within(path, own)]
         is_self = not chain and path not in self._lists
-        return [_Run(tuple(lists))] if runs and lists and not is_self else []
+        return [_RunsBlocks(tuple(lists))] if runs and lists and not is_self else []
 
 
 def _chain(node: ast.AST, own: str) -> list[str] | None:
-    """The names in `self.a.b` or `self.a["b"]`."""
+    """Return the names in `self.a.b` or `self.a["b"]`."""
     if isinstance(node, ast.Name):
         return [] if node.id == own else None
     if isinstance(node, ast.Attribute) and (start := _chain(node.value, own)) is not None:

@@ -40,7 +40,7 @@ class _Running:
 
 
 class ReversedList:
-    """Takes over the calls of `blocks`, which are given with their paths."""
+    """It takes over the calls of `blocks`, which are given with their paths."""
 
     def __init__(self, blocks: Sequence[tuple[str, nn.Module]], stream: Stream, activations: str) -> None:
         self.blocks, self.stream, self.activations = list(blocks), stream, activations

@@ -77,7 +77,10 @@ class Tracer:
         return handle.requires_grad_() if requires_grad else handle
 
     def _logged(self, operation: Operation) -> Event:
-        """Its event. Between two blocks the order may differ, as a set's does from process to process."""
+        """Find its event.
+
+        Between two blocks the order may differ, as a set's does from process to process.
+        """
         for index in reversed(range(len(self._ahead))):
             check, outcome, _, _ = event = self._ahead[index]
             if check == operation.check and (outcome is not None or index == len(self._ahead) - 1):
@@ -93,7 +96,10 @@ class Tracer:
         )
 
     def replay(self, operation: Operation) -> Any:
-        """What it returned on an earlier stage. If this stage begins just there, that is real."""
+        """Return what it returned on an earlier stage.
+
+        The tensors are real if this stage begins just there.
+        """
         _, outcome, first, made = self._logged(operation)
         for number, own in enumerate(made, first):
             value = self.values.get(number)
@@ -205,13 +211,13 @@ class Tracer:
         return numbers
 
     def receive(self, value: Value, inline: InlineGraph) -> Tensor:
-        """A handle on a block's result, which `inline` follows."""
+        """Return a handle on a block's result, which `inline` follows."""
         self.values[self._count] = value
         self.register(handle := inline.enter(self._count, value))
         return handle
 
     def unmade(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A handle on a result that has no values."""
+        """Return a handle on a result that has no values."""
         handle = self.placeholder(
             (shape, dtype, self._device.type == "cpu", False), BETWEEN_REVERSIBLE_BLOCKS
         )
@@ -253,7 +259,7 @@ class Tracer:
                     self.log.aliases[number] = self.log.aliases.setdefault(other, other)
 
     def overwrite(self, number: int, value: Value, layer: str) -> None:
-        """A block has changed that tensor in place."""
+        """Note that a block has changed that tensor in place."""
         self._refuse_lost_write(number, self._handles, layer)
         self.values[number] = value
 

@@ -21,7 +21,7 @@ class UnusedTensors:
         return self._unused.get(key, frozenset())
 
     def note(self, log: Log) -> None:
-        """On the last stage, when forward has returned."""
+        """Learn from the log of a forward that has returned, which only the last stage has."""
         for key, position, held in log.stage_ends:
             predictable = log.last_question < position
             unused = frozenset(n for n in held if predictable and log.last_read.get(n, -1) < position)

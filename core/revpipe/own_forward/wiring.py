@@ -22,7 +22,7 @@ class WiredTape(list[Entry]):
 
 @dataclass(slots=True)
 class Wired(Saved):
-    """Runs one layer's backward: through the inline graph that followed it, and then through its `saved`.
+    """It runs one layer's backward: through the inline graph that followed it, and then through its `saved`.
 
     Where `inputs` or `outputs` is None, the layer has the two streams there, which the stage hands on.
     """

@@ -5,7 +5,7 @@ current.py        a Pipeline's plan in force
 partition.py      the cuts that need no measuring, with the layers' costs from `estimate.py`
 planning.py       from a sample batch to a plan. It goes through the rest in this order:
 sample.py         the microbatch to measure
-measuring.py      which sizes of it all ranks measure, by `probe.py`, `losses.py` and `untouched.py`
+measuring.py      which sizes of it all ranks measure, by `probe.py` and `losses.py`
 sizes.py          the costs at the other sizes
 links.py          the speed between the ranks
 search.py         tries numbers of microbatches, schedules and cuts in the simulator

@@ -35,7 +35,7 @@ def _thinned(patterns: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _reversing(costs: LayerCosts) -> list[np.ndarray]:
-    """Under ever higher limits on a branch's peak, each in the fewest chunks that keep it within."""
+    """Return the patterns that reverse: for ever higher limits on a peak, the fewest chunks that fit."""
     strategies = np.array([REVERSE, *np.flatnonzero(CHUNKS > 1)])
     peaks = np.where(costs.usable[:, strategies], costs.table[:, strategies, PEAK], np.inf)
     floor = peaks[costs.invertible].min(1).max(initial=0)
@@ -46,7 +46,7 @@ def _reversing(costs: LayerCosts) -> list[np.ndarray]:
 
 
 def _priced(costs: LayerCosts) -> list[np.ndarray]:
-    """From checkpointing everything to storing everything."""
+    """Return the patterns that keep, from checkpointing everything to storing everything."""
     strategies = np.array([CHECKPOINT, *(own for own in KEEPING_STRATEGIES if own != STORE), STORE])
     seconds = np.where(costs.usable[:, strategies], costs.table[:, strategies, :2].sum(2), np.inf)
     held = costs.table[:, strategies, HELD]
@@ -62,7 +62,7 @@ class Arrangements:
         self._costs, self._reversing, self._priced = costs, _reversing(costs), _priced(costs)
 
     def of(self, start: int, end: int) -> np.ndarray:
-        """[option, layer], the most frugal first."""
+        """Return the rows for that stage as [option, layer], the most frugal first."""
         costs, position = self._costs, np.arange(end - start)
         places = np.unique(np.linspace(0, end - start, min(end - start, _GRID) + 1).round())[::-1, None]
         # A budget that calls for chunks has little to spare, so those patterns get only a few richer layers.

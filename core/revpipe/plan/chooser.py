@@ -63,7 +63,7 @@ class Table(NamedTuple):
 
 
 class Options:
-    """Caches the tables of the stages that a search tries. `fixed` has each layer's strategy."""
+    """It caches the tables of the stages that a search tries. `fixed` has each layer's strategy."""
 
     def __init__(self, costs: LayerCosts, fixed: np.ndarray | None) -> None:
         self.costs, self._fixed, self._arrangements = costs, fixed, Arrangements(costs)
@@ -122,7 +122,7 @@ class Chooser:
             self._tables[stage + 1] = self._table(stage + 1)
 
     def _seconds(self, stage: int) -> np.ndarray:
-        """Of each option, with the time that its output takes to come back."""
+        """Return each option's seconds, with the time that its output takes to come back."""
         fields, schedule = self._tables[stage].fields, self._candidate.schedule
         seconds = fields["F"] + (fields["I"] + fields["W"] if schedule.splits_backward else fields["B"])
         if stage == len(self._links):
@@ -138,12 +138,12 @@ class Chooser:
         return [float(self._levels(rank).max()) for rank in range(len(self._own))]
 
     def _peaks_if(self, rank: int, stage: int, now: np.ndarray) -> np.ndarray:
-        """The rank's peak under each option of one of its stages."""
+        """Return the rank's peak under each option of one of its stages."""
         sizes, counts = self._tables[stage].sizes, self._candidate.states[rank][stage]
         return (counts @ sizes + (now - counts @ sizes[:, self._choice[stage]])[:, None]).max(0)
 
     def shrink(self) -> None:
-        """Where reversal does not need least (a stage of one layer, say), take what does."""
+        """Take the option that needs least memory where that is not reversal, as in a stage of one layer."""
         for stage, rank in enumerate(self._candidate.schedule.placement):
             before, worst = self._choice[stage], max(self.peaks())
             self._choose(stage, int(self._peaks_if(rank, stage, self._levels(rank)).argmin()))
@@ -151,7 +151,7 @@ class Chooser:
                 self._choose(stage, before)
 
     def spend(self, budget: float) -> None:
-        """Buy time with memory, the best bargain first, until nothing more fits."""
+        """Greedily take the option that saves most time per byte, until the budget is used."""
         while any([self._improve(rank, budget) for rank in self._own]):  # noqa: C419  (every rank gets its turn)
             pass
 

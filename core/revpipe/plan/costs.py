@@ -39,7 +39,7 @@ HELD, PEAK = FIELDS.index("held"), FIELDS.index("peak B")
 
 @dataclass(frozen=True)
 class LayerCosts:
-    """For one size of microbatch."""
+    """The layers' costs for one size of microbatch."""
 
     layers: Sequence[Layer]
     table: np.ndarray  # [layer, strategy, field]
@@ -135,7 +135,7 @@ def stage_options(
 
 
 def stage_cost(options: dict[str, np.ndarray], row: int) -> StageCost:
-    """For the simulator."""
+    """Return one option's costs in the form that the simulator takes."""
     own = {key: values[row].item() for key, values in options.items()}
     held, pinned, forward, backward = (int(own[key]) for key in ("held", "pinned", "forward", "backward"))
     seconds, peaks = {k: own[k] for k in SECONDS}, {k: int(own[f"peak {k}"]) for k in SECONDS}

@@ -32,7 +32,7 @@ class Unplanned(Exception):
 
 
 class CurrentPlan:
-    """Making it needs no other rank, and `measure`, `replan` and `repeat` need all."""
+    """It holds a Pipeline's plan. Making it needs no other rank, but `measure`, `replan` and `repeat` do."""
 
     def __init__(self, planner: Planner, given: Plan | str | Path | None, has_sample: bool) -> None:
         self._planner, request = planner, planner.request
@@ -111,7 +111,7 @@ class CurrentPlan:
             self.measure(sample, placed=True)
 
     def repeat(self, earlier: Plan, replicas: int) -> bool:
-        """Go back to the microbatches of a plan for that many replicas. Returns whether anything changed."""
+        """Go back to the microbatches of a plan for that many replicas. Return whether anything changed."""
         planner, plan = self._planner, self.plan
         number = -(-earlier.microbatches(None) * replicas // planner.mesh.replicas)
         chunks = None if planner.compile else earlier.branch_chunks  # compiling changes the rounding anyway

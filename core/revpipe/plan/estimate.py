@@ -13,7 +13,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 def multiplications(modules: Sequence[nn.Module]) -> list[int] | None:
-    """Each module's at one position.
+    """Return each module's multiplications at one position.
 
     None if the number of positions seems to change along the model, or if only its two ends have matrices.
     """
@@ -45,7 +45,7 @@ def _matrices(module: nn.Module, first: bool) -> list[Tensor]:
 
 
 def _is_pyramid(body: Sequence[nn.Module]) -> bool:
-    """Whether it has convolutions, or blocks of several widths: such models pool as they widen."""
+    """Say whether it has convolutions, or blocks of several widths: such models pool as they widen."""
     if any(isinstance(inner, _CONVOLUTIONS) for module in body for inner in module.modules()):
         return True
     blocks = (module for module in body if not isinstance(module, nn.Linear))

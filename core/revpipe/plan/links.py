@@ -33,7 +33,7 @@ class Links:
         return slowest(self.ring)
 
     def along(self, placement: Sequence[int]) -> list[Link]:
-        """From each stage to the next."""
+        """Return the link from each stage to the next."""
         return [self.between(*ranks) for ranks in pairwise(placement)]
 
 
@@ -43,7 +43,7 @@ def slowest(links: Sequence[Link]) -> Link:
 
 
 def measure_links(mesh: Mesh, size: int) -> Links:
-    """With messages of that size. All replicas measure at once, and wait for the slowest as in a step."""
+    """Measure them with messages of that size. All replicas do so at once, as in a step."""
     ranks, transport, own = mesh.pp_size, Transport(mesh), {}
     firsts = range(ranks if ranks > 2 else ranks - 1)
     transport.connect((first, (first + 1) % ranks) for first in firsts)
@@ -56,7 +56,7 @@ def measure_links(mesh: Mesh, size: int) -> Links:
 
 
 def _measure(mesh: Mesh, transport: Transport, pair: tuple[int, int], size: int) -> Link:
-    """Times round trips, with tiny and with real messages."""
+    """Time round trips, with tiny and with real messages."""
     payload = torch.zeros(size, dtype=torch.uint8, device=mesh.device)
 
     def round_trips(trips: int, messages: int, size: int) -> None:

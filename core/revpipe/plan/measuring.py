@@ -2,19 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import is_out_of_memory
 from revpipe.layers.activation import Activation
+from revpipe.layers.audit import Audit
+from revpipe.layers.closures import Variables
 from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.graph import Graph
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
+from revpipe.layers.snapshot import Snapshots
 from revpipe.measure.memory import release_cache
 from revpipe.plan.costs import (
     CHUNKS,
@@ -29,7 +35,6 @@ from revpipe.plan.probe import Microbatch, Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Sample
 from revpipe.plan.sizes import Sizes, sizes_to_time, without_outliers
-from revpipe.plan.untouched import GradientsSetAside, left_as_found
 from revpipe.policies.registry import measured_as, uniform
 from revpipe.runtime.loss.criteria import Weighting
 from revpipe.runtime.loss.objective import Objective
@@ -44,6 +49,26 @@ def strategies_to_measure(layers: Sequence[Layer], request: Request, chunked: bo
         return sorted({STORE, UNCHUNKED[measured_as(uniform(layers, request.activations)[0])]})
     in_chunks = np.flatnonzero(CHUNKS > 1) if chunked and request.microbatches is None else ()
     return sorted({REVERSE, *KEEPING_STRATEGIES, *in_chunks})
+
+
+class GradientsSetAside(Audit):
+    """It sets aside the gradient of every leaf that a run leads to, before backward can add to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier = WeakIdKeyDictionary()  # the layers' copies must not stay alive
+
+    def set_aside(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self._earlier:
+                self._earlier[tensor], tensor.grad = tensor.grad, None
+
+    def note(self, layer: str, graph: Graph, first_node: int) -> None:
+        self.set_aside(self.leaves_of(graph, first_node))
+
+    def put_back(self) -> None:
+        for tensor, grad in self._earlier.items():
+            tensor.grad = grad
 
 
 class Measuring:
@@ -67,7 +92,7 @@ class Measuring:
         self._time([self._sample.size], _ROUNDS)
 
     def all_sizes(self, budget: float) -> None:
-        """Two small ones first, whose memory shows how large a microbatch may be."""
+        """Measure several sizes. Two small ones come first, whose memory shows how large one may be."""
         try:
             self.meter(1)
         except Exception:  # as BatchNorm raises
@@ -145,3 +170,20 @@ class Measuring:
             device, self._autocast, sample.side, (0, 0, 0, 0), criterion=criterion, local_side=local
         )
         return Microbatch(size, Activation.of(sample.inputs).to(device), ctx)
+
+
+@contextmanager
+def left_as_found(layers: Sequence[Layer], objective: Objective) -> Iterator[GradientsSetAside]:
+    """Put back the gradients, the model's state, and the state that the loss names or holds.
+
+    Measuring runs the real loss, and a closure in it or in a layer may reach real tensors.
+    """
+    model, loss = nn.ModuleList(layer.whole() for layer in layers), Variables(objective.loss_fn)
+    gradients = GradientsSetAside()
+    try:
+        gradients.set_aside([*model.parameters(), *loss.modules().parameters()])
+        gradients.set_aside(item for item in loss.reached() if isinstance(item, Tensor) and item.is_leaf)
+        with Snapshots(model, objective.loss_fn).undone():
+            yield gradients
+    finally:
+        gradients.put_back()

@@ -43,7 +43,7 @@ def with_work_for_all(layers: Sequence[Layer], bounds: Sequence[int]) -> tuple[i
 
 
 def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-    """Equal numbers of layers, where there are enough not counting those that ride along.
+    """Cut into equal numbers of layers. If there are enough, those that ride along do not count.
 
     Layers without parameters do, so that no optimizer is empty. So do a first and a last layer unlike
     their neighbours: an embedding or a head is seldom as costly as a block.
@@ -62,7 +62,7 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
 
 
 def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-    """Equal shares of the arithmetic as the weights foretell it, and where they do not, the even cut.
+    """Return equal shares of the arithmetic as the weights foretell it, and where they do not, the even cut.
 
     A layer without parameters stays with the one before it, so that no optimizer is empty.
     """
@@ -78,7 +78,7 @@ def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
 
 
 def balanced(costs: Sequence[float], stages: int) -> tuple[int, ...]:
-    """The cut whose costliest stage is cheapest, and among those one close to equal shares."""
+    """Return the cut whose costliest stage is cheapest, and among those one close to equal shares."""
     check_stages(len(costs), stages)
     sums = [0.0, *accumulate(costs)]
 

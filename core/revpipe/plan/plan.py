@@ -97,12 +97,12 @@ class Plan:
             )
 
     def owners(self, schedule: Schedule) -> list[int]:
-        """Each layer's pipeline rank."""
+        """Return each layer's pipeline rank."""
         stages = zip(schedule.placement, pairwise(self.bounds), strict=True)
         return [rank for rank, (start, end) in stages for _ in range(start, end)]
 
     def microbatches(self, asked: int | None) -> int:
-        """The number to run it with. `asked` is None for `auto`."""
+        """Return the number to run it with. `asked` is None for `auto`."""
         if not (number := self.num_microbatches or asked):
             raise ConfigError(
                 "the plan did not choose num_microbatches, so give the number that it was made for"

@@ -35,7 +35,7 @@ _WAITS = (
 
 @dataclass(frozen=True)
 class Planner:
-    """For the mesh's own pipeline, unless `ranks` and `link` describe another."""
+    """It plans for the mesh's own pipeline, unless `ranks` and `link` describe another."""
 
     mesh: Mesh
     model: LayeredModel
@@ -49,7 +49,7 @@ class Planner:
     waiting: Weighting | None = None  # that of a step whose loss waited for all outputs
 
     def plan(self, given: Given, settled: Plan | None = None) -> Plan:
-        """With `settled`, the layers are in place already, and the plan keeps that one's cut."""
+        """Measure and search. With `settled`, the layers are in place, and the plan keeps that one's cut."""
         if self.compile and self.request.microbatches is None:
             # To compile for every size would take minutes, and use up torch's limit on recompiling.
             eager = replace(self, compile=False, chunked=False).plan(given, settled)
@@ -60,14 +60,14 @@ class Planner:
             return _Planning(self, given, settled, bar).plan()
 
     def proposals(self, given: Given, links: Sequence[Link], settled: Plan | None = None) -> list[Proposal]:
-        """On rank 0, the best for each kind of link, all from one measurement of the layers."""
+        """Return on rank 0 the best for each kind of link, all from one measurement of the layers."""
         with tqdm(disable=True) as bar:
             return _Planning(self, given, settled, bar).over(links)
 
     def plan_for(
         self, microbatches: int, chunks: tuple[int, ...] | None, given: Given, settled: Plan | None
     ) -> Plan:
-        """With the choices that bear on the result already made."""
+        """Make a plan whose microbatches and chunks, which bear on the result, are already chosen."""
         set_chunks(self.model.layers, chunks)
         plan = replace(self, request=replace(self.request, microbatches=microbatches)).plan(given, settled)
         return replace(plan, num_microbatches=microbatches, branch_chunks=chunks)
@@ -175,7 +175,7 @@ class _Planning:
         return best_proposal(map(self._search, numbers), budget, finely)
 
     def _choose(self) -> int | None:
-        """Find the best proposal. Returns its size of microbatch, if that is not yet measured."""
+        """Find the best proposal. Return its size of microbatch, if that is not yet measured."""
         if proposal := self._proposal:
             del self._searches[proposal.search.microbatches]
             proposal = self._search(proposal.search.microbatches).repeated(proposal)

@@ -35,7 +35,7 @@ _PHASES = ("input", "forward", "held", "gradient", "backward", "pinned", "weight
 
 
 class Microbatch(NamedTuple):
-    """As a layer gets it."""
+    """A microbatch as a layer gets it."""
 
     size: int
     x: Activation
@@ -60,7 +60,7 @@ class Probe:
     compile: bool
 
     def measure(self, given: list[Microbatch], rounds: int, audit: Audit) -> list[LayerCosts]:
-        """The costs on each microbatch. With no timed `rounds`, all their seconds are zero.
+        """Return the costs on each microbatch. With no timed `rounds`, all their seconds are zero.
 
         `audit` sees each layer's first run.
         """
@@ -179,13 +179,13 @@ def _upload_side_inputs(ctx: StepContext) -> None:
 
 
 def _message_bytes(x: Activation) -> tuple[int, int]:
-    """Its own, and its gradient's."""
+    """Return the bytes of that activation, and those of its gradient."""
     gradients = GradientLayout.answering(x, with_streams=False).gradients
     return sum(t.nbytes for t in x.tensors), sum(int(np.prod(s)) * d.itemsize for s, d, _ in gradients)
 
 
 class _Case:
-    """Measures one layer under one strategy on one microbatch, with a whole and with a split backward."""
+    """It measures one layer under one strategy on one microbatch, with a whole and with a split backward."""
 
     def __init__(self, stage: Stage, given: Microbatch, output: Activation, is_first: bool) -> None:
         self._stage, (_, self._x, self._ctx), self._output, self._is_first = stage, given, output, is_first
@@ -193,7 +193,7 @@ class _Case:
         self.memory: dict[bool, dict[str, Reading]] = {}
 
     def cycle(self, split: bool, mark: Callable[[], None]) -> None:
-        """One forward and backward. `mark` ends each of _PHASES."""
+        """Run one forward and one backward pass. `mark` is called at the end of each of _PHASES."""
         stage, ctx, output = self._stage, self._ctx, self._output
         # The first layer's input is the caller's memory.
         inputs = [self._x.to(ctx.device) if self._is_first else self._x.clone()]
@@ -231,7 +231,7 @@ class _Case:
         self._times.setdefault(split, []).append(stopwatch)
 
     def row(self) -> np.ndarray:
-        """Its FIELDS."""
+        """Return its figures in the order of FIELDS."""
         last = max(self.memory)
         whole, parts = self.memory[False], self.memory[last]
         peaks = (whole["forward"], whole["backward"], parts["backward"], parts["weights"])

@@ -59,7 +59,7 @@ class Request:
         )
 
     def fixed_bounds(self, layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-        """The cut, as far as it can be made without measuring."""
+        """Return the cut, as far as it can be made without measuring."""
         if isinstance(self.partition, tuple):
             return partitions.by_hand(layers, stages, self.partition)
         cuts = {"even": partitions.even, "parameters": partitions.by_parameters}
@@ -67,7 +67,7 @@ class Request:
         return partitions.with_work_for_all(layers, bounds)
 
     def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
-        """The plan, or while something is left to the planner, the most frugal one."""
+        """Return the plan, or while something is left to the planner, the most frugal one."""
         name, chunks = self.schedule, self.chunks_per_rank
         if name == "auto":
             name = "interleaved" if chunks > 1 else "1f1b"

@@ -37,7 +37,7 @@ class Sample:
 
     @staticmethod
     def of(mesh: Mesh, given: Given, microbatches: int, needs_targets: bool) -> "Sample":
-        """Pieced together from the ranks that were given its parts."""
+        """Piece the sample together from the ranks that were given its parts."""
         with mesh.control.together():
             batch = split(*given, microbatches)
         cuts = mesh.control.gather(
@@ -77,7 +77,7 @@ class Sample:
         return Sample(inputs, targets, side, max(cut.sizes[index], 1), sum(cut.sizes), cut.ready_made)
 
     def cut_to(self, size: int) -> "Sample":
-        """Its first samples."""
+        """Return a microbatch of its first samples."""
         if size == self.size:
             return self
         parts = [tree.rows(part, slice(size), self.size) for part in (self.inputs, self.targets, self.side)]

@@ -78,7 +78,7 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Search:
-    """Among the plans with one number of microbatches."""
+    """It searches the plans that have one number of microbatches."""
 
     request: Request
     ranks: int
@@ -99,12 +99,12 @@ class Search:
 
     @cached_property
     def stored_seconds(self) -> np.ndarray:
-        """Each layer's for a microbatch."""
+        """Each layer's seconds for a stored microbatch."""
         return self.costs.table[:, STORE, :2].sum(1)
 
     @property
     def least_seconds(self) -> float:
-        """Of a step in which no rank reruns or waits."""
+        """The seconds of a step in which no rank reruns or waits."""
         return self.microbatches * self.stored_seconds.sum() / self.ranks
 
     @property
@@ -164,7 +164,7 @@ class Search:
         return Proposal(self, candidate, bounds, chooser.strategies(), chooser.stages(), peaks, budget)
 
     def repeated(self, proposal: Proposal, candidate: Candidate | None = None) -> Proposal:
-        """The same cut and strategies, at this search's costs."""
+        """Return the same cut and strategies, at this search's costs."""
         options = Options(self.costs, np.array(proposal.strategies))
         return self._try(candidate or proposal.candidate, proposal.bounds, proposal.budget, options)
 
@@ -207,7 +207,7 @@ class Search:
 
 
 def best_proposal(searches: Iterable[Search], budget: float, finely: bool = True) -> Proposal:
-    """The fastest that fits. If none does, the one that needs least, from a cut that was not timed.
+    """Return the fastest that fits. If none does, the one that needs least, from a cut that was not timed.
 
     Asking again with that one's memory therefore succeeds.
     """

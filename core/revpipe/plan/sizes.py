@@ -18,7 +18,7 @@ _STEP = 1.15  # the least ratio of two sizes that are both worth trying
 
 
 def _on_the_line(measured: Mapping[int, LayerCosts], size: float, name: str) -> np.ndarray:
-    """That attribute at `size`. Beyond the largest size it does not fall."""
+    """Interpolate that attribute at `size`. Beyond the largest size it does not fall."""
     sizes, figure = sorted(measured), attrgetter(name)
     if size in measured or len(sizes) == 1:
         nearest = min(sizes, key=lambda own: abs(own - size))
@@ -54,7 +54,7 @@ class Sizes:
     metered: dict[int, LayerCosts] = field(default_factory=dict)  # those too whose memory alone is known
 
     def costs(self, mean: float, largest: int) -> LayerCosts:
-        """The seconds of a microbatch of the mean size, and the bytes of the largest."""
+        """Return the seconds of a microbatch of the mean size, and the bytes of the largest."""
         table, outputs, gradients = (
             _on_the_line(self.metered, largest, name) for name in ("table", "output_bytes", "gradient_bytes")
         )
@@ -69,7 +69,7 @@ class Sizes:
         return replace(known[0], table=table, usable=usable, output_bytes=outputs, gradient_bytes=gradients)
 
     def largest_within(self, budget: float, most: int) -> int:
-        """No larger microbatch can fit, since one layer alone would need more under any strategy."""
+        """Return the largest size at which no layer alone exceeds the budget under every strategy."""
 
         def too_large(size: int) -> bool:
             return bool(_on_the_line(self.metered, size, "table")[..., PEAK].min(1).max() > budget)
@@ -78,13 +78,13 @@ class Sizes:
 
 
 def sizes_to_time(smallest: int, largest: int) -> list[int]:
-    """Powers of two where that is possible, which chunks divide."""
+    """Choose the sizes to time. Where possible they are powers of two, which chunks divide."""
     powers = [2**n for n in range(largest.bit_length()) if smallest < 2**n < largest / 1.3]
     return sorted({smallest, *powers[2 - _MOST_TIMED :], largest})
 
 
 def numbers_to_try(batch: int, smallest: int, largest: int, ranks: int) -> Iterator[int]:
-    """Of microbatches, the fewest first. Looped schedules are at their best with a multiple of the ranks."""
+    """Yield numbers of microbatches, the fewest first. Looped schedules like a multiple of the ranks."""
     sizes, size = [], largest
     while size > smallest:
         sizes.append(size)

@@ -24,7 +24,7 @@ from revpipe.layers.rerun import LayerRun
 
 
 class _Link(torch.autograd.Function):
-    """From a layer's output to the next one's input. It sums the gradient and makes it contiguous."""
+    """It leads from a layer's output to the next one's input, and sums the gradient contiguously."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, value: list[Tensor]) -> Tensor:
@@ -37,7 +37,7 @@ class _Link(torch.autograd.Function):
 
 
 class _End(torch.autograd.Function):
-    """Hands in an output's gradient. Given to the engine directly, it would live as long as the pass."""
+    """It hands in an output's gradient. Given to the engine directly, it would live as long as the pass."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, grads: Grads, index: int) -> Tensor:
@@ -83,7 +83,7 @@ class _SharedGraph(Graph):
         super().finish(ends[::-1])
 
     def take(self, grads: Grads) -> Grads:
-        """Empties `grads`, and returns the stand-ins with which to call `backward`."""
+        """Empty `grads`, and return the stand-ins with which to call `backward`."""
         self._grads[:], grads[:] = grads, []
         return [None if grad is None else grad.new_empty(0) for grad in self._grads]
 

@@ -21,7 +21,7 @@ def uniform_costs(
     block_bytes: int = 0,
     stream_bytes: int = 0,
 ) -> list[StageCost]:
-    """Equal stages, from one rank's stored-activation times and its number of blocks.
+    """Return equal stages, from one rank's stored-activation times and its number of blocks.
 
     A block stores `block_bytes`. `store` and `checkpoint` describe an ordinary model, with one stream;
     `reverse` sends two forward and four tensors back. Both of the latter pay one more forward.

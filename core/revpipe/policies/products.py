@@ -40,13 +40,13 @@ def _addresses(tensors: list[Tensor]) -> set[int]:
 
 
 def _arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Each one's entry in the operator's schema, and its value."""
+    """Yield each argument's entry in the operator's schema, and its value."""
     for index, argument in enumerate(_torch.schema_of(operator).arguments):
         yield argument, args[index] if index < len(args) else kwargs.get(argument.name)
 
 
 class Products(TorchDispatchMode):
-    """Entered around the first run, then settled, then entered around the rerun."""
+    """It is entered around the first run, then settled, and then entered around the rerun."""
 
     supports_higher_order_operators = True
 
@@ -57,7 +57,7 @@ class Products(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise a compiled layer would run eagerly."""
+        """Say yes, since otherwise a compiled layer would run eagerly."""
         return True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,7 +102,7 @@ class Products(TorchDispatchMode):
         self._settled = True
 
     def _take(self, tensors: list[Tensor], call: list[Any]) -> Any:
-        """None if it has to be computed, as in a second rerun under `retain_graph`."""
+        """Return the kept output, or None if it has to be computed, as in a second rerun."""
         if not self._products or (product := self._products.pop()).call != call:
             return None
         found = [self._run.ctx.fingerprint_of(tensors[place]) for place in product.inputs]

@@ -54,7 +54,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Valued(torch.autograd.Function):
-    """Gives a handle its value."""
+    """It gives a handle its value."""
 
     @staticmethod
     def forward(ctx: Any, handle: Tensor, value: list[Tensor]) -> Tensor:
@@ -98,7 +98,7 @@ class _Joined(Graph):
 
 
 class _RunInCallersGraph(LayerRun):
-    """Draws from the generators as they are, like any module, and is rerun after the caller's work."""
+    """It draws from the generators as they are, like any module, and is rerun after the caller's work."""
 
     stops_early = False
 
@@ -183,7 +183,7 @@ class StandalonePass:
         return ExactStream(grid.next_bits(bits, extents), follows), not grid.is_poor(bits, extents)
 
     def end(self, dim: int) -> Tensor:
-        """The two streams, joined along `dim`."""
+        """Return the two streams, joined along `dim`."""
         x, (handle_a, _, handle_b) = self._x, self._handles
         del self._x, self._handles  # the graph holds this object
         pairs = zip((handle_a, handle_b), x.tensors, strict=True)

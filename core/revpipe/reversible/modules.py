@@ -55,7 +55,7 @@ class ReversibleBlock(nn.Module):
         self.chunk_dim = chunk_dim
 
     def forward(self, x1: Tensor, x2: Tensor, **side: Any) -> tuple[Tensor, Tensor]:
-        """The block in plain floats and plain autograd. A ReversibleSequence runs the branches itself."""
+        """Run the block in plain floats and plain autograd. A ReversibleSequence runs the branches itself."""
         y1 = x1 + call(self.f, x2, taken(self.f, side))
         return y1, x2 + call(self.g, y1, taken(self.g, side))
 
@@ -136,7 +136,7 @@ class ReversibleSequence(nn.Module):
         return self.blocks[index]  # type: ignore[return-value]
 
     def couplings(self, prefix: str = "", first_index: int = 0, bits: int = USUAL_BITS) -> list[Coupling]:
-        """A layer for each branch. `bits` is where a grid that follows its values begins."""
+        """Return a layer for each branch. `bits` is where a grid that follows its values begins."""
         stream = Stream.named(self.stream, self.fraction_bits, bits)
         layers: list[Coupling] = []
         for number, block in enumerate(self):
@@ -192,5 +192,5 @@ class ReversibleSequence(nn.Module):
 
 
 def sequences_within(module: nn.Module) -> list[ReversibleSequence]:
-    """Those inside a layer's own module, which a pipeline can neither cut nor run itself."""
+    """Return the sequences inside a layer's own module, which a pipeline can neither cut nor run."""
     return [inner for inner in module.modules() if isinstance(inner, ReversibleSequence)]

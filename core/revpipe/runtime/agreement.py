@@ -56,7 +56,7 @@ def agree(
     side: Mapping[str, Any],
     known: MicrobatchSizes | None = None,
 ) -> tuple[Batch, list[Arguments]]:
-    """This rank's microbatches, and every rank's Arguments."""
+    """Return this rank's microbatches, and every rank's Arguments."""
     mesh = worker.mesh
     try:
         check_named(side, worker.input_names | worker.later_names)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from revpipe.checks.batches import SameBatch
-from revpipe.checks.changes import UnchangedModel
 from revpipe.checks.check import Check
+from revpipe.checks.graphs import UnchangedModel
 from revpipe.errors import ConfigError, StreamError
 from revpipe.layers import extras
 from revpipe.layers.extras import Sum
@@ -46,7 +46,7 @@ class Report(NamedTuple):
 
 
 class Attempt:
-    """A call without a loss has no `weighting`."""
+    """It runs the passes once, and judges the ranks' reports. A call without a loss has no `weighting`."""
 
     microbatches: Microbatches  # these three once it has run
     reports: list[Report]

@@ -129,7 +129,7 @@ def split(
     microbatches: int,
     known: MicrobatchSizes | None = None,
 ) -> Batch:
-    """Lists of tensors are taken as microbatches. The rest is cut into nearly equal parts, none empty."""
+    """List of tensors are taken as microbatches. The rest is cut into nearly equal parts, none empty."""
     named = {"inputs": _as_dict(inputs), "targets": _as_dict(targets), **side_named(side)}
     given = {name: value for name, value in named.items() if value is not None}
     lists = {

@@ -60,7 +60,7 @@ class Call:
 
     @property
     def is_listed(self) -> bool:
-        """Whether the caller has cut the batch into microbatches."""
+        """It is true if the caller has cut the batch into microbatches."""
         return any(other.ready_made for other in self.everyone)
 
     @property

@@ -16,7 +16,7 @@ from revpipe.runtime.worker import Worker
 
 
 def parameters_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those from which the tensors were computed."""
+    """Return the parameters from which the tensors were computed."""
     found = [*leaves(tensor.grad_fn for tensor in tensors), *(tensor for tensor in tensors if tensor.is_leaf)]
     return [leaf for leaf in found if isinstance(leaf, nn.Parameter)]
 
@@ -42,7 +42,7 @@ def refuse_shared_weights(worker: Worker, tensors: Sequence[Tensor]) -> None:
 def merged_specs(mesh: Mesh, names: Collection[str], side: Mapping[str, list[Any]]) -> dict[str, Spec]:
     """Return the specs of those side inputs, once their microbatches are merged. Every rank must ask."""
     own = {name: spec_of(tree.needing_grad(side[name])) for name in names if name in side}
-    return {name: spec for peer in mesh.in_replica(mesh.gather(own)) for name, spec in peer.items() if spec}
+    return {name: spec for one in mesh.in_replica(mesh.gather(own)) for name, spec in one.items() if spec}
 
 
 def side_gradients(
@@ -52,7 +52,7 @@ def side_gradients(
     caught: Mapping[tuple[str, int], Tensor],
     reached: Collection[tuple[str, int]],
 ) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor of the side inputs with its gradient, summed over the stages.
+    """Return each tensor of the side inputs with its gradient, summed over the stages.
 
     `caught` has this rank's parts, by the side input's name and the tensor's number, and `reached` says which
     any rank has a part of.
@@ -70,15 +70,16 @@ def side_gradients(
                 if (name, index) in caught:
                     total.copy_(caught[name, index])
                 mesh.all_reduce(total, mesh.pipeline_group())
-                pairs += [(tensors[index], total)] if tensors else []
+                if tensors:
+                    pairs.append((tensors[index], total))
     return pairs
 
 
 def carry_back(pairs: Sequence[tuple[Tensor, Tensor]], gain: float, replicas: int) -> list[Tensor]:
-    """The gradients are `gain` times the loss's. Returns the parameters that they reached.
+    """Run backward from the caller's tensors, and return the parameters reached.
 
-    A module outside the pipeline has a copy in each replica. As under DistributedDataParallel, each copy gets
-    a gradient such that their mean is the loss's.
+    The given gradients are `gain` times the loss's. A module outside the pipeline has a copy in each replica.
+    As under DistributedDataParallel, each copy gets a gradient such that their mean is the loss's.
     """
     if not pairs:
         return []

@@ -68,7 +68,7 @@ class GradientSums(Check):
 
     @property
     def has_accumulated(self) -> bool:
-        """Whether the attempt has added to earlier gradients on any rank."""
+        """It is true if the attempt has added to earlier gradients on any rank."""
         return any(own.accumulates for own in self._everyone)
 
     def drop(self, outside_too: bool = False) -> None:

@@ -66,7 +66,7 @@ class Mailbox:
             self._pending[message] = transport.receive_gradients(layout.gradients, partner)
 
     def send_ahead(self, message: Message, streams: list[Tensor]) -> None:
-        """From within the pass. Only if this is the next transfer anyway, so their one order is kept."""
+        """Send the streams from within the pass, but only if they are the next transfer anyway."""
         if message in self._sends_after_pass:
             self._send_streams(message, streams)
 
@@ -75,7 +75,7 @@ class Mailbox:
             self._pending_streams[message] = self._transport.send(streams, self._placement[message.target])
 
     def wait_for_streams(self, message: Message) -> list[Tensor] | None:
-        """Those of a gradient from another rank. None if the gradient was made on this one."""
+        """Return the streams that come with a gradient from another rank, or None if it is this rank's."""
         if message not in self._pending:
             return None
         pending = self._pending_streams.pop(message, None)

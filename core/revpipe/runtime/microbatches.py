@@ -39,7 +39,7 @@ class Ending(Protocol):
 
     @property
     def criteria(self) -> Sequence[Criterion]:
-        """One for each microbatch, or none."""
+        """The criteria: one for each microbatch, or none."""
 
     def take(self, microbatch: int, output: Activation, ctx: StepContext) -> None: ...
 

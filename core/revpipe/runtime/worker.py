@@ -140,7 +140,7 @@ class Worker:
         return microbatches <= self.schedule.microbatches or not is_file(self.schedule.name)
 
     def _program(self, training: bool, microbatches: int, waits: bool) -> tuple[Schedule, Program]:
-        """This rank's passes and transfers for a batch of that many microbatches."""
+        """Return this rank's passes and transfers for a batch of that many microbatches."""
         if (key := (training, microbatches, waits)) not in self._programs:
             schedule = self.schedule
             if not training or not microbatches:

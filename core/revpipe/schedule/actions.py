@@ -67,7 +67,7 @@ class Schedule:
 
     @cached_property
     def immediate(self) -> bool:
-        """Whether every forward of the last stage is followed at once by its own backward."""
+        """It is true if every forward of the last stage is followed at once by its own backward."""
         order = self.orders[self.placement[-1]]
         return all(
             after.stage == this.stage and after.microbatch == this.microbatch
@@ -92,7 +92,7 @@ class Schedule:
         return Message(action.stage, target, action.microbatch)
 
     def truncated(self, microbatches: int) -> "Schedule":
-        """Without the later microbatches. Dropping whole microbatches cannot add a deadlock."""
+        """Return it without the later microbatches. Dropping whole microbatches cannot add a deadlock."""
         if microbatches == self.microbatches:
             return self
         orders = tuple(tuple(p for p in order if p.microbatch < microbatches) for order in self.orders)

@@ -89,7 +89,7 @@ def buffer_bound(schedule: Schedule) -> int:
 
 
 def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:
-    """For evaluation. Microbatches go in waves of one a rank, so that none pile up where stages wrap."""
+    """Return a schedule for evaluation. Microbatches go in waves, so that none pile up where stages wrap."""
     ranks = max(places) + 1
     orders: list[list[Pass]] = [[] for _ in range(ranks)]
     for first in range(0, microbatches, ranks):
@@ -126,7 +126,7 @@ def _zero_bubble(lead: int, rank: int, shape: Shape) -> Iterator[Pass]:
 
 
 def _alternating(stage: int, microbatches: int, warmup: int, postpone: int | None) -> Iterator[Pass]:
-    """One forward, one backward. With `postpone`, weight passes trail by that many microbatches."""
+    """Yield forward and backward passes in turn. With `postpone`, weight passes trail by that many."""
     yield from (Pass(stage, "F", m) for m in range(min(warmup, microbatches)))
     for m in range(microbatches):
         if m + warmup < microbatches:

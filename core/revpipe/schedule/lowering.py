@@ -17,7 +17,7 @@ _NOMINAL = {"F": 1.0, "B": 2.0, "I": 1.0, "W": 1.0}
 
 
 def lower(schedule: Schedule) -> tuple[Program, ...]:
-    """Each rank's program: its passes and its transfers."""
+    """Return each rank's program: its passes and its transfers."""
     starts = start_times(schedule, {kind: [cost] * schedule.stages for kind, cost in _NOMINAL.items()})
     places = schedule.placement
     produced: list[tuple[float, bool, Message]] = []
@@ -61,7 +61,7 @@ def _merge(
 
 
 def _with_releases(actions: list[Action]) -> Program:
-    """Release a send after the next pass, or before it if the peer is known to have posted its receive."""
+    """Release a send after the next pass, or before it if the partner is known to have posted its receive."""
     program: list[Action] = []
     sending: list[Transfer] = []
     answered: set[Transfer] = set()

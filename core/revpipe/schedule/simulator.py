@@ -48,7 +48,7 @@ def timeline(
 def levels(
     schedule: Schedule, program: Sequence[Action], costs: Any, messages: bool = True, nccl: bool = False
 ) -> Iterator[int]:
-    """One rank's memory at the height of each pass. It is linear in `costs[stage]`.
+    """Yield one rank's memory at the height of each pass. It is linear in `costs[stage]`.
 
     On NCCL, a freed message's memory may not be reusable until the pass ends. That holds for the message
     that the pass received, and for those that were released just before it.
@@ -79,7 +79,7 @@ def levels(
 
 
 def peak_memory(schedule: Schedule, costs: Sequence[StageCost], progress: Progress = int) -> list[int]:
-    """By rank. For very long schedules, messages in flight are counted at the checker's bound."""
+    """Return each rank's peak. For very long schedules, messages are counted at the checker's bound."""
     if can_be_lowered(schedule):
         return [max(levels(schedule, program, costs)) for program in lower(schedule)]
     in_flight = buffer_bound(schedule) * max(

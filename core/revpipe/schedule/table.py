@@ -15,7 +15,7 @@ _CELL = re.compile(r"([0-9]{1,9})([FBIW])([0-9]{1,9})")
 
 
 def is_file(schedule: str | Path) -> bool:
-    """Whether a `schedule` argument names a file rather than a built-in schedule."""
+    """Say whether a `schedule` argument names a file rather than a built-in schedule."""
     return isinstance(schedule, Path) or schedule.lower().endswith(".csv") or "/" in schedule
 
 
@@ -62,7 +62,7 @@ def read_csv(file: str | Path) -> Schedule:
 def resolve(
     schedule: str | Path, ranks: int, microbatches: int, chunks_per_rank: int = 1, progress: Progress = int
 ) -> Schedule:
-    """The built-in schedule of that name, or the one in that CSV file."""
+    """Return the built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
         return generate(str(schedule), ranks, microbatches, chunks_per_rank, progress)
     table = read_csv(schedule)

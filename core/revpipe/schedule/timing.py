@@ -15,7 +15,7 @@ def start_times(
     backward_delay: Sequence[float] | None = None,
     progress: Progress = int,
 ) -> list["array[float]"]:
-    """The start of every pass, laid out like `schedule.orders`.
+    """Return the start of every pass, laid out like `schedule.orders`.
 
     `durations[kind][stage]` is a pass's length, and `*_delay[stage]` how long the message that the
     stage produces travels to another rank. Raises ConfigError if the passes wait for each other.

@@ -65,7 +65,7 @@ class Simulation:
         assert not any(self._remaining)
 
     def _advance(self, rank: int) -> None:
-        """Until the rank waits for a transfer whose end is not yet known."""
+        """Run the rank until it waits for a transfer whose end is not yet known."""
         actions, now, places = self._remaining[rank], self.ends[rank], self._schedule.placement
         while actions:
             action = actions[0]

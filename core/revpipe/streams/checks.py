@@ -154,7 +154,7 @@ def read(
 
 
 def to_lists(tensors: Sequence[Tensor]) -> list[list[float]]:
-    """Each tensor's values. Those on a GPU come in one transfer."""
+    """Return each tensor's values. Those on a GPU come in one transfer."""
     remote = [tensor.reshape(-1).double() for tensor in tensors if not tensor.is_cpu]
     fetched = iter(torch.cat(remote).tolist() if remote else ())
     return [
@@ -170,7 +170,7 @@ def to_floats(numbers: Sequence[Tensor | float]) -> list[float]:
 
 
 def first_cause(faults: Iterable[Fault | None]) -> Fault | None:
-    """The fault that explains the others: forward faults spread down the model, rerun faults up."""
+    """Return the fault that explains the others: forward faults spread down the model, rerun faults up."""
     found = [fault for fault in faults if fault]
     return min(found, key=lambda f: (1, -f.position) if f.kind == "rerun" else (0, f.position), default=None)
 

@@ -24,7 +24,7 @@ _FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16,
 
 
 class Stream(ABC):
-    """A format. A *state* is a stream's contents in it, and an *update* is a branch's output."""
+    """A stream's format. A *state* is a stream's contents in it, and an *update* is a branch's output."""
 
     name: str
     storage: torch.dtype
@@ -39,7 +39,7 @@ class Stream(ABC):
 
     @abstractmethod
     def record(self, name: str, position: int, device: torch.device) -> Record:
-        """A blank record for the checks on one branch."""
+        """Return a blank record for the checks on one branch."""
 
     @abstractmethod
     def add(
@@ -62,7 +62,7 @@ class Stream(ABC):
 
     @abstractmethod
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
-        """A new contiguous float tensor, which a branch may overwrite."""
+        """Return a new contiguous float tensor, which a branch may overwrite."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _floats(update: Tensor) -> Tensor:
 
 
 def add_gradients(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Their sum. Where a branch's output has the lower precision `dtype`, the same pass also casts it."""
+    """Return their sum. If a branch's output has the lower precision `dtype`, also return it in that."""
     if dtype not in (torch.bfloat16, torch.float16) or not first.dtype == second.dtype == torch.float32:
         return (first + second).contiguous(), None
     differentiated = first.requires_grad or second.requires_grad

@@ -37,7 +37,7 @@ def is_coarse(bits: int, extents: Sequence[Extent]) -> bool:
 
 
 def is_poor(bits: int, extents: Sequence[Extent]) -> bool:
-    """Whether what was computed on that grid has to be thrown away."""
+    """Say whether what was computed on that grid has to be thrown away."""
     return overflows(bits, extents) or is_coarse(bits, extents)
 
 
@@ -71,7 +71,7 @@ def next_bits(bits: int, extents: Sequence[Extent]) -> int:
 
 
 def warn_if_coarse(bits: int, extents: Sequence[Extent]) -> None:
-    """For a grid that the user has fixed."""
+    """Warn if a grid that the user has fixed is too coarse for those values."""
     if is_coarse(bits, extents):
         warnings.warn(
             f"the values at {min(extents).name} are too small for fraction_bits={bits}, which rounds them by "

@@ -7,7 +7,7 @@ from pathlib import Path
 from launches.config import Config
 from launches.launch import Launch
 from launches.rehearsal import rehearsed
-from launches.schema import Simulation
+from launches.schema import SimulationSettings
 from launches.sweeps import Run, runs_of, slug
 from revpipe.choices import FOLDERS, choose
 from revpipe.errors import ConfigError
@@ -25,7 +25,7 @@ class Scale:
         simulation = config["simulation"] | {k: v for k, v in scale["simulation"].items() if v is not None}
         if config["rehearse"]:
             simulation["most_ranks"] = 64  # more would be slow
-        simulation = parsed(Simulation, simulation, f"scales.{name}.simulation").model_dump()
+        simulation = parsed(SimulationSettings, simulation, f"scales.{name}.simulation").model_dump()
         self.config = config = config | {"scale": name, "simulation": simulation}
         self.results = f"results/rehearsal/{name}" if config["rehearse"] else f"results/{name}"
         other = [f"results/{choose('compare', config['compare'], names)}"] if config["compare"] else []

@@ -66,7 +66,7 @@ class Tolerances(Section):
     budget_speedup: Amount = 0.5
 
 
-class Simulation(Section):
+class SimulationSettings(Section):
     most_ranks: Count = Field(1024, le=2048)
     latency: Amount = 1e-4
     bandwidth: FiniteFloat = Field(1e9, ge=1)
@@ -129,6 +129,6 @@ class Project(Site):
     rehearse: bool = False
     claims: Claims = Claims()
     tolerances: Tolerances = Tolerances()
-    simulation: Simulation = Simulation()
+    simulation: SimulationSettings = SimulationSettings()
     methods: Annotated[dict[str, Map], Named] = {}
     scales: Annotated[dict[str, Experiments], Named] = {}

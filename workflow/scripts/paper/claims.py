@@ -97,8 +97,8 @@ def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]
     for label, runs in comparisons.contests(tables["frontier"]) if "frontier" in tables else ():
         tightest, rivals = comparisons.tightest(runs), comparisons.rivals(runs)
         all_too_large = len(rivals) and (rivals["need"].notna() | (rivals["status"] != "finished")).all()
-        for variant, duels in comparisons.duels(runs).items():
+        for variant, matches in comparisons.within_budgets(runs).items():
             if variant in tightest:
                 yield tightest[variant].ratio, variants.joined(label, variant)
-            elif all_too_large and any(duel.ours.need <= duel.ours.memory_budget for duel in duels):
+            elif all_too_large and any(match.ours.need <= match.ours.memory_budget for match in matches):
                 yield Estimate.exactly(math.inf), variants.joined(label, variant, "no peer fits")

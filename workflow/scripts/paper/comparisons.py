@@ -47,31 +47,37 @@ def rivals(runs: pd.DataFrame) -> pd.DataFrame:
     return peers if len(peers) else runs[runs["activations"].isin(["store", "selective", "checkpoint"])]
 
 
-class Duel(NamedTuple):
+class Comparison(NamedTuple):
     ours: Any
     rival: Any  # the fastest that fits the same budget, or None
     ratio: Estimate
 
 
-def duels(runs: pd.DataFrame) -> dict[str, list[Duel]]:
+def within_budgets(runs: pd.DataFrame) -> dict[str, list[Comparison]]:
     """Of one contest: for each variant of the planner's runs, from the smallest budget up."""
     planned = runs[runs["activations"] == "auto"].dropna(subset="memory_budget").sort_values("memory_budget")
     fastest_first = rivals(runs).sort_values("rate", ascending=False)
 
-    def duel(ours: Any) -> Duel:
+    def comparison(ours: Any) -> Comparison:
         rival = next(fastest_first[fastest_first["need"] <= ours.memory_budget].itertuples(), None)
         if ours.status != "finished" or ours.need > ours.memory_budget:  # it counts as standing still
-            return Duel(ours, rival, Estimate.exactly(0))
-        return Duel(ours, rival, speeds.speed_ratio(ours, rival) if rival else Estimate())
+            return Comparison(ours, rival, Estimate.exactly(0))
+        return Comparison(ours, rival, speeds.speed_ratio(ours, rival) if rival else Estimate())
 
     return {
-        label: list(map(duel, own.itertuples())) for label, own in variants.split(planned, ["memory_budget"])
+        label: list(map(comparison, own.itertuples()))
+        for label, own in variants.split(planned, ["memory_budget"])
     }
 
 
-def tightest(runs: pd.DataFrame) -> dict[str, Duel]:
-    """For each such variant, the duel within the smallest budget that a rival fits."""
-    return {label: duel for label, own in duels(runs).items() for duel in reversed(own) if duel.rival}
+def tightest(runs: pd.DataFrame) -> dict[str, Comparison]:
+    """For each such variant, the comparison within the smallest budget that a rival fits."""
+    return {
+        label: comparison
+        for label, own in within_budgets(runs).items()
+        for comparison in reversed(own)
+        if comparison.rival
+    }
 
 
 def keeping(runs: pd.DataFrame, method: str) -> pd.DataFrame:

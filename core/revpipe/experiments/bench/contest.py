@@ -5,14 +5,16 @@ meaningful also slows a step.
 """
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from revpipe.errors import RevpipeError
 from revpipe.experiments.bench import setups
-from revpipe.experiments.bench.launch import run_logged, torchrun
 from revpipe.experiments.bench.report import Score, report
 from revpipe.experiments.bench.setups import Entries
 from revpipe.experiments.parsing import settings_from
@@ -94,3 +96,19 @@ class Contest:
             run_logged(command, folder, self._parsed.threads, MALLOC_MMAP_THRESHOLD_="16384")
         else:
             run_logged([*command, "--alternate"], folder, self._parsed.threads)
+
+
+def torchrun(ranks: int, module: str, *arguments: str) -> list[str]:
+    """Return the command that runs `module` on that many ranks of this machine."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launcher, f"--nproc_per_node={ranks}", "-m", module, *arguments]
+
+
+def run_logged(command: list[str], folder: Path, threads: int | None, **variables: str) -> None:
+    """Its output goes to the file `log` in that folder."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"  # DeepSpeed's ninja
+    environment = {"KINETO_LOG_LEVEL": "6", **os.environ, "OMP_NUM_THREADS": str(threads), "PATH": path}
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "log").open("a") as log:
+        if subprocess.call(command, stdout=log, stderr=log, env=environment | variables):
+            raise RevpipeError(f"a launch failed; see {folder / 'log'}")

@@ -35,7 +35,7 @@ _LARGE, _TINY = (4, 128, 64), (1, 2, 8)  # batch, tokens, width. On the second, 
 
 
 class _Traffic(TorchDispatchMode):
-    """Adds up the bytes of the tensors that each operator reads and writes."""
+    """It adds up the bytes of the tensors that each operator reads and writes."""
 
     bytes = 0
 
@@ -63,15 +63,16 @@ class _Traffic(TorchDispatchMode):
 
         kernels = backend(device.type)
         with ExitStack() as stack:
-            for name in ("couple", "add_and_cast") if kernels is not eager else ():
-                stack.enter_context(patch.object(kernels, name, partial(counted, getattr(kernels, name))))
+            if kernels is not eager:
+                for name in ("couple", "add_and_cast"):
+                    stack.enter_context(patch.object(kernels, name, partial(counted, getattr(kernels, name))))
             yield
 
 
 def _passes(
     depth: int, shape: tuple[int, ...], device: torch.device, bf16: bool
 ) -> dict[str, Callable[[], Any]]:
-    """A step of the pipeline, and the same passes of the bare branches."""
+    """Return a step of the pipeline, and the same passes of the bare branches."""
     body: Any = transformer(architecture("revvit-tiny", depth=depth, width=shape[-1], heads=2), causal=False)
     pipe = Pipeline(nn.Sequential(body), loss_fn=lambda y, _: y.mean(), num_microbatches=1, device=device)
     x = torch.randn(shape, device=device, requires_grad=True)
@@ -97,7 +98,7 @@ def _passes(
 
 
 def stream_bytes(device: torch.device, bf16: bool) -> float:
-    """For each element of a stream."""
+    """Return the bytes that reversal reads and writes for each element of a stream."""
     moved = {}
     for depth in _DEPTHS:
         for name, work in _passes(depth, _LARGE, device, bf16).items():
@@ -110,7 +111,7 @@ def stream_bytes(device: torch.device, bf16: bool) -> float:
 
 
 def host_seconds(device: torch.device, bf16: bool, rounds: int) -> dict[str, float]:
-    """For each branch: the medians over rounds in which all take turns."""
+    """Return the host's seconds for one branch, as medians over rounds in which all take turns."""
     shallow, deep = (_passes(depth, _TINY, device, bf16) for depth in _DEPTHS)
     times = [
         {name: seconds(device, deep[name]) - seconds(device, shallow[name]) for name in deep}

@@ -27,7 +27,7 @@ def table(rows: list[dict[str, str]]) -> list[str]:
 
 
 def _rival(name: str, scores: dict[str, Score]) -> str | None:
-    """The peer that a contestant of ours is there to be compared with."""
+    """Return the peer that a contestant of ours is there to be compared with."""
     peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
     if not peers or (name in peers and "offloaded" not in name):
         return None
@@ -56,7 +56,7 @@ def report(name: str, scores: dict[str, Score], record: dict[str, Any]) -> str:
     lines = [
         f"### {name}",
         "",
-        f"{sizes.format_map(settings)}{', compiled' * settings['compile']}; "
+        f"{sizes.format_map(settings)}{', compiled' if settings['compile'] else ''}; "
         f"{len(ranks)} × {ranks[0]['device_name']}, torch {record['packages']['torch']}.",
         "",
         *table([_row(contestant, scores) for contestant in scores]),

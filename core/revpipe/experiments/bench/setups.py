@@ -43,7 +43,7 @@ def _peer(engine: str, policy: str) -> Entries:
 
 
 def like_for_like() -> Entries:
-    """Each policy with default settings, beside torch's nearest."""
+    """Return each policy with default settings, beside torch's nearest."""
     return {
         **_peer("torch", "store"),
         **_peer("torch", "checkpoint"),

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from revpipe.distributed.launch import init_distributed
 from revpipe.errors import RevpipeError
-from revpipe.experiments.bench.launch import torchrun
+from revpipe.experiments.bench.contest import torchrun
 from revpipe.experiments.bench.report import table
 from revpipe.experiments.bench.setups import LIKE_FOR_LIKE, SETUPS
 from revpipe.files import write_atomically
@@ -32,7 +32,7 @@ ROUNDS, _WARMUP, _WORDS = 200, 3, 256
 
 
 class _Embedding(nn.Module):
-    """Hands on the mask and the rotary tables, which a Llama makes once for all its blocks."""
+    """It hands on the mask and the rotary tables, which a Llama makes once for all its blocks."""
 
     def __init__(self, body: Any) -> None:
         super().__init__()

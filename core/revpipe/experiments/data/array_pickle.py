@@ -47,7 +47,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_dict(raw: bytes) -> dict[str, Any]:
-    """The pickled dict, with its keys as text. Raises ValueError for anything else."""
+    """Return the pickled dict, with its keys as text. Raise ValueError for anything else."""
     try:
         return {
             key.decode() if isinstance(key, bytes) else key: item.values if isinstance(item, _Array) else item

@@ -45,7 +45,7 @@ def centre_crop(image: Image.Image, side: int, share: float = 0.875) -> Image.Im
 
 
 def training_view(image: Image.Image, side: int, recipe: Recipe, rng: Generator) -> Image.Image:
-    """A random crop of 8 to 100% of the area, a flip, and RandAugment."""
+    """Return a random crop of 8 to 100% of the area, a flip, and RandAugment."""
     for _ in range(10):
         area, aspect = rng.uniform(0.08, 1) * image.width * image.height, (4 / 3) ** rng.uniform(-1, 1)
         width, height = math.sqrt(area * aspect), math.sqrt(area / aspect)
@@ -66,7 +66,7 @@ def training_view(image: Image.Image, side: int, recipe: Recipe, rng: Generator)
 
 
 def erasure(channels: int, side: int, rng: Generator) -> tuple[int, int, np.ndarray] | None:
-    """Random erasing (Zhong et al.): the top, the left and the noise of 2 to 33% of a normalised image."""
+    """Draw a rectangle of 2 to 33% of an image (Zhong et al.), and return its top, its left and its noise."""
     for _ in range(10):
         area, aspect = rng.uniform(0.02, 1 / 3) * side**2, 0.3 ** rng.uniform(-1, 1)
         height, width = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))

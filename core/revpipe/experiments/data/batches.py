@@ -26,11 +26,11 @@ from revpipe.experiments.data.pairs import Pairs
 from revpipe.experiments.data.pixels import Pixels
 
 Data = Dataset | Pairs
-Share = tuple[list[Any] | None, list[Any] | None]
+ReplicaBatch = tuple[list[Any] | None, list[Any] | None]
 
 
 class _Microbatch(NamedTuple):
-    """As a worker makes it. It holds tensors, or a user's nests of them."""
+    """A worker makes it. It holds tensors, or a user's nests of them."""
 
     inputs: Any  # None if this rank needs none
     targets: Any
@@ -75,11 +75,11 @@ class Batches:
     device: torch.device = torch.device("cpu")  # that will take the batches  # noqa: RUF009
     tested: int | None = None  # the number of test samples, if they are spread over all
 
-    def training(self, numbers: range) -> Iterator[Share]:
+    def training(self, numbers: range) -> Iterator[ReplicaBatch]:
         size = self.batch_size
         return self._shares("train", range(numbers.start * size, numbers.stop * size))
 
-    def test(self, most: int | None = None) -> Iterator[Share]:
+    def test(self, most: int | None = None) -> Iterator[ReplicaBatch]:
         """If the samples may be sorted by class, the `most` are spread over all of them."""
         size = self.dataset.size("test")
         count = min(size, most or size)
@@ -91,7 +91,7 @@ class Batches:
             own = _parts(positions[start : start + self.batch_size], self.replicas)[self.replica]
             yield [part for part in _parts(own, self.microbatches) if part]
 
-    def _shares(self, split: Split, positions: range) -> Iterator[Share]:
+    def _shares(self, split: Split, positions: range) -> Iterator[ReplicaBatch]:
         if isinstance(self.dataset, Pairs) and not self.with_inputs:
             yield from ((None, None) for _ in self._cut(positions))
             return

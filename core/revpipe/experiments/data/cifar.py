@@ -39,7 +39,10 @@ _LAYOUTS = {
 
 
 def _contents(name: str, path: Path) -> list[tuple[str, bytes]]:
-    """The names and bytes of the layout's files. `path` is their folder, an archive, or the folder above."""
+    """Return the names and bytes of the layout's files.
+
+    `path` is their folder, an archive, or the folder above.
+    """
     wanted = _LAYOUTS[name].files
     below = sorted(path.glob(f"{name}-*"), key=lambda p: (p.is_file(), p.name)) if path.is_dir() else []
     for place in (path, *below):
@@ -55,7 +58,7 @@ def _contents(name: str, path: Path) -> list[tuple[str, bytes]]:
 
 
 def _unpacked(archive: Path, stems: tuple[str, ...]) -> dict[str, bytes]:
-    """In memory, so that no name in the archive becomes a path."""
+    """Unpack those files into memory, so that no name in the archive becomes a path."""
     found = {}
     try:
         with tarfile.open(archive) as opened:

@@ -8,17 +8,16 @@ import hashlib
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
 from revpipe.files import text_pieces
-
-Gather = Callable[[Any], list[Any]]  # every rank's item, on every rank
 
 
 class Corpus(NamedTuple):
@@ -34,7 +33,7 @@ def _pieces(files: Sequence[Path]) -> Iterator[bytes]:
 
 
 def _prepare(files: Sequence[Path], cleanup: ExitStack) -> tuple[str, str]:
-    """The path of the file to map, and its digest."""
+    """Return the path of the file to map, and its digest."""
     digest = hashlib.sha256()
     try:
         copy = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="revpipe-corpus-", buffering=0))  # noqa: SIM115
@@ -54,21 +53,14 @@ def _mapped(path: str, digest: str) -> Corpus:
     return Corpus(np.memmap(path, np.uint8, "r") if os.path.getsize(path) else np.zeros(0, np.uint8), digest)
 
 
-def corpus(files: Sequence[Path], gather: Gather, rank: int) -> Corpus:
+def corpus(files: Sequence[Path], control: ControlPlane) -> Corpus:
     """Every rank calls this. The temporary file loses its name once all have mapped it."""
     identity = socket.gethostname(), hashlib.sha256(repr([f.absolute() for f in files]).encode()).digest()
-    leader = gather(identity).index(identity)
+    leader = control.gather(identity).index(identity)
     with ExitStack() as cleanup:
-        prepared: Any = None
-        try:
-            prepared = _prepare(files, cleanup) if rank == leader else None
-        except ConfigError as error:
-            prepared = error
-        prepared = gather(prepared)[leader]
-        try:
-            if isinstance(prepared, ConfigError):
-                raise prepared
+        with control.together():
+            own: Any = _prepare(files, cleanup) if control.rank == leader else None
+        prepared = control.gather(own)[leader]
+        with control.together():
             # Ranks in containers of their own may not see each other's temporary files.
             return _mapped(*(prepared if os.path.exists(prepared[0]) else _prepare(files, cleanup)))
-        finally:
-            gather(None)

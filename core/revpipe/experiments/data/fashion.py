@@ -28,7 +28,7 @@ DIGESTS = {
 
 
 def locate() -> Path:
-    """Debian's folder if it is installed, else the user's cache, which is filled on first use."""
+    """Return debian's folder if it is installed, else the user's cache, which is filled on first use."""
     if all((DEBIAN / f"{name}.gz").exists() for name in DIGESTS):
         return DEBIAN
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "revpipe" / "fashion-mnist"

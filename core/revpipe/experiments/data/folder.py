@@ -33,7 +33,7 @@ def _is_image(file: str) -> bool:
 
 
 def _classes(folder: Path, skipped: Skipped) -> dict[str, list[bytes]]:
-    """Each class folder's images, by their paths from `folder`. A folder without any is no class."""
+    """Return each class folder's images, by their paths from `folder`. A folder without any is no class."""
     classes: dict[str, list[bytes]] = {}
     for entry in visible(folder):
         if not entry.is_dir():
@@ -52,7 +52,7 @@ def _classes(folder: Path, skipped: Skipped) -> dict[str, list[bytes]]:
 
 
 def _flat_classes(folder: Path, names: dict[str, str], skipped: Skipped) -> dict[str, list[bytes]]:
-    """In the order that they would have in class folders."""
+    """Return the images by class, in the order that they would have in class folders."""
     classes: dict[str, list[bytes]] = {}
     for entry in visible(folder):
         if not _is_image(entry.path):
@@ -168,7 +168,7 @@ def _without_alpha(image: Image.Image) -> Image.Image:
 
 
 def _decoded(file: Path) -> Image.Image:
-    """By content, not by name: ImageNet has grey and CMYK files, and a PNG called .JPEG."""
+    """Decode an image by its content, since ImageNet has grey and CMYK files, and a PNG called .JPEG."""
     try:
         with Image.open(file) as image:
             ImageOps.exif_transpose(image, in_place=True)  # a camera stores a photo on its side

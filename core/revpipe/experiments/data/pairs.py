@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
 from revpipe import tree
+from revpipe.distributed.control import ControlPlane
 from revpipe.errors import ConfigError
-from revpipe.experiments.data.corpus import Gather
 from revpipe.experiments.data.dataset import Split, sha256
 from revpipe.experiments.data.digest import shared_out
 from revpipe.experiments.data.user_code import blamed
@@ -112,7 +112,7 @@ class Pairs:
         return inputs, targets
 
     def _digest(self) -> str:
-        """Of the sizes and of evenly spaced samples, since fetching all of them could take hours."""
+        """Return a digest of the sizes and of evenly spaced samples. To fetch all could take hours."""
         digest = hashlib.sha256()
         for split, indices in self._indices.items():
             digest.update(f"{split} {len(indices)}".encode())
@@ -122,8 +122,8 @@ class Pairs:
             _add(digest, [whole, *samples])
         return digest.hexdigest()
 
-    def thorough_digest(self, gather: Gather, rank: int) -> str:
-        """Of every sample, or of as many as a few seconds can fetch. Every rank calls this."""
+    def thorough_digest(self, control: ControlPlane) -> str:
+        """Return a digest of every sample, or of as many as a few seconds can fetch. All ranks call this."""
         groups: list[tuple[Split, np.ndarray]] = []
         for split, indices in self._indices.items():
             if not isinstance(self._sets[split], TensorDataset):  # the first digest has all of those
@@ -140,7 +140,7 @@ class Pairs:
                 _add(digest, self.microbatch(split, [index], [(index,)]))
             return digest.digest()
 
-        return sha256(*shared_out(groups, of_group, gather, rank))
+        return sha256(*shared_out(groups, of_group, control))
 
 
 def _add(digest: Any, value: Any) -> None:

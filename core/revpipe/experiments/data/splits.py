@@ -1,4 +1,4 @@
-"""Finds the two splits in a folder of images. No torch here, so that the workflow can check a site's data.
+"""Finds the two splits in a folder of images. It imports no torch, since the workflow uses it too.
 
 ImageNet's validation images are distributed in one flat folder, and their classes in a file of their own.
 """

@@ -7,21 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
+from revpipe.distributed.control import ALONE, ControlPlane
 from revpipe.errors import ConfigError
-from revpipe.experiments.data.corpus import Gather, corpus
+from revpipe.experiments.data.corpus import corpus
 from revpipe.experiments.data.dataset import Arrays, sha256
 from revpipe.experiments.data.walk import Skipped, files_below
 
 
 def language_reference() -> str:
-    """The English prose behind Python's `help()`, about half a megabyte."""
+    """Return the English prose behind Python's `help()`, about half a megabyte."""
     from pydoc_data.topics import topics
 
     return "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))
 
 
 def docstrings(packages: tuple[str, ...] = ("numpy", "scipy", "sklearn")) -> str:
-    """Several megabytes of technical English that are installed anyway."""
+    """Return several megabytes of technical English that are installed anyway."""
     found: dict[str, None] = {}
     for package in packages:
         spec = find_spec(package)
@@ -56,20 +57,16 @@ def text_files(path: Path, skipped: Skipped) -> list[Path]:
     return files
 
 
-def text(path: Path | None, context: int, gather: Gather = lambda item: [item], rank: int = 0) -> Arrays:
+def text(path: Path | None, context: int, control: ControlPlane = ALONE) -> Arrays:
     """`path` is a file, or a folder whose .txt files are joined. Every rank calls this."""
     skipped = Skipped()
     if path is None:
         raw = language_reference().encode()
         tokens, digest = np.frombuffer(raw, np.uint8), sha256(raw)
     else:
-        try:
-            files, failure = text_files(path, skipped), None
-        except ConfigError as error:
-            files, failure = [], error
-        if failure := next(filter(None, gather(failure)), None):
-            raise failure
-        tokens, digest = corpus(files, gather, rank)
+        with control.together():
+            files = text_files(path, skipped)
+        tokens, digest = corpus(files, control)
     windows = (len(tokens) - 1) // context
     if windows < 2:
         raise ConfigError(

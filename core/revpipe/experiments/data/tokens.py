@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revpipe.distributed.control import ALONE, ControlPlane
 from revpipe.errors import ConfigError
-from revpipe.experiments.data.corpus import Gather
 from revpipe.experiments.data.dataset import Split, sha256
 from revpipe.experiments.data.digest import shared_out
 from revpipe.experiments.data.walk import Skipped, files_below
@@ -30,17 +30,20 @@ _MOST_TOKENS = 2**24  # in a vocabulary; a larger number comes from reading a fi
 
 def shards(path: Path, kind: str | None, skipped: Skipped) -> Shards:
     """`path` is a file or a folder of them. `kind` is the type of the integers in a bare file."""
+    if not path.is_dir():
+        return {"train": [(path, _mapped(path, kind))], "test": []}
     found: dict[str, list[Path]] = {"train": [], "val": [], "test": []}
-    for file in map(Path, files_below(path, skipped)) if path.is_dir() else ():
+    for file in map(Path, files_below(path, skipped)):
         if file.suffix.lower() not in _SUFFIXES:
             skipped.add("file(s) that are not .bin or .npy", file)
             continue
         words = set(re.findall("[a-z]+", str(file.relative_to(path)).lower()))
         held_out = "val" if words & _HELD_OUT else "test" if "test" in words else None
         found[held_out if held_out and "train" not in words else "train"].append(file)
-    for file in found["test"] if found["val"] else ():
-        skipped.add("test file(s), since the validation files are the held-out data", file)
-    train, test = found["train"] if path.is_dir() else [path], found["val"] or found["test"]
+    if found["val"]:
+        for file in found["test"]:
+            skipped.add("test file(s), since the validation files are the held-out data", file)
+    train, test = found["train"], found["val"] or found["test"]
     if not train:
         raise ConfigError(f"{path} holds no .bin or .npy files to train on")
     return {"train": [(f, _mapped(f, kind)) for f in train], "test": [(f, _mapped(f, kind)) for f in test]}
@@ -89,7 +92,7 @@ def _bare(file: Path, start: bytes, kind: str | None) -> np.ndarray:
 
 
 def _survey(piece: tuple[Path, np.ndarray]) -> tuple[bytes, int]:
-    """The piece's digest, whatever its type, and its largest token."""
+    """Return the piece's digest, whatever its type, and its largest token."""
     file, tokens = piece
     low, high = int(tokens.min()), int(tokens.max())
     if low < 0 or high >= _MOST_TOKENS:
@@ -109,15 +112,14 @@ class Tokens:
         context: int,
         vocabulary: int | None = None,
         skipped: Sequence[str] = (),
-        gather: Gather = lambda item: [item],
-        rank: int = 0,
+        control: ControlPlane = ALONE,
     ) -> None:
         listed = [*files["train"], *files["test"]]
         self.shape, self.skipped = (context,), tuple(skipped)
         self._arrays = [array for _, array in listed]
         self._starts = np.cumsum([0, *(max(len(array) - 1, 0) // context for array in self._arrays)])
         pieces = [(file, a[i : i + _PIECE]) for file, a in listed for i in range(0, len(a), _PIECE)]
-        surveys = shared_out(pieces, _survey, gather, rank)
+        surveys = shared_out(pieces, _survey, control)
 
         total = int(self._starts[-1])
         cut = int(self._starts[len(files["train"])]) if files["test"] else total - max(total // 10, 1)

@@ -20,7 +20,7 @@ class Skipped:
 
 
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    """By name. Hidden files are the system's, such as those that macOS leaves beside others."""
+    """List the folder by name, without hidden files, such as those that macOS leaves beside others."""
     with os.scandir(folder) as entries:
         return sorted(
             (entry for entry in entries if not entry.name.startswith(".")), key=lambda entry: entry.name
@@ -28,7 +28,7 @@ def visible(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def files_at(path: Path) -> list[Path]:
-    """The file itself, or those below the folder."""
+    """Return the file itself, or those below the folder."""
     if not path.exists():
         raise ConfigError(f"{path} does not exist")
     files = map(Path, files_below(path, Skipped())) if path.is_dir() else [path]
@@ -36,7 +36,7 @@ def files_at(path: Path) -> list[Path]:
 
 
 def files_below(folder: str | Path, skipped: Skipped, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """In the order of their paths, through subfolders and links."""
+    """Yield the files in the order of their paths, through subfolders and links."""
     if (real := os.path.realpath(folder)) in above:
         skipped.add("link(s) that lead in a circle", folder)
         return

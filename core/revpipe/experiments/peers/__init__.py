@@ -1,8 +1,7 @@
 """Other libraries on the same model, data, loss and optimizer, for the profiling experiment."""
 
-from revpipe.experiments.peers.data_parallel import ddp, fsdp
+from revpipe.experiments.peers.loops import ddp, fsdp, revlib_sequence
 from revpipe.experiments.peers.pipelines import deepspeed_pipeline, torch_pipelining
-from revpipe.experiments.peers.revlib import revlib_sequence
 
 PEERS = {
     "torch": torch_pipelining,

@@ -27,11 +27,11 @@ class Contestant:
     pipe: Pipeline | None = None
 
     def parameters(self) -> list[Tensor]:
-        """Those that this rank trains."""
+        """Return the parameters that this rank trains."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def state_by_kind(self) -> dict[str, int]:
-        """In bytes."""
+        """Return the bytes of the parameters, of their gradients and of the optimizer's state."""
         moments = tree.tensors_in(list(zero.own_part(self.optimizer).state.values()))
         kinds = {"parameters": self.parameters(), "gradients": self.parameters(), "optimizer": moments}
         return {kind: sum(shards.local(tensor).nbytes for tensor in own) for kind, own in kinds.items()}
@@ -47,25 +47,27 @@ def imported(name: str) -> Any:
 def checked_model(run: Run, network: nn.Module, policies: tuple[str, ...], par_mode: str) -> LayeredModel:
     """`par_mode` is none, pp or dp. A peer runs the ordinary model, unless it reverses."""
     settings, arch, world = run.settings, run.settings.architecture, run.mesh.world
-    reversible, pipelined = "reverse" in policies, par_mode == "pp"
+    reversible = "reverse" in policies
     assert settings.batch_size
-    for wrong, need in (
-        (arch.reversible != reversible, "a reversible model" if reversible else "an ordinary model"),
-        (settings.activations not in policies, f"activations {' or '.join(policies)}"),
-        (par_mode == "none" and world > 1, "one process"),
-        (pipelined and (world == 1 or settings.data_parallel != 1), "par-mode pp"),
-        (par_mode == "dp" and not 1 < world == settings.data_parallel, "par-mode dp on several ranks"),
-        (pipelined and run.device.type == "cuda" and not run.mesh.nccl, "a GPU for each rank"),
-        (pipelined and arch.family == "gpt" and arch.tied, "--tied=false"),
-        (par_mode == "dp" and settings.batch_size % world, "a batch of one size for each rank"),
-        (
-            par_mode != "dp" and settings.batch_size % settings.replica_microbatches,
-            "microbatches of one size",
-        ),
-        (reversible and arch.family == "resnet", "a transformer"),
-    ):
-        if wrong:
-            raise ConfigError(f"the engine {settings.engine} needs {need}")
+    needs = {
+        "a reversible model" if reversible else "an ordinary model": arch.reversible == reversible,
+        f"activations {' or '.join(policies)}": settings.activations in policies,
+    }
+    if par_mode == "dp":
+        needs["par-mode dp on several ranks"] = 1 < world == settings.data_parallel
+        needs["a batch of one size for each rank"] = settings.batch_size % world == 0
+    elif par_mode == "pp":
+        needs["par-mode pp"] = world > 1 and settings.data_parallel == 1
+        needs["a GPU for each rank"] = run.device.type != "cuda" or run.mesh.nccl
+        needs["--tied=false"] = not (arch.family == "gpt" and arch.tied)
+    else:
+        needs["one process"] = world == 1
+    if par_mode != "dp":
+        needs["microbatches of one size"] = settings.batch_size % settings.replica_microbatches == 0
+    if reversible:
+        needs["a transformer"] = arch.family != "resnet"
+    if unmet := [need for need, is_met in needs.items() if not is_met]:
+        raise ConfigError(f"the engine {settings.engine} needs {unmet[0]}")
     return run.task.layered(network)
 
 

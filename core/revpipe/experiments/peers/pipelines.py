@@ -12,7 +12,7 @@ from revpipe.errors import ConfigError
 from revpipe.experiments import setup
 from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
 from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
-from revpipe.experiments.peers.data_parallel import plain_loop
+from revpipe.experiments.peers.loops import plain_loop
 from revpipe.experiments.run import Run
 from revpipe.plan.partition import by_cost
 
@@ -29,7 +29,7 @@ _SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
 
 
 def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
-    """Those that torch can run so.
+    """Return the schedules that torch can run with those settings.
 
     It splits neither a compiled backward nor a selective one. Before 2.13, its V schedules send to their own
     rank, which gloo cannot.
@@ -47,7 +47,7 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     layers = model.layers
     possible = torch_schedules(settings.activations, run.device.type, settings.compile)
     if settings.schedule not in possible:
-        how = f"activations {settings.activations}{', compiled' * settings.compile}"
+        how = f"activations {settings.activations}{', compiled' if settings.compile else ''}"
         raise ConfigError(f"with {how}, the engine torch has the schedules {', '.join(possible)}")
     pipelining, places = import_module("torch.distributed.pipelining"), list(range(mesh.world))
     places = (

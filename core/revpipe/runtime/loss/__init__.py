@@ -11,8 +11,8 @@ for all outputs, and is called once.
     trial.py          runs the loss on rows together and apart, and compares the gradients
     pooling.py        does likewise for the model's outputs, to find which have rows and which are means
     rules.py          what a trial has proved, and for which batches it holds
-    watch.py          notes the operations and counts that go into a loss, such as a mean's divisor
-    flows.py          those notes, and whether they show that rows were kept apart
+    tracer.py         notes the operations and counts that go into a loss, such as a mean's divisor
+    lineage.py        those notes, and whether they show that rows were kept apart
     counts.py         foretells those counts from the batch
     outputs.py        how the microbatches' outputs make up the batch's
     items.py          Hugging Face's `num_items_in_batch`

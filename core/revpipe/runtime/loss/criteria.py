@@ -118,9 +118,8 @@ class MicrobatchLoss(_Tracing):
             loss = loss_fn(result, target)
         number_alone = one_number(loss)
         if self._weighting.guards_nan and not number_alone.isfinite():
-            return torch.zeros(
-                (), device=self._device
-            )  # nothing confirms its weight, so the step is repeated
+            # Nothing will confirm its weight, so the step is repeated.
+            return torch.zeros((), device=self._device)
         self.lineages[LOSS] = tracer.lineage_of(loss)
         return number_alone
 
@@ -211,7 +210,7 @@ class BatchLoss:
         return graph.backward([torch.full_like(loss, self._share * self._gain)], None) if ctx.training else []
 
     def _can_be_joined(self) -> bool:
-        """Whether the model still returns what it did when it was examined."""
+        """Say whether the model still returns what it did when it was examined."""
         first, weighting = self.criteria[0], self._weighting
         return all(
             own.lineages[LOSS].signature == weighting.structure and own.plain_values == first.plain_values
@@ -256,7 +255,7 @@ class Predictions:
 
 
 class Inspection(_Tracing):
-    """For a dry run: it shows the model's output to `see`, and keeps nothing."""
+    """It shows the model's output in a dry run to `see`, and keeps nothing."""
 
     thorough = True
 

@@ -17,7 +17,7 @@ from revpipe.runtime.loss import items
 from revpipe.runtime.loss.items import Items
 from revpipe.runtime.loss.objective import Objective
 from revpipe.runtime.loss.outputs import Dims
-from revpipe.runtime.loss.pooling import Comparison, Form, Pooling, two_pieces
+from revpipe.runtime.loss.pooling import Form, OutputComparison, Pooling, two_pieces
 from revpipe.runtime.loss.rules import LOSS, CountRow, Rule
 from revpipe.runtime.loss.survey import Survey, Surveyor
 from revpipe.runtime.loss.trial import Rows, Trial, Verdict, combined
@@ -38,7 +38,7 @@ class ForwardPasses(Protocol):
 
     @property
     def is_coarse(self) -> bool:
-        """Whether it computes in sixteen bits."""
+        """It is true if it computes in sixteen bits."""
 
     def dry_run(
         self, batch: Batch, sizes: Sequence[int], criteria: Sequence[Criterion], eval_mode: bool = False
@@ -172,8 +172,8 @@ class Examination:
             return 2e-2
         return 1e-4 if self._mesh.device.type == "cpu" else 2e-3
 
-    def _compare(self, batch: Batch, sizes: Sequence[int]) -> Comparison:
-        comparison = Comparison(sizes if self._model.is_last else (), self._tolerance)
+    def _compare(self, batch: Batch, sizes: Sequence[int]) -> OutputComparison:
+        comparison = OutputComparison(sizes if self._model.is_last else (), self._tolerance)
         self._model.dry_run(batch, sizes, comparison.criteria, eval_mode=True)
         return comparison
 

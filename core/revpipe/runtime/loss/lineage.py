@@ -1,4 +1,4 @@
-"""What has gone into a tensor on the way to the loss, as a watch has noted it."""
+"""What has gone into a tensor on the way to the loss, as a LossTracer has noted it."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -31,7 +31,7 @@ class Lineage(NamedTuple):
     counts: tuple[Count, ...] = ()
     outputs: frozenset[int] = frozenset()  # the numbers of the model's outputs
     operations: frozenset[str] = frozenset()
-    intermediates: frozenset[Intermediate] = frozenset()  # only a thorough watch notes these
+    intermediates: frozenset[Intermediate] = frozenset()  # only a thorough tracer notes these
     pools: bool = False  # many values were made into one number
     has_terms: bool = False  # and those values came from the outputs
     unprovable: bool = False

@@ -50,17 +50,17 @@ class Objective:
 
     @property
     def runs_head(self) -> bool:
-        """Whether the loss runs the model's last layer itself."""
+        """It is true if the loss runs the model's last layer itself."""
         return isinstance(self.loss_fn, ChunkedCrossEntropy)
 
     @property
     def repeatable(self) -> bool:
-        """Whether the loss is known to have no side effects."""
+        """It is true if the loss is known to have no side effects."""
         return type(self.loss_fn) is ChunkedCrossEntropy or TorchLoss.of(self.loss_fn) is not None
 
     @property
     def is_declared(self) -> bool:
-        """Whether it says how its microbatches add up."""
+        """It is true if it says how its microbatches add up."""
         return not self.over_batch and bool(self.loss_weight or self.runs_head or TorchLoss.of(self.loss_fn))
 
     def declared_weights(self, targets: Sequence[Any]) -> list[float]:

@@ -61,10 +61,11 @@ def measured_dims(apart: Sequence[Sequence[torch.Size]], together: Sequence[torc
     """Find the rows from the outputs' shapes for two microbatches, and for both in one."""
     found = {}
     for number, (first, second, both) in enumerate(zip(*apart, together, strict=True)):
-        for dim in range(len(both)) if len(first) == len(second) == len(both) else ():
-            rest = {(*shape[:dim], *shape[dim + 1 :]) for shape in (first, second, both)}
-            if len(rest) == 1 and 0 < first[dim] + second[dim] == both[dim]:
-                found[number] = dim
+        if len(first) == len(second) == len(both):
+            for dim in range(len(both)):
+                rest = {(*shape[:dim], *shape[dim + 1 :]) for shape in (first, second, both)}
+                if len(rest) == 1 and 0 < first[dim] + second[dim] == both[dim]:
+                    found[number] = dim
     return found
 
 
@@ -83,7 +84,7 @@ def joined(outputs: Sequence[Output], dims: Dims, pooled: Mapping[int, Sequence[
 
 
 def structure(tensors: Sequence[Tensor]) -> Lineage:
-    """Return a flow whose signature tells the outputs' numbers of dimensions."""
+    """Return a lineage whose signature tells the outputs' numbers of dimensions."""
     return Lineage(
         tuple(Count(number, f"{tensor.dim()} dimensions", 0) for number, tensor in enumerate(tensors))
     )

@@ -23,7 +23,7 @@ from revpipe.runtime.loss.trial import Verdict
 
 
 class Form(NamedTuple):
-    """Of some of a microbatch's arguments."""
+    """The shapes of some of a microbatch's arguments."""
 
     shapes: Hashable  # two microbatches can be joined if these are equal
     has_rows: bool  # all its tensors have one for each sample, so it can be cut
@@ -52,7 +52,7 @@ class Pooling(NamedTuple):
     plain_values: set[tuple[Any, ...]]
 
 
-class Comparison:
+class OutputComparison:
     """Its `criteria` keep a few numbers of each microbatch's outputs. `sizes` are those microbatches'."""
 
     def __init__(self, sizes: Sequence[int], tolerance: float) -> None:

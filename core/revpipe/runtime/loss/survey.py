@@ -22,7 +22,7 @@ from revpipe.runtime.loss.trial import quietly
 
 @dataclass
 class Survey:
-    """What it showed. The last stage of each replica makes one, and all ranks get their sum."""
+    """What a dry run showed. The last stage of each replica makes one, and all ranks get their sum."""
 
     table: CountTable = field(default_factory=list)
     structures: set[tuple[Any, ...]] = field(default_factory=set)  # of the outputs
@@ -49,16 +49,9 @@ class Survey:
         total = Survey(class_weights=max((own.class_weights for own in surveys), key=len))
         for own in surveys:
             total.table += own.table
-            for name in (
-                "structures",
-                "plain_values",
-                "scalars",
-                "not_rows",
-                "pooled",
-                "read",
-                "padding_values",
-            ):
-                getattr(total, name).update(getattr(own, name))
+            for name, value in vars(own).items():
+                if isinstance(value, set):
+                    getattr(total, name).update(value)
             total.failed |= own.failed
             total.stashed |= own.stashed
         return total

@@ -4,7 +4,7 @@ Microbatches can be weighted only if the loss has this form:
 
     work on each row by itself  ->  sums and means  ->  factors and further sums
 
-A watch marks a loss that has another. Trials then show whether the first part keeps the rows apart, and
+The tracer marks a loss that has another. Trials then show whether the first part keeps the rows apart, and
 which of the counts, if any, weigh the microbatches.
 """
 
@@ -37,7 +37,7 @@ _SHAPES = frozenset({"view", "reshape", "squeeze", "sum", "mean"})  # which leav
 
 
 class LossTracer(TorchFunctionMode):
-    """Follows a function of the model's `outputs`, or without those, the end of the model itself.
+    """It follows a function of the model's `outputs`, or without those, the end of the model itself.
 
     `thorough` is for dry runs and trials, which also gather the terms and the numbers that may mark padding.
     """
@@ -144,7 +144,7 @@ class LossTracer(TorchFunctionMode):
         return frozenset(found)
 
     def _pooled(self, call: "_Operation", of_outputs: bool, largest: int) -> Lineage:
-        """Return the flow of an operation that has made one number of many."""
+        """Return the lineage of an operation that has made one number of many."""
         name, made = call.name, call.results[0]
         is_term = of_outputs and (made.is_floating_point() or made.is_complex())
         is_torchs = "reduction" in call.kwargs and is_loss(call.func)
@@ -191,7 +191,7 @@ class _Operation(NamedTuple):
     results: list[Tensor]
 
     def is_linear(self) -> bool:
-        """For one on single numbers: whether it is linear in the terms, or has none."""
+        """Say whether an operation on single numbers is linear in the terms, or has none."""
         terms = [
             tensor for tensor, lineage in zip(self.tensors, self.lineages, strict=True) if lineage.has_terms
         ]

@@ -197,7 +197,7 @@ def combined(verdicts: Sequence[Verdict]) -> Verdict | None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For calls of the loss that the user has not asked for. They report and warn of nothing."""
+    """Wrap calls of the loss that the user has not asked for, so that they report and warn of nothing."""
     with extras.part(0), warnings.catch_warnings(action="ignore"):
         yield
 

@@ -83,7 +83,7 @@ class Weigher:
         return self._weighting(self._measure_weights(model, sizes), sizes, model.mesh.replica, own)
 
     def confirms(self, table: CountTable) -> bool:
-        """Say whether the step's weighting was right. `table` are of all replicas' microbatches."""
+        """Say whether the step's weighting was right. `table` covers all replicas' microbatches."""
         analysis = self._analysis
         if analysis is None or not self._weights:
             return True

@@ -33,7 +33,7 @@ def fault(device_type: str) -> str | None:
 
 @cache
 def backend(device_type: str) -> ModuleType:
-    """The fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
+    """Return the fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
     if cause := fault(device_type):
         warnings.warn(f"{cause}; torch's operators give the same results more slowly", stacklevel=2)
         return eager
@@ -41,7 +41,7 @@ def backend(device_type: str) -> ModuleType:
 
 
 def name(device_type: str) -> str:
-    """The kernels in use: `llvm`, `triton` or `eager`."""
+    """Return the kernels in use: `llvm`, `triton` or `eager`."""
     return "eager" if backend(device_type) is eager else _NAMES[device_type]
 
 
@@ -54,7 +54,7 @@ def _trial(kernels: ModuleType, device_type: str) -> list[float]:
 
 
 def kernels_for(first: Tensor, second: Tensor) -> ModuleType:
-    """The kernels for a call that reads these two, and writes only tensors that are laid out like the first.
+    """Return the kernels for a call that reads these two, and writes tensors laid out like the first.
 
     Fused kernels take addresses, so they get only plain, dense tensors of one size on one device.
     """

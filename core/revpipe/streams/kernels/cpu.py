@@ -69,7 +69,7 @@ def _digest() -> Callable[..., None]:
 
 
 def digest(address: int, size: int) -> int:
-    """Of that many bytes and their places. Of a large tensor, one in five blocks of 256 bytes is read."""
+    """Return a digest of that many bytes and their places. Of a large tensor, a fifth is read."""
     total = ctypes.c_int32()
     if size > _READ_WHOLE:
         _digest()(0, size // (5 * _BLOCK), 5, ctypes.addressof(total), address)

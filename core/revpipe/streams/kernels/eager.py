@@ -52,7 +52,7 @@ def _raise_peak(slot: Tensor, values: Tensor | None) -> None:
 
 
 def add_and_cast(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The sum of two fp32 gradients, and that sum in the sixteen-bit `dtype`."""
+    """Return the sum of two fp32 gradients, and that sum in the sixteen-bit `dtype`."""
     total = (first + second).contiguous()
     return total, total.to(dtype)
 

@@ -47,7 +47,7 @@ class Loop(ir.IRBuilder):
         self._index.add_incoming(begin, self._entry)
 
     def read(self, operand: int) -> ir.Value:
-        """The operand's element i. Sixteen-bit floats are widened to fp32."""
+        """Return the operand's element i. Sixteen-bit floats are widened to fp32."""
         dtype = self._dtypes[operand]
         value = self.load(self._element(operand), typ=_STORAGE[dtype])
         if dtype == torch.bfloat16:
@@ -88,7 +88,7 @@ class Loop(ir.IRBuilder):
         return self.call(ir.Function(self.module, ir.FunctionType(I32, [vector.type]), name), [vector])
 
     def position(self) -> ir.Value:
-        """The low bits of i."""
+        """Return the low bits of i."""
         return self.trunc(self._index, I32)
 
     def maximum(self, first: ir.Value, second: ir.Value) -> ir.Value:

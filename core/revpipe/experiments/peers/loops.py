@@ -1,4 +1,4 @@
-"""The peers that give each rank a share of the batch: torch's DDP and FSDP2, and its plain loop on one."""
+"""The peers that run whole models in a loop over microbatches: torch alone, DDP, FSDP2 and revlib."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from revpipe.experiments import setup
 from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
-from revpipe.experiments.peers.contestant import Contestant, checked_model, prepare
+from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
 from revpipe.experiments.run import Run
 
 
@@ -25,7 +25,7 @@ def _model(run: Run, network: nn.Module, par_mode: str = "dp") -> nn.Sequential:
 def _accumulating(
     run: Run, model: nn.Module, unsynced: Callable[[], AbstractContextManager[Any]]
 ) -> Contestant:
-    """All microbatches but the last run within `unsynced`."""
+    """Make a contestant of a loop in which all microbatches but the last run within `unsynced`."""
     optimizer = setup.optimizer(run.task, model.named_parameters())
 
     def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor:
@@ -63,3 +63,16 @@ def fsdp(run: Run, network: nn.Module) -> Contestant:
     for module in (*list(model)[1:-1], model):  # the ends may share a weight, so they stay together
         fully_shard(module, mesh=mesh)
     return _accumulating(run, model, nullcontext)
+
+
+class _TwoStreams(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.repeat(1, 1, 2)
+
+
+def revlib_sequence(run: Run, network: nn.Module) -> Contestant:
+    model = checked_model(run, network, ("reverse",), "none")
+    prepare(run, model, model.layers)
+    embedding, *branches, head = (layer.module for layer in model.layers)
+    body = imported("revlib").ReversibleSequential(*branches, split_dim=-1)
+    return _accumulating(run, nn.Sequential(embedding, _TwoStreams(), body, head), nullcontext)
