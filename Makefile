@@ -56,12 +56,12 @@ test: install
 		-I"$$torch/include" -L"$$torch/lib" -Xlinker -rpath -Xlinker "$$torch/lib" -lc10 -ltorch_cpu
 
 test-mock-gpu: .venv/triton .venv/mock_cuda.so
-	PYTHONPATH=.venv/triton "$(BIN)/pytest" tests/test_triton.py
+	PYTHONPATH=.venv/triton "$(BIN)/pytest" tests/gpu/test_triton.py
 	PYTHONPATH=.venv/triton:tests/mock_cuda MOCK_CUDA_LIBRARY=.venv/mock_cuda.so TRITON_INTERPRET=1 \
-		"$(BIN)/pytest" -m gpu tests/test_gpu*.py $(ARGS)
+		"$(BIN)/pytest" -m gpu tests/gpu/test_gpu*.py $(ARGS)
 
 test-slow: install
-	"$(BIN)/pytest" -m slow $(ARGS)
+	"$(BIN)/pytest" --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 test-cluster: install .venv/triton
 	tests/cluster/run $(ARGS)

@@ -23,6 +23,7 @@ FILES = {
     for file in SOURCE.rglob("*.py")
 }
 TREES = {module: ast.parse(file.read_text()) for module, file in FILES.items()}
+PATHS_IN_PICKLES = {"revpipe.layers.modules", "revpipe.layers.reversed_list"}  # no code imports these
 
 
 def imports(module):
@@ -45,9 +46,13 @@ def test_imports_run_down_the_pages_table():
     order = [name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)", row.split("|")[1])]
     modules = [module for module in FILES if part_of(module) not in ("", "__main__")]
     assert sorted(order) == sorted(set(map(part_of, modules)))
-    for module in modules:
+    for module in set(modules) - PATHS_IN_PICKLES:
         used = {part_of(name) for name in imports(module) if name.startswith("revpipe.")}
         assert used <= set(order[order.index(part_of(module)) :]), module
+
+
+def test_no_code_uses_the_paths_that_only_stored_models_name():
+    assert not users_of(*PATHS_IN_PICKLES)
 
 
 def test_no_files_import_each_other_even_by_way_of_others():
@@ -117,7 +122,7 @@ def test_the_pages_new_policy_works_in_one_file(tmp_path):
     choices.write_text(choices.read_text().replace("ACTIVATIONS = (", 'ACTIVATIONS = ("offload", '))
     with registry.open("a") as file:
         file.write('from revpipe.policies.offload import Offload\nKEEPING["offload"] = Offload\n')
-    variables = {**environment(), "PYTHONPATH": f"{copy.parent}:{ROOT / 'tests'}"}
+    variables = {**environment(), "PYTHONPATH": f"{copy.parent}:{ROOT / 'tests/support'}"}
     script = f"import revpipe.cli.main{USE_THE_NEW_POLICY}"
     subprocess.run([sys.executable, "-c", script], check=True, env=variables, cwd=tmp_path)
 

@@ -18,6 +18,7 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_the_installed_package_trains(tmp_path, route):
     source, target = tmp_path / "source", tmp_path / "installed"

@@ -1,7 +1,7 @@
 """torch's private names. No other module uses one, so this is where a new release of torch can break revpipe.
 
-`tests/test_torch_internals.py` tests what each is relied on for. Unless its comment says otherwise, torch has
-no public way to do the same.
+`tests/test_torch_internals.py` tests what they are relied on for, except those that need several ranks.
+Unless its comment says otherwise, torch has no public way to do what each does.
 """
 
 from collections import Counter

@@ -10,10 +10,10 @@ import sys
 
 import pytest
 import yaml
-from slurm import ask, private_slurm, wait_until
 
 from checkout import Checkout
 from launching import ROOT, rows, run_here
+from slurm import ask, private_slurm, wait_until
 
 pytestmark = pytest.mark.cluster
 HEADLINE = ("--profile", "profiles/slurm", "all")
