@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -114,7 +114,7 @@ class Search:
     @cached_property
     def _starts(self) -> list[tuple[Candidate, tuple[int, ...]]]:
         """Each schedule, with a cut that does not depend on timing."""
-        cut = partial(self.request.fixed_bounds, self.costs.layers)
+        cut = cache(partial(self.request.fixed_bounds, self.costs.layers))
         return [
             (own, self.settled.bounds if self.settled else cut(own.schedule.stages))
             for own in self._candidates()
