@@ -26,7 +26,7 @@ from revpipe.huggingface.saving import save_pretrained
 from revpipe.layers.layer import Layer
 from revpipe.own_forward.model import layered
 from revpipe.own_forward.reversed_list import is_made_reversible
-from revpipe.plan.current import CurrentPlan, Unplanned
+from revpipe.plan.current import CurrentPlan, ReplanNeeded
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
@@ -146,6 +146,7 @@ class Pipeline:
         seed = mesh.control.gather(torch.initial_seed())[0]
         if isinstance(loss_fn, nn.Module):
             loss_fn.to(self.device)  # class weights, say
+        # A sequence inside a layer is not planned. It takes a policy that the user names, or keeps its own.
         if plan is None and request.activations != "auto":
             for layer in self._model.layers:
                 for sequence in sequences_within(layer.module):
@@ -176,7 +177,7 @@ class Pipeline:
             worker.other_ranks.give_up(with_meta=False)
 
     def _follow_plan(self) -> None:
-        self._worker.follow(self.schedule, self.plan.bounds, self.plan.activations)
+        self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations)
 
     def repeat_microbatches(self, earlier: Plan, replicas: int) -> None:
         """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
@@ -239,7 +240,7 @@ class Pipeline:
         try:
             with span("step"):
                 result = self._train(inputs, targets, side)
-        except Unplanned as found:
+        except ReplanNeeded as found:
             self._current.replan((inputs, targets, side), found.weighting, has_begun=self.steps > 0)
             self._follow_plan()
             return self.step(inputs, targets, **side)
@@ -253,7 +254,7 @@ class Pipeline:
         with torch.inference_mode(False), self._worker.other_ranks.absent(for_good=True):
             call = Call(self._worker, STEP, self.steps, inputs, targets, side)
             self._current.refuse_mixing(call)
-            return train_step(call, self.loss_scale, self._current.prepare)
+            return train_step(call, self.loss_scale, self._current.check_weighting)
 
     def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
         """Return the batch's loss in eval mode, on every rank."""

@@ -11,7 +11,7 @@ from revpipe.huggingface.reversible import adapt, refuse_pretrained
 from revpipe.own_forward.lists import block_lists, blocks_in
 from revpipe.own_forward.reversed_list import ReversedList
 from revpipe.reversible.modules import sequences_within
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import StreamFormat
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +49,10 @@ def make_reversible(
     """
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model must be an nn.Module, not a {type(model).__name__}")
-    format, policy = Stream.named(stream, fraction_bits), choose("activations", activations, ACTIVATIONS)
+    format, policy = (
+        StreamFormat.named(stream, fraction_bits),
+        choose("activations", activations, ACTIVATIONS),
+    )
     lists = [blocks_in(path, model.get_submodule(path)) for path in block_lists(model, blocks)]
     for path, block in (pair for listed in lists for pair in listed):
         if ReversedList.of(block) or sequences_within(block):

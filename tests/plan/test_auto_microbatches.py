@@ -103,7 +103,7 @@ def test_a_branch_with_an_extra_loss_is_never_run_in_chunks():
         measuring = Measuring(
             mesh, probe, Objective(lambda y, _: y.mean()), None, Sample.of(mesh, (x, x, {}), 1, False), str
         )
-        measuring.meter(8)
+        measuring.measure_memory(8)
         return measuring.sizes.metered[8].usable[:2, CHUNKS > 1].any()
 
     assert can_be_chunked(nn.Sequential)

@@ -122,3 +122,39 @@ def test_a_number_stays_fixed():
     x, y = batch(8)
     with pytest.raises(StreamError, match="fraction_bits='auto'"):
         pipeline(normed(fraction_bits=16)).step(x * 1e6, y)
+
+
+def with_a_temperature(model):
+    temperature = nn.Parameter(torch.tensor(2.0))
+    return pipeline(model, loss_fn=lambda output, y: F.cross_entropy(output / temperature, y)), temperature
+
+
+def test_a_first_step_that_overflows_is_repeated_for_a_parameter_outside_the_model_too():
+    x, y = batch(8)
+    plain = torch.tensor(2.0, requires_grad=True)
+    F.cross_entropy(normed(stream="fp64", activations="store")(x * 1e6) / plain, y).backward()
+    pipe, temperature = with_a_temperature(normed())
+    pipe.step(x * 1e6, y)
+    torch.testing.assert_close(temperature.grad, plain.grad, rtol=1e-3, atol=0)
+
+
+def test_a_refused_step_leaves_no_gradient_on_a_parameter_outside_the_model():
+    x, y = batch(8)
+    pipe, temperature = with_a_temperature(normed(fraction_bits=16))
+    with pytest.raises(StreamError):
+        pipe.step(x * 1e6, y)
+    assert temperature.grad is None
+
+
+def a_loss_of_ones_own(scale):
+    x, y = batch(8)
+    y[:3] = -100
+    losses = [F.cross_entropy, lambda output, y: F.cross_entropy(output, y)]
+    declared, proved = (pipeline(normed(), loss_fn=loss_fn) for loss_fn in losses)
+    torch.testing.assert_close(proved.step(x * scale, y), declared.step(x * scale, y))
+    torch.testing.assert_close(gradients(proved), gradients(declared), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e6])
+def test_a_first_step_is_repeated_on_a_better_grid_under_a_loss_whose_weighting_has_to_be_found(ranks, scale):
+    ranks(2).run(a_loss_of_ones_own, scale)

@@ -21,7 +21,7 @@ from reference import (
     pipeline,
     sequence,
 )
-from revpipe import ReversibleBlock, ReversibleSequence
+from revpipe import ReversibleBlock, ReversibleSequence, RevpipeWarning
 from revpipe.streams import kernels
 from revpipe.streams.kernels import cpu, eager
 
@@ -107,7 +107,7 @@ def test_kernels_that_fail_their_trial_give_way_to_torchs_operators(monkeypatch)
     monkeypatch.setattr(cpu, "couple", lambda *arguments: None)
     for name in ("fault", "backend"):
         monkeypatch.setattr(kernels, name, kernels.cache(getattr(kernels, name).__wrapped__))
-    with pytest.warns(UserWarning, match="fused kernels do not run on cpu .*other bits"):
+    with pytest.warns(RevpipeWarning, match="fused kernels do not run on cpu .*other bits"):
         assert_same_bits(step(), fused)
     assert kernels.name("cpu") == "eager"
 

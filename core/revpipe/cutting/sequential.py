@@ -15,7 +15,7 @@ from revpipe.layers.observations import Observations
 from revpipe.layers.ordinary import Join, Ordinary
 from revpipe.layers.side import is_plain
 from revpipe.reversible.modules import ReversibleBlock, ReversibleSequence
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import StreamFormat
 
 
 class SequentialModel(LayeredModel):
@@ -58,7 +58,7 @@ def _layers(model: nn.Module) -> list[Layer]:
     def ordinary(name: str, module: nn.Module) -> Ordinary:
         if unjoined is None:
             return Ordinary(len(layers), name, module)
-        stream = Stream.named(unjoined.stream, unjoined.fraction_bits)
+        stream = StreamFormat.named(unjoined.stream, unjoined.fraction_bits)
         return Join(len(layers), name, module, stream, unjoined.dim)
 
     for name, module in _leaves(model, ""):

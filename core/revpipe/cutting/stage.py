@@ -19,7 +19,7 @@ from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer, Saved
 from revpipe.policies.layout import segments
 from revpipe.policies.registry import reruns
-from revpipe.policies.segments import Entry, Segment, Tape
+from revpipe.policies.segments import REBUILT_STREAMS, Entry, Segment, Tape
 from revpipe.policies.store import Store
 from revpipe.reversible.modules import sequences_within
 
@@ -50,18 +50,18 @@ class Stage:
     def __init__(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> None:
         self._options = options
         self._indices = [layer.index for layer in layers]
-        own = segments(layers, policies, options.after_inverted, options.immediate)
-        self.returns_input, self.needs_output = own[0].returns_input, own[-1].needs_output
+        divided = segments(layers, policies, options.after_inverted, options.immediate)
+        self.returns_input, self.needs_output = divided[0].returns_input, divided[-1].needs_output
         self.members = {
             layer.index: Member(
                 layer,
                 segment,
                 scope=options.scope_of(layer.index) or nullcontext,
-                # An inner sequence is rebuilt as one backward goes through it, and not for a second.
+                # An inner sequence can be rebuilt only once, so its backward pass cannot be split.
                 can_defer=not any(reruns(inner.activations) for inner in sequences_within(layer.module)),
                 finishes_loss=layer.is_last and segment.reruns(layer),
             )
-            for segment in own
+            for segment in divided
             for layer in segment.units(self._may_share_graph)
         }
 
@@ -88,13 +88,13 @@ class Stage:
     def _running(self, ctx: StepContext) -> Iterator[None]:
         for index in self._indices:  # all at once is faster than between runs, which flush the caches
             ctx.seed(index, 0)
-        with torch.set_grad_enabled(ctx.training or ctx.dry), ctx.autocast.applied():
+        with torch.set_grad_enabled(ctx.has_backward or ctx.dry), ctx.autocast.applied():
             yield
 
     def run(self, member: Member, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
-        """Run one layer's forward pass. In training, add an entry to the tape."""
+        """Run one layer's forward pass. If backward follows, add an entry to the tape."""
         layer, segment = member.layer, member.segment
-        if not ctx.training:
+        if not ctx.has_backward:
             return layer.forward(x, Store, ctx)[0]
         if not (member.finishes_loss and ctx.criterion and not ctx.criterion.repeatable):
             return segment.forward(layer, x, ctx, tape)
@@ -129,15 +129,15 @@ class Stage:
                 member = self.members[entry.index]
                 if tape:
                     tape[-1].saved.prefetch()
-                elif send_ahead and entry.streams:
-                    send_ahead(entry.streams)
+                elif send_ahead and entry.streams_back:
+                    send_ahead(entry.streams_back)
                 jobs: Deferred | None = [] if deferred is not None and member.can_defer else None
                 with member.scope():
                     gradient = entry.saved.backward(gradient, jobs)
                 if jobs and deferred is not None:
                     deferred.append(partial(run_jobs, jobs, member.scope))
-                if entry.streams is not None:
-                    gradient.streams = entry.streams
+                if entry.streams_back is not REBUILT_STREAMS:
+                    gradient.streams = entry.streams_back
                 del entry
         gradient.cast = None
         return gradient
@@ -163,7 +163,7 @@ class Finished(Saved):
 def backward_now(saved: Saved, gradient: Gradient, member: Member, ctx: StepContext) -> Gradient:
     """Run a stored layer's backward pass from within the stage's forward pass."""
     with ctx.autocast._replace(enabled=False).applied(), member.scope():
-        saved.rerun([])
+        saved.prepare_backward([])
         return saved.backward(gradient, None)
 
 

@@ -42,6 +42,8 @@ def parsed(kind: Any, value: Any, what: str = "") -> Any:
         where = ".".join(str(part) for part in (what, *fault["loc"]) if part != "")
         if "error" in fault.get("ctx", {}):  # one of our own validators has raised it
             raise ConfigError(f"{where}: {fault['ctx']['error']}".removeprefix(": ")) from None
+        if fault["type"] == "missing":
+            raise ConfigError(f"{where} is missing") from None
         raise ConfigError(
             f"{where} is {fault['input']!r}: {fault['msg'][0].lower()}{fault['msg'][1:]}"
         ) from None

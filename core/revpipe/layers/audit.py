@@ -13,6 +13,7 @@ from revpipe.layers.graph import Graph, depends_on_input, leaves
 class Audit:
     def __init__(self) -> None:
         self.leaves: dict[Tensor, str] = {}  # all that get a gradient, each with a layer that uses it
+        self.had_gradient: set[Tensor] = set()  # those of them that had one when they were found
         self.accounted: set[Tensor] = set()  # leaves that the runtime made itself
         self._runs: list[tuple[int, int, str]] = []  # the numbers of their nodes, and their layer
 
@@ -20,7 +21,10 @@ class Audit:
         """Note the graph of a run that has just ended."""
         self._runs.append((first_node, next_node_number(), layer))
         for leaf in self.leaves_of(graph, first_node):
-            self.leaves.setdefault(leaf, layer)
+            if leaf not in self.leaves:
+                self.leaves[leaf] = layer
+                if leaf.grad is not None:
+                    self.had_gradient.add(leaf)
 
     @staticmethod
     def leaves_of(graph: Graph, first_node: int) -> Iterable[Tensor]:

@@ -21,7 +21,7 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import RandomState
 from revpipe.layers.state import State
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import StreamFormat
 
 Sizes = tuple[int, int]  # of two parts of the stream, along the chunks' dimension
 
@@ -30,7 +30,7 @@ class Branch(NamedTuple):
     """A layer, with the stream that it is about to read."""
 
     layer: Layer
-    stream: Stream
+    stream: StreamFormat
     state: Tensor
     dtype: torch.dtype  # in which the layer gets it
     dim: int  # along which it is cut

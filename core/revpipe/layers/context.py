@@ -82,7 +82,7 @@ class StepContext:
     # (seed, step, replica, microbatch), from which each layer's random numbers follow. A sequence on its
     # own has none: it draws from the generators as they are, like any module.
     key: tuple[int, ...] | None
-    training: bool = True
+    has_backward: bool = True
     criterion: Criterion | None = None
     local_side: frozenset[str] = frozenset()  # the side inputs that no other rank's layers take
     audit: Audit | None = None  # in a pipeline's first step
@@ -112,14 +112,14 @@ class StepContext:
 
     def site(self, graph: Graph, fraction: float = 1.0, rerun: bool = False) -> Site:
         """Return where a run on that fraction of the microbatch reports its extra losses and metrics."""
-        return Site(self.collector, self.share * fraction, graph if self.training else None, not rerun)
+        return Site(self.collector, self.share * fraction, graph if self.has_backward else None, not rerun)
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """Return those of that name. A pipeline moves each to the device once for a pass."""
         own = {name: value for name, value in self.side.items() if name in names}
         if self.key is None:
             return own
-        with torch.set_grad_enabled(self.training):  # the first to ask may be a check without gradients
+        with torch.set_grad_enabled(self.has_backward):  # the first to ask may be a check without gradients
             self.uploads.update(
                 {name: tree.to_device(own[name], self.device) for name in own.keys() - self.uploads.keys()}
             )

@@ -24,7 +24,8 @@ from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
 from revpipe.streams.checks import Record
-from revpipe.streams.formats import Stream, add_gradients
+from revpipe.streams.formats import StreamFormat, add_gradients
+from revpipe.streams.grid import position_of
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ class Coupling(Layer):
 
     invertible = True
 
-    stream: Stream
+    stream: StreamFormat
     chunks: int
     chunk_dim: int
     decodes_ahead: bool = False  # the kernel of the sum also writes the next branch's input
@@ -90,7 +91,7 @@ class Coupling(Layer):
         return parts[0] if len(parts) == 1 else torch.cat(list(parts), self.chunk_dim)
 
     def record(self, ctx: StepContext, chunk: int, of_input: bool = False) -> Record:
-        key = (2 * self.index - of_input, chunk)
+        key = (position_of(self.index, of_input), chunk)
         if key not in ctx.records:
             name = f"the input of {self.name}" if of_input else self.name
             ctx.records[key] = self.stream.record(name, key[0], ctx.device)
@@ -131,7 +132,7 @@ class HalfStep(Saved):
         self.layer, self._ctx, self._inverted = layer, ctx, inverted
         self._shape, self._dtype = x.tensors[1].shape, x.working_dtype
         self._input_needs_grad = x.needs_grad[1]
-        self._trains = any(x.needs_grad)  # backward has work in this branch, or before it
+        self._needs_backward = any(x.needs_grad)  # backward has work in this branch, or before it
         self.policies: list[Policy] = []  # one for each chunk
         self._updates: list[Tensor] = []
         self._restored: dict[int, Graph] = {}  # by chunk
@@ -150,18 +151,19 @@ class HalfStep(Saved):
             policy = type(policy)(policy.run)
         self.policies.append(policy)
         self._updates += output.tensors
-        self._trains |= output.needs_grad[0]
+        self._needs_backward |= output.needs_grad[0]
 
     def keep(self, x: Activation) -> None:
         """Offer each chunk's policy its part of b."""
-        if self._trains and not self._inverted:
+        if self._needs_backward and not self._inverted:
             for policy, state in zip(self.policies, self.layer.split(x.tensors[1]), strict=True):
                 policy.keep([state])
 
     def add(self, x: Activation, in_place: bool) -> Activation:
         """Add the chunks' outputs to a, and return the new streams.
 
-        `in_place` says that this layer keeps neither stream. If the one before it did not, a is overwritten.
+        `in_place` says that this layer keeps neither stream. If the layer before it keeps none either, the
+        sum overwrites a.
         """
         layer, (a, b) = self.layer, x.tensors
         updates, self._updates = self._updates, []
@@ -170,11 +172,11 @@ class HalfStep(Saved):
         decoded = torch.empty_like(a, dtype=self._dtype) if layer.decodes_ahead else None
         states = layer.split(a)
         totals = states if total is a else layer.split(total)
-        will_subtract = self._trains and self._inverted
+        will_subtract = self._needs_backward and self._inverted
         for chunk, state in enumerate(states):
             record = layer.record(self._ctx, chunk)
             layer.stream.add(state, updates[chunk], totals[chunk], decoded, record, will_subtract)
-        return Activation([b, total], [self._trains] * 2, None, self._dtype, decoded, in_place)
+        return Activation([b, total], [self._needs_backward] * 2, None, self._dtype, decoded, in_place)
 
     def _input(self, value: Tensor) -> Activation:
         return Activation([value], [self._input_needs_grad])
@@ -205,15 +207,15 @@ class HalfStep(Saved):
         """Fill that chunk's graph by a rerun on `value`, its input in floats."""
         self.policies[chunk].restore(self._input(value.clone()), to_the_end=False)
 
-    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
         """Restore only the first chunk, since backward must free each graph before the next is restored."""
-        if not self._trains:
+        if not self._needs_backward:
             return []
         self._restored[0] = self.restore(0, streams)
         return streams[::-1] if self._inverted and len(self.policies) == 1 else []
 
     def invert(self, streams: list[Tensor]) -> list[Tensor]:
-        if not self._trains:
+        if not self._needs_backward:
             return []
         for chunk in range(len(self.policies)):
             self.restore(chunk, streams)
@@ -229,13 +231,13 @@ class HalfStep(Saved):
             stream.add(parts[0], output.tensors[0], parts[2], None, layer.record(self._ctx, chunk))
             if not keep_graph:
                 del self._restored[chunk]
-        return Activation([b, total], [self._trains] * 2, None, self._dtype)
+        return Activation([b, total], [self._needs_backward] * 2, None, self._dtype)
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
-        if not self._trains:  # neither in this branch nor before it
+        if not self._needs_backward:  # neither in this branch nor before it
             return Gradient([None, None])
         layer = self.layer
-        grad_b, grad_a = gradient.tensors
+        grad_b, grad_a = gradient.tensors  # of the outputs (b, a + branch(b))
         if grad_a is None or grad_b is None:  # both, since the streams are joined
             if not self._restored[0].losses:
                 for chunk in range(len(self._restored), len(self.policies)):  # the checks need the reruns
@@ -270,8 +272,8 @@ class _SummedGradients(Saved):
     def recompute(self, x: Activation, keep_graph: bool) -> Activation:
         return self._step.recompute(self._streams_of(x.tensors.pop(), x.needs_grad[0]), keep_graph)
 
-    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        return self._step.rerun(streams)
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
+        return self._step.prepare_backward(streams)
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
         first, second = self._step.backward(gradient, deferred).tensors

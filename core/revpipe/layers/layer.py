@@ -28,7 +28,7 @@ class Saved(ABC):
     def prefetch(self) -> None:  # noqa: B027
         """Tell the policy that this layer's backward pass comes after the one that is about to run."""
 
-    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
         """Do the part of backward that needs no gradient. `streams` are the output of an inverted layer.
 
         Return the streams of its input if this has rebuilt them.

@@ -17,16 +17,16 @@ from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
 from revpipe.nests import flatten, unflatten
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import StreamFormat
 
 
 @dataclass(eq=False)
 class Ordinary(Layer):
     def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
-        own = policy(LayerRun(self, ctx))
-        own.keep(x.tensors)
-        saved = _Saved(self, own, x.with_tensors([]))
-        return own.forward(self.writable(x, copy=own.reruns)), saved
+        keeper = policy(LayerRun(self, ctx))
+        keeper.keep(x.tensors)
+        saved = _Saved(self, keeper, x.with_tensors([]))
+        return keeper.forward(self.writable(x, copy=keeper.reruns)), saved
 
     def writable(self, x: Activation, copy: bool) -> Activation:
         """Return an input that the module may overwrite.
@@ -66,7 +66,7 @@ class Ordinary(Layer):
 class Join(Ordinary):
     """The layer after a reversible sequence. Its module gets the two streams, joined along `dim`."""
 
-    stream: Stream
+    stream: StreamFormat
     dim: int
 
     def writable(self, x: Activation, copy: bool) -> Activation:
@@ -106,7 +106,7 @@ class _Saved(Saved):
         assert output is not None
         return output
 
-    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
         x = None
         if self._policy.reruns:
             x = self._blank.with_tensors(self._policy.fetch())

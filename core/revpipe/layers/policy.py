@@ -32,7 +32,10 @@ class Policy(ABC):
         """Make the first run, and return its output."""
 
     def prefetch(self) -> None:  # noqa: B027
-        """Start to bring the input back. The backward pass of the next layer is about to run."""
+        """Start to bring the input back, if it is kept elsewhere. No built-in policy needs this.
+
+        The backward pass of the next layer is about to run.
+        """
 
     def fetch(self) -> list[Tensor]:
         """Give back the tensors that `keep` was given, if it kept them, and forget them."""

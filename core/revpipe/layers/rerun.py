@@ -33,6 +33,7 @@ from revpipe.layers.side import Unchanged
 from revpipe.layers.state import State, place
 from revpipe.spans import span
 from revpipe.streams.checks import Fault, Record, RerunRecord, other_result
+from revpipe.streams.grid import position_of
 
 T = TypeVar("T")
 _RESULT, _WEIGHTS = -1, -2  # in a record's key, where the streams' records have their chunk
@@ -107,7 +108,7 @@ class LayerRun:
     def first(
         self, x: Activation, saved: SavedTensors | None = None, compare: bool = True
     ) -> tuple[Graph, Activation]:
-        """Make a run that `again` can repeat, or with `saved`, one whose graph `refill` has to fill.
+        """Make a run that `in_new_graph` can repeat, or with `saved`, one for `into_old_graph`.
 
         Reruns need not `compare` their result if it is taken off a stream, since that checks it.
         """
@@ -119,7 +120,7 @@ class LayerRun:
         else:
             with saved.dropped(observations.checked, search=self.stops_early and not observations.checked):
                 graph, output = self.once(x, repeated=True)
-            observations.checked = saved.settle(observations.checked)
+            observations.checked = saved.next_checked(observations.checked)
         self._state.after_run()
         self._versions = contents.versions()
         if self._versions != versions:
@@ -133,14 +134,14 @@ class LayerRun:
     def _forget_results(self, contents: Contents) -> None:
         contents.forget_replaced_results()
 
-    def again(self, x: Activation) -> tuple[Graph, Activation]:
+    def in_new_graph(self, x: Activation) -> tuple[Graph, Activation]:
         """Repeat the first run in a new graph, and leave the module and the random state as they are."""
         graph, output = self._repeat(self.once, x, True)
         if self.expected is not None:
             self.compare(self.expected, self._fingerprints(output, None))
         return graph, output
 
-    def refill(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
+    def into_old_graph(self, x: Activation, saved: SavedTensors, to_the_end: bool) -> Activation | None:
         """Repeat the first run for the tensors that its graph lacks. With `to_the_end`, return its output."""
         if not (to_the_end or saved):
             return None
@@ -189,7 +190,7 @@ class LayerRun:
 
     def compare(self, expected: list[Fingerprint], found: list[Fingerprint], what: int = _RESULT) -> None:
         """Note a difference in a record, which is read when the step ends."""
-        ctx, key = self.ctx, (2 * self.layer.index, what)
+        ctx, key = self.ctx, (position_of(self.layer.index), what)
         for first, second in zip_longest(expected, found, fillvalue=0):
             if (difference := excess(first, second, ctx.autocast.enabled)) is not None:
                 if key not in ctx.records:
@@ -197,18 +198,18 @@ class LayerRun:
                 ctx.records[key].values.clamp_(min=difference.to(ctx.device))
 
     def _fault(self, what: int) -> Fault:
-        name, position = self.layer.name, 2 * self.layer.index
+        name, position = self.layer.name, position_of(self.layer.index)
         if what == _RESULT:
             return other_result(name, position)
         message = (
             f"{name} changes a trained parameter in forward, and its rerun changed it again; make that "
             "change after the optimizer's step, or use activations='store'"
         )
-        return Fault("rerun", position + 1, message)
+        return Fault("rerun", position + 1, message)  # so it is named in place of the result that it spoils
 
     def take_records(self) -> list[Record]:
         """Remove and return the records of the comparisons so far, for a caller that reads them at once."""
-        keys = ((2 * self.layer.index, what) for what in (_RESULT, _WEIGHTS))
+        keys = ((position_of(self.layer.index), what) for what in (_RESULT, _WEIGHTS))
         return [self.ctx.records.pop(key) for key in keys if key in self.ctx.records]
 
 

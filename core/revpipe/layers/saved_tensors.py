@@ -63,13 +63,13 @@ class SavedTensors:
     def dropped(self, expected: CheckedTensor | None, search: bool) -> saved_tensors_hooks:
         """Return the context for the first run.
 
-        With `search`, it prepares `settle` to find a checked tensor.
+        With `search`, it prepares `next_checked` to find a checked tensor.
         """
         self._checked, self._origins = expected.slot if expected else None, [] if search else None
         self._first_node = next_node_number()
         return saved_tensors_hooks(self._pack, self._unpack)
 
-    def settle(self, expected: CheckedTensor | None) -> CheckedTensor | None:
+    def next_checked(self, expected: CheckedTensor | None) -> CheckedTensor | None:
         """Return the checked tensor that the next first run should expect, or None if that has to search."""
         graph = (len(self._slots), next_node_number() - self._first_node)
         if self._origins is not None:
@@ -81,7 +81,7 @@ class SavedTensors:
         return None
 
     def refill(self, rerun: Callable[[], T], to_the_end: bool) -> T | None:
-        """Rerun. Unless `to_the_end`, a run with a checked stops at the last saved tensor."""
+        """Rerun. Unless `to_the_end`, stop at the last saved tensor if there is a checked one to compare."""
         self._filled, self._stops = 0, not to_the_end and self._checked is not None
         try:
             with saved_tensors_hooks(self._fill_next, lambda tensor: tensor):

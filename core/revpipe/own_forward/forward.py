@@ -137,7 +137,7 @@ class StageForward:
         self._keep(tracer.inline)
         result = Activation.detached(tensors, skeleton)
         member = self._members[self._last]
-        if member.finishes_loss and ctx.training and ctx.criterion and not ctx.criterion.waits:
+        if member.finishes_loss and ctx.has_backward and ctx.criterion and not ctx.criterion.waits:
             entry = self.tape[-1]
             self.tape.gradients[numbers[0]] = ctx.criterion.gradient(result.value())
             entry.saved = Finished(backward_now(entry.saved, Gradient([]), member, ctx), [])
@@ -190,7 +190,7 @@ class StageForward:
         """Return the context for a call. A module that this stage holds too keeps its own attributes."""
         parent, ctx = self._parent, self._ctx
         if not self._tracer.replaying:
-            if ctx.training and not ctx.audit:
+            if ctx.has_backward and not ctx.audit:
                 return nullcontext()
             watched = [*parent.parents.items(), *module.named_modules(prefix=path)]
             stack = ExitStack()
@@ -246,10 +246,12 @@ class StageForward:
     def _run(self, member: Member, x: Activation, wired: Wired, side: Any = None) -> Activation:
         """Run one layer, under the autocast and `no_grad` that forward may have put around the call."""
         ctx, autocast, recorded = self._ctx, Autocast.for_layers(self._ctx.device), len(self.tape)
-        if side is not None or autocast != ctx.autocast or (ctx.training and not torch.is_grad_enabled()):
-            training = ctx.training and torch.is_grad_enabled()
-            ctx = replace(ctx, autocast=autocast, training=training, side=side or {}, local_side=frozenset())
-            x.needs_grad = [needed and (training or ctx.dry) for needed in x.needs_grad]
+        if side is not None or autocast != ctx.autocast or (ctx.has_backward and not torch.is_grad_enabled()):
+            has_backward = ctx.has_backward and torch.is_grad_enabled()
+            ctx = replace(
+                ctx, autocast=autocast, has_backward=has_backward, side=side or {}, local_side=frozenset()
+            )
+            x.needs_grad = [needed and (has_backward or ctx.dry) for needed in x.needs_grad]
         x = self._stage.run(member, x, ctx, self.tape)
         if len(self.tape) == recorded:
             self._add_entry(member, wired)

@@ -24,7 +24,7 @@ from revpipe.nests import Nest
 from revpipe.own_forward.blocks import FirstResidual, FurtherArguments, Mean, Residual
 from revpipe.own_forward.placeholder import BETWEEN_REVERSIBLE_BLOCKS, Placeholder
 from revpipe.policies.standalone import StandalonePass
-from revpipe.streams.formats import Stream
+from revpipe.streams.formats import StreamFormat
 from revpipe.streams.grid import MOST_TRIES, NO_GRID
 
 
@@ -42,7 +42,9 @@ class _Running:
 class ReversedList:
     """It takes over the calls of `blocks`, which are given with their paths."""
 
-    def __init__(self, blocks: Sequence[tuple[str, nn.Module]], stream: Stream, activations: str) -> None:
+    def __init__(
+        self, blocks: Sequence[tuple[str, nn.Module]], stream: StreamFormat, activations: str
+    ) -> None:
         self.blocks, self.stream, self.activations = list(blocks), stream, activations
         self.drift = 0.0
         self._layers: list[Residual] = []

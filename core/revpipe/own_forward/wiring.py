@@ -34,8 +34,8 @@ class Wired(Saved):
     leaves: dict[int, Tensor] = field(default_factory=dict)  # they catch a branch's other gradients
     inline: InlineGraph | None = None
 
-    def rerun(self, streams: list[Tensor]) -> list[Tensor]:
-        return self.saved.rerun(streams) if self.saved else []
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
+        return self.saved.prepare_backward(streams) if self.saved else []
 
     def prefetch(self) -> None:
         if self.saved:

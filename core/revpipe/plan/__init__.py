@@ -9,7 +9,10 @@ measuring.py      which sizes of it all ranks measure, by `probe.py` and `losses
 sizes.py          the costs at the other sizes
 links.py          the speed between the ranks
 search.py         tries numbers of microbatches, schedules and cuts in the simulator
-chooser.py        for each of those, chooses every stage's row of strategies from `arrangements.py`
-costs.py          what such a row costs
+chooser.py        for each of those, chooses one of every stage's options from `arrangements.py`
+costs.py          what an option costs
 explanation.py    what bound the best plan
+
+A *strategy* is how one layer runs: a policy and a number of chunks. A stage's *option* is a strategy for each
+of its layers. A *proposal* is a schedule, a cut and an option for each stage, with its simulated time.
 """

@@ -1,11 +1,11 @@
-"""The rows of strategies that are worth trying for a stage.
+"""The options that are worth trying for a stage.
 
 A *pattern* gives every layer of the model a strategy. Some reverse all branches. In the others each layer
 takes its best strategy at one price of memory, so that attention may be stored while the layers between are
 rerun.
 
-A row is a lean pattern for the stage's first layers, and a richer one for the rest. Backward then frees what
-those hold before it needs room to rebuild, and few streams have to be kept between them.
+An option is a lean pattern for the stage's first layers, and a richer one for the rest. Backward then frees
+what those hold before it needs room to rebuild, and few streams have to be kept between them.
 """
 
 from itertools import combinations

@@ -16,13 +16,15 @@ from revpipe.schedule.lowering import lower
 from revpipe.schedule.simulator import levels
 from revpipe.schedule.transfers import Link, StageCost
 
-_SIZES = ("peak F", "peak B", "peak I", "peak W", "held", "pinned", "forward", "backward")
+_SIZES = ("peak F", "peak B", "peak I", "peak W", "held", "held for W", "message forward", "message back")
 _BITS = 24
 _CACHED_STAGES, _CELLS_AT_ONCE = 256, 2**14  # these bound the memory of a search
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ScheduleCandidate:
+    """A schedule that the search tries."""
+
     schedule: Schedule
     chunks_per_rank: int
     nccl: bool = False  # whether its messages will travel on NCCL
@@ -55,14 +57,14 @@ class Candidate:
 
 
 class Table(NamedTuple):
-    """A stage's options."""
+    """A stage's options, each with its costs."""
 
-    rows: np.ndarray  # [option, layer]
+    strategies: np.ndarray  # [option, layer]
     fields: dict[str, np.ndarray]
     sizes: np.ndarray  # [size, option]
 
 
-class Options:
+class StageTables:
     """It caches the tables of the stages that a search tries. `fixed` has each layer's strategy."""
 
     def __init__(self, costs: LayerCosts, fixed: np.ndarray | None) -> None:
@@ -86,10 +88,13 @@ class Options:
 
 
 class Chooser:
-    """It begins with every stage's most frugal option. `links[s]` joins the stages s and s + 1."""
+    """It begins with each stage's first option, which is the leanest as a rule.
+
+    `links[s]` joins the stages s and s + 1.
+    """
 
     def __init__(
-        self, options: Options, candidate: Candidate, bounds: Sequence[int], links: Sequence[Link]
+        self, options: StageTables, candidate: ScheduleCandidate, bounds: Sequence[int], links: Sequence[Link]
     ) -> None:
         self._options, self._candidate, self._links = options, candidate, links
         self._spans = list(pairwise(bounds))
@@ -103,7 +108,7 @@ class Chooser:
         self._shared = {rank: sum(shared[stage] for stage in own) for rank, own in self._own.items()}
 
     def strategies(self) -> list[int]:
-        chosen = (table.rows[choice] for table, choice in zip(self._tables, self._choice, strict=True))
+        chosen = (table.strategies[choice] for table, choice in zip(self._tables, self._choice, strict=True))
         return np.concatenate(list(chosen)).tolist()
 
     def stages(self) -> list[StageCost]:
@@ -127,7 +132,7 @@ class Chooser:
         seconds = fields["F"] + (fields["I"] + fields["W"] if schedule.splits_backward else fields["B"])
         if stage == len(self._links):
             return seconds
-        return seconds + fields["needs output"] * fields["forward"] / self._links[stage].bandwidth
+        return seconds + fields["needs output"] * fields["message forward"] / self._links[stage].bandwidth
 
     def _levels(self, rank: int) -> np.ndarray:
         states = self._candidate.states[rank]
@@ -143,7 +148,10 @@ class Chooser:
         return (counts @ sizes + (now - counts @ sizes[:, self._choice[stage]])[:, None]).max(0)
 
     def shrink(self) -> None:
-        """Take the option that needs least memory where that is not reversal, as in a stage of one layer."""
+        """Give each stage its option of least memory, unless that raises the fullest rank's peak.
+
+        The first option is not always that one. In a stage of one layer, reversal needs more than storing.
+        """
         for stage, rank in enumerate(self._candidate.schedule.placement):
             before, worst = self._choice[stage], max(self.peaks())
             self._choose(stage, int(self._peaks_if(rank, stage, self._levels(rank)).argmin()))
@@ -151,7 +159,10 @@ class Chooser:
                 self._choose(stage, before)
 
     def spend(self, budget: float) -> None:
-        """Greedily take the option that saves most time per byte, until the budget is used."""
+        """Take faster options until the budget is used.
+
+        A rank with one stage takes the fastest that fits. One with several takes what saves most time a byte.
+        """
         while any([self._improve(rank, budget) for rank in self._own]):  # noqa: C419  (every rank gets its turn)
             pass
 

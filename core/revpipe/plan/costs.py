@@ -33,7 +33,7 @@ _POLICIES = np.array([strategy.policy for strategy in STRATEGIES], object)
 
 SECONDS = ("F", "B", "I", "W")
 # Peaks count the layer's input or incoming gradient and what the layer itself keeps.
-FIELDS = (*SECONDS, "peak F", "peak B", "peak I", "peak W", "held", "pinned")
+FIELDS = (*SECONDS, "peak F", "peak B", "peak I", "peak W", "held", "held for W")
 HELD, PEAK = FIELDS.index("held"), FIELDS.index("peak B")
 
 
@@ -100,7 +100,7 @@ class _Surcharges:
 def stage_options(
     costs: LayerCosts, start: int, end: int, strategies: np.ndarray, after_inverted: bool, immediate: bool
 ) -> dict[str, np.ndarray]:
-    """Return the FIELDS and message sizes of a stage, for each row of `strategies` ([option, layer])."""
+    """Return the FIELDS and message sizes of a stage, for each option in `strategies` ([option, layer])."""
     indices, layers = np.arange(start, end), costs.layers[start:end]
     stored = dict(zip(FIELDS, costs.table[indices, STORE].T, strict=True))
     stored_before = np.append(0, stored["held"].cumsum())
@@ -110,9 +110,11 @@ def stage_options(
 
     column = dict(zip(FIELDS, np.moveaxis(costs.table[indices, more.strategies], -1, 0), strict=True))
     extra = more.extra_input * costs.output_bytes[indices - 1]
-    held, pinned = column["held"] + extra, column["pinned"]
+    held, held_for_w = column["held"] + extra, column["held for W"]
     below = held.cumsum(1) - held + extra  # what the earlier layers hold while this one runs
-    above = pinned[:, ::-1].cumsum(1)[:, ::-1] - pinned  # and the later ones, for their weights' gradients
+    above = (
+        held_for_w[:, ::-1].cumsum(1)[:, ::-1] - held_for_w
+    )  # and the later ones, for their weights' gradients
     again = (column["F"] * more.runs_twice).sum(1)
     first_reruns = (np.maximum(column["B"] - stored["B"], 0) * more.reruns_first).sum(1)
     streams_back = costs.output_bytes[start - 1] if after_inverted else 0
@@ -126,9 +128,11 @@ def stage_options(
         "peak I": (below + more.graphs + above + column["peak I"]).max(1),
         "peak W": (above + column["peak W"]).max(1),
         "held": held.sum(1),
-        "pinned": pinned.sum(1),
-        "forward": np.full(len(strategies), costs.output_bytes[end - 1]),
-        "backward": np.full(len(strategies), costs.gradient_bytes[start - 1] + streams_back if start else 0),
+        "held for W": held_for_w.sum(1),
+        "message forward": np.full(len(strategies), costs.output_bytes[end - 1]),
+        "message back": np.full(
+            len(strategies), costs.gradient_bytes[start - 1] + streams_back if start else 0
+        ),
         "needs output": more.needs_output,
         "ahead": np.where(more.needs_output, 0, again + first_reruns),
     }
@@ -137,6 +141,8 @@ def stage_options(
 def stage_cost(options: dict[str, np.ndarray], row: int) -> StageCost:
     """Return one option's costs in the form that the simulator takes."""
     own = {key: values[row].item() for key, values in options.items()}
-    held, pinned, forward, backward = (int(own[key]) for key in ("held", "pinned", "forward", "backward"))
+    held, held_for_w, forward, backward = (
+        int(own[key]) for key in ("held", "held for W", "message forward", "message back")
+    )
     seconds, peaks = {k: own[k] for k in SECONDS}, {k: int(own[f"peak {k}"]) for k in SECONDS}
-    return StageCost(seconds, peaks, held, pinned, forward, backward, own["ahead"])
+    return StageCost(seconds, peaks, held, held_for_w, forward, backward, own["ahead"])

@@ -24,7 +24,7 @@ from revpipe.schedule.table import resolve
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class Unplanned(Exception):
+class ReplanNeeded(Exception):
     """A step has found that its loss does not add up as the plan assumes. It is raised on all ranks."""
 
     def __init__(self, weighting: Weighting) -> None:
@@ -85,11 +85,11 @@ class CurrentPlan:
                 raise _mixing_refusal("a layer")
             self._may_mix = False
 
-    def prepare(self, weighting: Weighting) -> None:
-        """Raise Unplanned if the planner did not reckon with a step that has this weighting."""
+    def check_weighting(self, weighting: Weighting) -> None:
+        """Raise ReplanNeeded if the planner did not reckon with a step that has this weighting."""
         planner = self._planner
-        if self._is_measured and weighting.waits and not planner.waiting:
-            raise Unplanned(weighting)
+        if self._is_measured and weighting.waits and not planner.whole_batch:
+            raise ReplanNeeded(weighting)
         if self._is_measured and weighting.merges and planner.request.memory_budget:
             raise ConfigError(
                 "the loss needs the whole batch, and the model's outputs for microbatches cannot be joined, "
@@ -102,9 +102,9 @@ class CurrentPlan:
             where = ", in each replica by itself" if planner.mesh.replicas > 1 else ""
             logger.info("revpipe: the microbatches' losses do not add up to the batch's, so %s%s", how, where)
 
-    def replan(self, sample: Given, waiting: Weighting, has_begun: bool) -> None:
+    def replan(self, sample: Given, whole_batch: Weighting, has_begun: bool) -> None:
         """Plan for a loss that waits. Once training `has_begun`, the microbatches stay."""
-        self._planner = replace(self._planner, waiting=waiting)
+        self._planner = replace(self._planner, whole_batch=whole_batch)
         if has_begun and (number := self.plan.num_microbatches):
             self._adopt(self._planner.plan_for(number, self.plan.branch_chunks, sample, self.plan))
         else:

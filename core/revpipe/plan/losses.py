@@ -37,17 +37,17 @@ def _forgiving(loss_fn: LossFn, output: Any, target: Any) -> Tensor:
 class MeasuredLoss:
     """`waiting` is the weighting of a loss that is known to wait."""
 
-    def __init__(self, objective: Objective, waiting: Weighting | None, device: torch.device) -> None:
-        self._objective, self._waiting, self._device = objective, waiting, device
+    def __init__(self, objective: Objective, whole_batch: Weighting | None, device: torch.device) -> None:
+        self._objective, self._whole_batch, self._device = objective, whole_batch, device
         self._outputs: dict[int, Output] = {}  # on the meta device, by the microbatch's size
 
     def criterion(self, sample: Sample) -> MicrobatchLoss:
         loss_fn = self._objective.loss_fn
-        if self._waiting:
+        if self._whole_batch:
             loss_fn = partial(self._note, sample.size)
         elif not self._objective.is_declared:
             loss_fn = partial(_forgiving, loss_fn)
-        weighting = Weighting(loss_fn, [1.0], self._objective.repeatable or bool(self._waiting))
+        weighting = Weighting(loss_fn, [1.0], self._objective.repeatable or bool(self._whole_batch))
         return MicrobatchLoss(weighting, 0, sample.targets, 1.0, self._device)
 
     def _note(self, size: int, output: Any, target: Any) -> Tensor:
@@ -59,19 +59,19 @@ class MeasuredLoss:
 
     def waiting_bytes(self, sample: Sample, budget: float) -> int:
         """Return the peak of the whole batch's outputs and their loss, if they wait."""
-        if not (waiting := self._waiting):
+        if not (whole_batch := self._whole_batch):
             return 0
         size = max(self._outputs)
         blank, number = self._outputs[size], -(-sample.batch_size // size)
         if (least := 2 * number * sum(tensor.nbytes for tensor in blank.tensors)) > budget:
             return least  # the device may have no room to try
         targets = concatenated([sample.cut_to(size).targets] * number, [size] * number)
-        pooled = dict.fromkeys(waiting.pooled, [1 / number] * number)
+        pooled = dict.fromkeys(whole_batch.pooled, [1 / number] * number)
         with Meter(self._device) as meter, torch.enable_grad(), quietly():
             apart = [blank._replace(tensors=list(map(self._filled, blank.tensors))) for _ in range(number)]
-            output = outputs.joined(apart, waiting.dims, pooled).value()
+            output = outputs.joined(apart, whole_batch.dims, pooled).value()
             targets = tree.map_tensors(tree.to_device(targets, self._device), own_leaf)
-            loss = _forgiving(waiting.loss_fn, output, targets)
+            loss = _forgiving(whole_batch.loss_fn, output, targets)
             del output
             leaves = [tensor for own in apart for tensor in own.tensors if tensor.requires_grad]
             if leaves and loss.requires_grad:

@@ -79,37 +79,44 @@ class Measuring:
         mesh: Mesh,
         probe: Probe,
         objective: Objective,
-        waiting: Weighting | None,
+        whole_batch: Weighting | None,
         sample: Sample,
         progress: Callable[[str], object],
     ) -> None:
         self._mesh, self._probe, self._objective, self._sample = mesh, probe, objective, sample
         self._progress, self._autocast = progress, Autocast.for_layers(mesh.device)
-        self.sizes, self.most = Sizes(), sample.size  # no larger microbatch can be run
-        self._loss = MeasuredLoss(objective, waiting, mesh.device)
+        self.sizes, self.largest_size = Sizes(), sample.size  # no larger microbatch can be run
+        self._loss = MeasuredLoss(objective, whole_batch, mesh.device)
 
-    def the_sample(self) -> None:
-        self._time([self._sample.size], _ROUNDS)
+    def measure_sample_size(self) -> None:
+        self._measure_time_and_memory([self._sample.size], _ROUNDS)
 
-    def all_sizes(self, budget: float) -> None:
+    def measure_all_sizes(self, budget: float) -> None:
         """Measure several sizes. Two small ones come first, whose memory shows how large one may be."""
         try:
-            self.meter(1)
+            self.measure_memory(1)
         except Exception:  # as BatchNorm raises
-            if self.most == 1:
+            if self.largest_size == 1:
                 raise
-            self.meter(2)
+            self.measure_memory(2)
         smallest = min(self.sizes.metered)
-        second, began = min(2 * smallest, self.most), time.perf_counter()  # the first has compiled kernels
+        second, began = (
+            min(2 * smallest, self.largest_size),
+            time.perf_counter(),
+        )  # the first has compiled kernels
         with self._within_memory(smallest):
-            self.meter(second)
+            self.measure_memory(second)
         # That ran every case twice.
         pace = max(*self._mesh.control.gather(time.perf_counter() - began), 1e-6) / second / 2
         while not self.sizes.timed:
-            largest = max(self.sizes.largest_within(budget, self.most), min(2 * smallest, self.most))
+            largest = max(
+                self.sizes.largest_within(budget, self.largest_size), min(2 * smallest, self.largest_size)
+            )
             chosen = sizes_to_time(smallest, largest)
             with self._within_memory(max(largest // 2, smallest)):
-                self._time(chosen, min(max(math.floor(_SECONDS / pace / sum(chosen)), 2), _ROUNDS))
+                self._measure_time_and_memory(
+                    chosen, min(max(math.floor(_SECONDS / pace / sum(chosen)), 2), _ROUNDS)
+                )
 
     @contextmanager
     def _within_memory(self, smaller: int) -> Iterator[None]:
@@ -117,16 +124,16 @@ class Measuring:
         try:
             yield
         except Exception as error:
-            if not is_out_of_memory(error) or smaller >= self.most:
+            if not is_out_of_memory(error) or smaller >= self.largest_size:
                 raise
-            self.most = smaller
+            self.largest_size = smaller
 
-    def meter(self, size: int) -> None:
+    def measure_memory(self, size: int) -> None:
         """Measure the memory at that size, unless it is known."""
         if size not in self.sizes.metered:
             self.sizes.metered |= self._measure([size], 0)
 
-    def _time(self, sizes: list[int], rounds: int) -> None:
+    def _measure_time_and_memory(self, sizes: list[int], rounds: int) -> None:
         self.sizes.timed = without_outliers(self._measure(sizes, rounds))
         self.sizes.metered |= self.sizes.timed
 

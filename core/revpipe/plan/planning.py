@@ -46,7 +46,7 @@ class Planner:
     ranks: int | None = None
     link: Link | None = None
     chunked: bool = True  # whether it may run branches in chunks, if it chooses the microbatches
-    waiting: Weighting | None = None  # that of a step whose loss waited for all outputs
+    whole_batch: Weighting | None = None  # the weighting of a loss that has turned out to need all outputs
 
     def plan(self, given: Given, settled: Plan | None = None) -> Plan:
         """Measure and search. With `settled`, the layers are in place, and the plan keeps that one's cut."""
@@ -101,7 +101,7 @@ class _Planning:
             compile=planner.compile,
         )
         self._measuring = Measuring(
-            self._mesh, probe, planner.objective, planner.waiting, self._sample, self._show
+            self._mesh, probe, planner.objective, planner.whole_batch, self._sample, self._show
         )
         self._searches: dict[int, Search] = {}
         self._proposal: Proposal | None = None
@@ -116,10 +116,10 @@ class _Planning:
 
     def _measure(self) -> None:
         if self._request.microbatches:
-            self._measuring.the_sample()
+            self._measuring.measure_sample_size()
         else:
-            self._measuring.all_sizes(self._budget)
-        self._waiting_bytes = self._measuring.waiting_bytes(self._budget) if self._planner.waiting else 0
+            self._measuring.measure_all_sizes(self._budget)
+        self._waiting_bytes = self._measuring.waiting_bytes(self._budget) if self._planner.whole_batch else 0
 
     def over(self, links: Sequence[Link]) -> list[Proposal]:
         self._measure()
@@ -137,8 +137,8 @@ class _Planning:
         message = int(np.median(measuring.sizes.timed[max(measuring.sizes.timed)].output_bytes))
         self._links = Links([link] * self._ranks) if link else measure_links(self._mesh, message)
         # Memory between two measured sizes is only an estimate, so the chosen size is measured too.
-        while size := self._mesh.control.on_rank_0(self._choose):
-            measuring.meter(size)
+        while size := self._mesh.control.on_rank_0(self._search_and_check):
+            measuring.measure_memory(size)
         return self._mesh.control.on_rank_0(self._explained)
 
     def _size(self, microbatches: int) -> int:
@@ -162,7 +162,7 @@ class _Planning:
                 self._settled,
                 self._count,
                 self._nccl,
-                bool(planner.waiting),
+                bool(planner.whole_batch),
             )
         return self._searches[microbatches]
 
@@ -170,26 +170,35 @@ class _Planning:
         if self._request.microbatches:
             return best_proposal([self._search(self._request.microbatches)], budget, finely)
         sizes = self._measuring.sizes
-        largest = sizes.largest_within(budget, self._measuring.most)
+        largest = sizes.largest_within(budget, self._measuring.largest_size)
         numbers = numbers_to_try(self._sample.batch_size, min(sizes.metered), largest, self._ranks)
         return best_proposal(map(self._search, numbers), budget, finely)
 
-    def _choose(self) -> int | None:
-        """Find the best proposal. Return its size of microbatch, if that is not yet measured."""
-        if proposal := self._proposal:
-            del self._searches[proposal.search.microbatches]
-            proposal = self._search(proposal.search.microbatches).repeated(proposal)
-        self._proposal = proposal = proposal if proposal and proposal.fits else self._best(self._budget)
+    def _search_and_check(self) -> int | None:
+        """Update the best proposal. Return its size of microbatch if that has yet to be measured."""
+        self._proposal = proposal = self._updated(self._proposal)
         if (size := self._size(proposal.search.microbatches)) not in self._measuring.sizes.metered:
             return size
+        self._refuse_if_over_budget(proposal)
+        return None
+
+    def _updated(self, earlier: Proposal | None) -> Proposal:
+        """Keep an earlier proposal if it still fits now that its size is measured, or else search."""
+        if earlier:
+            del self._searches[earlier.search.microbatches]
+            repriced = self._search(earlier.search.microbatches).repeated(earlier)
+            if repriced and repriced.fits:
+                return repriced
+        return self._best(self._budget)
+
+    def _refuse_if_over_budget(self, proposal: Proposal) -> None:
         if not proposal.fits:
             least = max(proposal.peaks)
             raise ConfigError(
                 f"memory_budget of {self._budget} bytes cannot be met; "
                 f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
-                + (_WAITS if self._planner.waiting else "")
+                + (_WAITS if self._planner.whole_batch else "")
             )
-        return None
 
     def _explained(self) -> Plan:
         assert self._proposal

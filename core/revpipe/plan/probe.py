@@ -31,7 +31,7 @@ from revpipe.plan.costs import FIELDS, REVERSE, STORE, STRATEGIES, LayerCosts
 from revpipe.policies.registry import BASIC
 from revpipe.streams import checks
 
-_PHASES = ("input", "forward", "held", "gradient", "backward", "pinned", "weights")
+_PHASES = ("input", "forward", "held", "gradient", "backward", "held for W", "weights")
 
 
 class Microbatch(NamedTuple):
@@ -236,7 +236,7 @@ class _Case:
         whole, parts = self.memory[False], self.memory[last]
         peaks = (whole["forward"], whole["backward"], parts["backward"], parts["weights"])
         row = np.zeros(len(FIELDS))
-        row[4:] = *(reading.peak for reading in peaks), whole["held"].level, parts["pinned"].level
+        row[4:] = *(reading.peak for reading in peaks), whole["held"].level, parts["held for W"].level
         if self._times:
             forward, backward, weights = map(_PHASES.index, ("forward", "backward", "weights"))
             first, second = (

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from revpipe.plan.chooser import Candidate, Chooser, Options
+from revpipe.plan.chooser import Chooser, ScheduleCandidate, StageTables
 from revpipe.plan.costs import STORE, STRATEGIES, UNCHUNKED, LayerCosts
 from revpipe.plan.links import Links
 from revpipe.plan.partition import balanced, trained_layers
@@ -16,7 +16,7 @@ from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
 from revpipe.policies.registry import uniform
 from revpipe.schedule.actions import Schedule
-from revpipe.schedule.generators import SCHEDULES, generate, placement, waiting
+from revpipe.schedule.generators import SCHEDULES, forwards_first, generate, placement
 from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, Simulation, StageCost
 
@@ -33,7 +33,7 @@ _REFINEMENTS = 30  # single moves of a bound that are tried for each of the latt
 @dataclass(frozen=True)
 class Proposal:
     search: "Search"
-    candidate: Candidate
+    candidate: ScheduleCandidate
     bounds: tuple[int, ...]
     strategies: list[int]
     stages: list[StageCost]
@@ -91,11 +91,11 @@ class Search:
     waits: bool = False  # whether the loss waits for all outputs
 
     @cached_property
-    def _options(self) -> Options:
+    def _options(self) -> StageTables:
         if self.request.activations == "auto":
-            return Options(self.costs, None)
+            return StageTables(self.costs, None)
         policies = uniform(self.costs.layers, self.request.activations)
-        return Options(self.costs, np.array([UNCHUNKED[policy] for policy in policies]))
+        return StageTables(self.costs, np.array([UNCHUNKED[policy] for policy in policies]))
 
     @cached_property
     def stored_seconds(self) -> np.ndarray:
@@ -112,7 +112,7 @@ class Search:
         return self.settled is None and self.request.partition in (None, "time")
 
     @cached_property
-    def _starts(self) -> list[tuple[Candidate, tuple[int, ...]]]:
+    def _starts(self) -> list[tuple[ScheduleCandidate, tuple[int, ...]]]:
         """Each schedule, with a cut that does not depend on timing."""
         cut = cache(partial(self.request.fixed_bounds, self.costs.layers))
         return [
@@ -123,10 +123,10 @@ class Search:
     def first_proposals(self, budget: float) -> list[Proposal]:
         return [self._try(candidate, bounds, budget) for candidate, bounds in self._starts]
 
-    def _candidate(self, schedule: Schedule, chunks: int) -> Candidate:
-        return Candidate(waiting(schedule) if self.waits else schedule, chunks, self.nccl)
+    def _candidate(self, schedule: Schedule, chunks: int) -> ScheduleCandidate:
+        return ScheduleCandidate(forwards_first(schedule) if self.waits else schedule, chunks, self.nccl)
 
-    def _candidates(self) -> Iterator[Candidate]:
+    def _candidates(self) -> Iterator[ScheduleCandidate]:
         request, ranks = self.request, self.ranks
         if request.schedule != "auto":
             chunks = request.chunks_per_rank
@@ -150,7 +150,11 @@ class Search:
                     yield self._candidate(generate(name, ranks, self.microbatches, chunks), chunks)
 
     def _try(
-        self, candidate: Candidate, bounds: tuple[int, ...], budget: float, options: Options | None = None
+        self,
+        candidate: ScheduleCandidate,
+        bounds: tuple[int, ...],
+        budget: float,
+        options: StageTables | None = None,
     ) -> Proposal:
         self.progress()
         links = self.links.along(candidate.schedule.placement)
@@ -163,9 +167,9 @@ class Search:
         peaks = tuple(math.ceil(peak * _MARGIN) + _BOOKKEEPING for peak in chooser.peaks())
         return Proposal(self, candidate, bounds, chooser.strategies(), chooser.stages(), peaks, budget)
 
-    def repeated(self, proposal: Proposal, candidate: Candidate | None = None) -> Proposal:
+    def repeated(self, proposal: Proposal, candidate: ScheduleCandidate | None = None) -> Proposal:
         """Return the same cut and strategies, at this search's costs."""
-        options = Options(self.costs, np.array(proposal.strategies))
+        options = StageTables(self.costs, np.array(proposal.strategies))
         return self._try(candidate or proposal.candidate, proposal.bounds, proposal.budget, options)
 
     def rebalanced(self, proposal: Proposal) -> Proposal:

@@ -24,7 +24,7 @@ class Checkpoint(Policy):
 
     def restore(self, x: Activation | None, to_the_end: bool) -> tuple[Graph, Activation | None]:
         assert x is not None
-        return self._graph, self.run.refill(x, self._saved, to_the_end)
+        return self._graph, self.run.into_old_graph(x, self._saved, to_the_end)
 
     def release(self) -> None:
         self._saved.drop()

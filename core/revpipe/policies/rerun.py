@@ -21,7 +21,7 @@ class Rerun(Policy):
 
     def restore(self, x: Activation | None, to_the_end: bool) -> tuple[Graph, Activation | None]:
         assert x is not None
-        return self.run.again(x)
+        return self.run.in_new_graph(x)
 
 
 class Reverse(Rerun):

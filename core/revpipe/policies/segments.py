@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 from torch import Tensor
 
@@ -27,6 +27,8 @@ from revpipe.policies.registry import KEEPING
 from revpipe.policies.rerun import Rerun, Restart, Reverse
 from revpipe.policies.store import Store
 
+REBUILT_STREAMS: Final = None  # it stands for the streams that a layer's backward pass has yet to rebuild
+
 
 @dataclass(slots=True)
 class Entry:
@@ -35,8 +37,7 @@ class Entry:
     index: int  # of the layer
     segment: "Segment"
     saved: Saved
-    # The streams that go back with its gradient. With None, they are those that its backward pass inverts.
-    streams: list[Tensor] | None
+    streams_back: list[Tensor] | None  # those that go back with its gradient, if any, or REBUILT_STREAMS
     input: Activation | None = None  # for the layers from this one on, which are recomputed
     recomputed: bool = False
     ready: bool = False  # its backward pass can begin
@@ -65,13 +66,13 @@ class Segment(ABC):
         """Take over `x`, run one of its layers, and add an entry to the tape."""
 
     def streams_to_return(self, layer: Layer, x: Activation) -> list[Tensor] | None:
-        """Return the `streams` for the entry of a layer whose input is `x`."""
+        """Return the `streams_back` for the entry of a layer whose input is `x`."""
         is_wanted = self.returns_input and layer.index == self.layers[0].index and any(x.needs_grad)
         return x.tensors[:] if is_wanted else []
 
     def prepare(self, tape: Tape, streams: list[Tensor]) -> None:
         """Make the tape's last layer ready for backward. `streams` came back with its gradient."""
-        tape[-1].saved.rerun(streams)
+        tape[-1].saved.prepare_backward(streams)
 
     # For the planner. The layers are counted from the segment's first.
 
@@ -127,12 +128,12 @@ class Inverted(Segment):
         return x
 
     def streams_to_return(self, layer: Layer, x: Activation) -> list[Tensor] | None:
-        return None if self.returns_input or layer is not self.layers[0] else []
+        return REBUILT_STREAMS if self.returns_input or layer is not self.layers[0] else []
 
     def prepare(self, tape: Tape, streams: list[Tensor]) -> None:
         entry = tape[-1]
-        if (rebuilt := entry.saved.rerun(streams)) and entry.streams is None:
-            entry.streams = rebuilt  # the stage can now send them ahead of the gradient
+        if (rebuilt := entry.saved.prepare_backward(streams)) and entry.streams_back is REBUILT_STREAMS:
+            entry.streams_back = rebuilt  # the stage can now send them ahead of the gradient
 
 
 class InvertedAtOnce(Segment):
@@ -157,7 +158,7 @@ class InvertedAtOnce(Segment):
             streams = rebuilt
             start -= 1
         if start < len(tape):
-            tape[start].streams = streams
+            tape[start].streams_back = streams
             tape[start].input = Activation(streams, [True, True])
             _recompute(tape)
 
@@ -214,7 +215,7 @@ class Restarted(Recomputed):
         return super()._run(layer, x, ctx)
 
     def streams_to_return(self, layer: Layer, x: Activation) -> list[Tensor] | None:
-        return None if self._is_inverted(layer.index) else super().streams_to_return(layer, x)
+        return REBUILT_STREAMS if self._is_inverted(layer.index) else super().streams_to_return(layer, x)
 
     def prepare(self, tape: Tape, streams: list[Tensor]) -> None:
         if not tape[-1].recomputed:
@@ -222,7 +223,7 @@ class Restarted(Recomputed):
             if tape[-1].ready:
                 return
             streams[:] = output.tensors
-        tape[-1].saved.rerun(streams)
+        tape[-1].saved.prepare_backward(streams)
 
 
 def _recompute(tape: Tape, keeps_graph: Callable[[int], bool] = lambda index: True) -> Activation:

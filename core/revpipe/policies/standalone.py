@@ -28,7 +28,7 @@ from revpipe.policies.checkpoint import Checkpoint
 from revpipe.policies.kernel_choice import KernelChoice
 from revpipe.policies.registry import KEEPING, reverses
 from revpipe.streams import checks, grid
-from revpipe.streams.formats import ExactStream, Stream, add_gradients
+from revpipe.streams.formats import ExactStream, StreamFormat, add_gradients
 
 T = TypeVar("T")
 
@@ -168,7 +168,7 @@ class StandalonePass:
         self._x = step.add(x, in_place=False)
         self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 
-    def check(self) -> tuple[Stream, bool]:
+    def check(self) -> tuple[StreamFormat, bool]:
         """After the last half step, return the stream for the next pass, and whether this one is good."""
         stream, (fault, _, extents) = self._stream, checks.read(self._ctx.records.values(), rebuilt=False)[0]
         follows = isinstance(stream, ExactStream) and stream.follows

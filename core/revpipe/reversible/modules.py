@@ -17,7 +17,7 @@ from revpipe.layers.observations import Observations
 from revpipe.layers.side import call, check_named, side_names, taken
 from revpipe.layers.snapshot import Snapshots
 from revpipe.policies.standalone import StandalonePass
-from revpipe.streams.formats import ExactStream, Stream
+from revpipe.streams.formats import ExactStream, StreamFormat
 from revpipe.streams.grid import MOST_TRIES, NO_GRID, USUAL_BITS
 
 
@@ -110,7 +110,7 @@ class ReversibleSequence(nn.Module):
             if not isinstance(block, ReversibleBlock):
                 raise ConfigError(f"block {index} is a {type(block).__name__}, not a ReversibleBlock")
         self.blocks = nn.ModuleList(listed)
-        self.stream = Stream.named(stream, fraction_bits).name
+        self.stream = StreamFormat.named(stream, fraction_bits).name
         self.fraction_bits = fraction_bits
         self.activations = choose("activations", activations, ACTIVATIONS)
         self.dim = dim
@@ -137,7 +137,7 @@ class ReversibleSequence(nn.Module):
 
     def couplings(self, prefix: str = "", first_index: int = 0, bits: int = USUAL_BITS) -> list[Coupling]:
         """Return a layer for each branch. `bits` is where a grid that follows its values begins."""
-        stream = Stream.named(self.stream, self.fraction_bits, bits)
+        stream = StreamFormat.named(self.stream, self.fraction_bits, bits)
         layers: list[Coupling] = []
         for number, block in enumerate(self):
             for letter, module, chunks in zip("fg", (block.f, block.g), block.chunks, strict=True):

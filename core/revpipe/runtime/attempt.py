@@ -1,6 +1,6 @@
 """One attempt at a call: this rank's passes, and then every rank's report on its own.
 
-An attempt can fail to stand although nothing is at fault, since its weighting of the microbatches and the
+An attempt can be invalid although nothing is at fault, since its weighting of the microbatches and the
 grids of its streams were chosen beforehand. The caller then makes another.
 """
 
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 class Report(NamedTuple):
     """What a rank tells the others when its program is over."""
 
-    streams: checks.Findings
+    findings: checks.Findings  # of the checks on streams and reruns
     loss: float  # its replica's part of it, on a rank with the last stage
     counts: CountTable  # likewise
     extras: list[tuple[str, Sum]]
@@ -89,7 +89,7 @@ class Attempt:
             self.reports = mesh.gather(self._report(all_checks))
         for report in mesh.in_replica(self.reports):
             worker.model.update(report.updates)
-        self.fault = checks.first_cause(report.streams.fault for report in self.reports)
+        self.fault = checks.first_cause(report.findings.fault for report in self.reports)
         for number, check in enumerate(all_checks):
             if refusal := check.verdict([report.collected[number] for report in self.reports]):
                 raise ConfigError(refusal)
@@ -119,7 +119,7 @@ class Attempt:
         # All is read from the device at once.
         tensors = [tensor for group in wanted for own in group.values() for tensor in own]
         findings, values = checks.read(
-            self.microbatches.records.values(), rebuilt=self.work.training, others=tensors
+            self.microbatches.records.values(), rebuilt=self.work.has_backward, others=tensors
         )
         rest = iter(values)
         reported, scores, *for_checks = (
@@ -129,7 +129,7 @@ class Attempt:
         if losses and self.weighting and self.weighting.traced:
             counts = count_table([criterion.lineages for criterion in losses.criteria], self.work.sizes)
         return Report(
-            streams=findings._replace(extents=worker.grids.ends(findings.extents)),
+            findings=findings._replace(extents=worker.grids.ends(findings.extents)),
             loss=losses.total([value for (value,) in scores["losses"]]) if losses else 0.0,
             counts=counts,
             extras=collector.sums(reported),
@@ -137,16 +137,16 @@ class Attempt:
             collected=[check.collect(own) for check, own in zip(all_checks, for_checks, strict=True)],
         )
 
-    def stands(self) -> bool:
+    def judge(self) -> bool:
         """Say whether its grids and its weighting were right, and correct them for the next attempt.
 
         Raises:
             StreamError: For a fault that no other grid would mend.
         """
         fault, grids = self.fault, self._worker.grids
-        if fault and not (fault.kind == "overflow" and grids.follows_at(fault.position)):
+        if fault and not (fault.kind == "overflow" and grids.is_movable_at(fault.position)):
             raise StreamError(fault.message)
-        if not grids.follow(extent for report in self.reports for extent in report.streams.extents):
+        if not grids.adapt(extent for report in self.reports for extent in report.findings.extents):
             return False
         counts = [row for report in self._counted for row in report.counts]
         return not self.weighting or self._call.weigher.confirms(counts)
@@ -158,6 +158,6 @@ class Attempt:
         is_wide = any(parameter.dtype == torch.float64 for parameter in self._worker.weights.parameters)
         return Result(
             torch.tensor(loss, dtype=torch.float64 if is_wide else torch.float32),
-            max(report.streams.drift for report in self.reports),
+            max(report.findings.drift for report in self.reports),
             self._extra_losses | self._metrics,
         )

@@ -27,7 +27,10 @@ from revpipe.streams.checks import to_floats
 
 
 class Call:
-    """`number` counts the earlier steps."""
+    """Making one splits the batch and compares the ranks' arguments, so all ranks must do it together.
+
+    `number` counts the earlier steps.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Call:
             self.batch, self.everyone = agree(worker, purpose, inputs, targets, side)
         self._by_replica = [mesh.in_replica(self.everyone, replica) for replica in range(mesh.replicas)]
         self._all_sizes = [
-            next(own.sizes for own in ranks if own.sizes is not None) for ranks in self._by_replica
+            next(rank.sizes for rank in ranks if rank.sizes is not None) for ranks in self._by_replica
         ]
         self.in_replica = self._by_replica[mesh.replica]
         self.sizes: Sequence[int] = self._all_sizes[mesh.replica]
@@ -70,11 +73,11 @@ class Call:
 
     def weighting(self, guards_nan: bool = False) -> Weighting:
         """Find how the microbatches add up. `guards_nan` reads each loss at once, which stalls a GPU."""
-        counts = [[own.counts for own in ranks] for ranks in self._by_replica]
+        counts = [[rank.counts for rank in ranks] for ranks in self._by_replica]
         return self.weigher.weighting(self, self._all_sizes, counts, guards_nan)
 
     def shares_by_batch(self, lengths: Sequence[int]) -> list[float]:
-        """Return the shares of the batches whose microbatches this call has, so many of each in turn."""
+        """Return each batch's share of the loss. Batch i is the next `lengths[i]` of the microbatches."""
         weighting, totals = self.weighting(), [0.0] * len(lengths)
         is_sum = all(share == 1 for share in weighting.shares) and len(weighting.shares) > 1
         shares = self.sizes if weighting.merges or weighting.waits else weighting.shares
@@ -94,7 +97,7 @@ class Call:
         side = tree.map_tensors(batch.side, lambda tensor: tensor.detach().clone())
         copied = Batch(batch.sizes, batch.ready_made, batch.inputs, None, side)
         dry = self.purpose.training and not eval_mode
-        work = replace(self.work, batch=copied, sizes=sizes, training=False, dry=dry)
+        work = replace(self.work, batch=copied, sizes=sizes, has_backward=False, dry=dry)
         sent, before = worker.transport.bytes_sent, _sums(worker.weights)
         with (
             worker.snapshots.undone(),

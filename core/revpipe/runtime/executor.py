@@ -29,7 +29,7 @@ class Executor:
     ) -> None:
         self._schedule, self._program, self._stages = schedule, program, stages
         self._transport, self._microbatches = transport, microbatches
-        self._training = microbatches.work.training
+        self._has_backward = microbatches.work.has_backward
         self._mailbox = Mailbox(schedule, program, transport)
         self._tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self._deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
@@ -60,11 +60,11 @@ class Executor:
         stage, microbatch = self._stages[action.stage], action.microbatch
         ctx = self._microbatches.context(microbatch)
         output, tape = stage.forward(self._input_of(action), ctx)
-        if self._training:
+        if self._has_backward:
             self._tapes[action.stage, microbatch] = tape
         if message := self._schedule.produces(action):
             self._mailbox.activations[message] = output
-            if self._training:
+            if self._has_backward:
                 self._mailbox.expect_answer(message, stage.needs_output)
         else:
             self._microbatches.ending.take(microbatch, output, ctx)
@@ -72,7 +72,7 @@ class Executor:
     def _input_of(self, action: Pass) -> Activation:
         if not (message := self._schedule.consumes(action)):
             return self._microbatches.input(action.microbatch)
-        if self._training:
+        if self._has_backward:
             self._mailbox.expect_answer(message, self._stages[action.stage].returns_input)
         return self._mailbox.activations.pop(message)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from revpipe import _torch, tree
 from revpipe.checks.check import Check, Values
 from revpipe.checks.graphs import ClosedGraphs
+from revpipe.cutting import absent
 from revpipe.distributed.gradients import SparseLayout
 from revpipe.distributed.replicas import GradientInventory
 from revpipe.distributed.tied import Contribution
@@ -28,7 +29,10 @@ class Inventory(NamedTuple):
 
 
 class GradientSums(Check):
-    """It serves one step. The ranks' inventories travel with what their checks collect."""
+    """It completes one step's gradients.
+
+    It refuses nothing. It is a Check so that each rank's Inventory travels in the one exchange of reports.
+    """
 
     def __init__(self, call: Call) -> None:
         self._call, self._worker, self._mesh = call, call.worker, call.mesh
@@ -41,20 +45,21 @@ class GradientSums(Check):
         trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         return not trained or any(parameter.grad is not None for parameter in trained)
 
-    def run(self, attempt: Attempt) -> None:
-        """Run the attempt, and learn which gradients it has made on each rank."""
+    def checks_for(self, attempt: Attempt) -> list[Check]:
+        """Return the checks by which that attempt's run will show which gradients each rank has made."""
         self._attempt, self._graphs = attempt, None
         self._had_gradients = any(owner.grad is not None for owner in (*self._parameters, *self.outside))
         self.is_partial = True
-        if audit := attempt.work.audit:
-            loss_fn = None if self._call.is_last else self._worker.objective.loss_fn
-            self._graphs = ClosedGraphs(audit, self._worker.weights, loss_fn, self._mesh.tp_size)
-        attempt.run(*filter(None, [self._graphs]), self)
+        if not (audit := attempt.work.audit):
+            return [self]
+        loss_fn = None if self._call.is_last else self._worker.objective.loss_fn
+        self._graphs = ClosedGraphs(audit, self._worker.weights, loss_fn, self._mesh.tp_size)
+        return [self._graphs, self]
 
     def collect(self, values: Values) -> Inventory:
-        if self._graphs:
+        if self._graphs and (audit := self._attempt.work.audit):
             self.outside = self._graphs.outside
-            self._had_gradients |= bool(self.outside)  # that is not known of them
+            self._had_gradients |= not audit.had_gradient.isdisjoint(self.outside)
         worker = self._worker
         return Inventory(
             worker.tied.collected(),
@@ -69,12 +74,14 @@ class GradientSums(Check):
     @property
     def has_accumulated(self) -> bool:
         """It is true if the attempt has added to earlier gradients on any rank."""
-        return any(own.accumulates for own in self._everyone)
+        return any(rank.accumulates for rank in self._everyone)
 
-    def drop(self, outside_too: bool = False) -> None:
+    def clear(self) -> None:
+        """Clear every gradient that holds a part of this step's, with whatever earlier steps had added."""
         if self.is_partial:
-            for owner in [*self._parameters, *self.outside] if outside_too else self._parameters:
-                owner.grad = None
+            for owner in (*self._parameters, *self.outside):
+                if not absent.name_of(owner):
+                    owner.grad = None
         self.is_partial = False
 
     def fill_with_nan(self) -> None:
@@ -85,7 +92,7 @@ class GradientSums(Check):
         mesh = self._mesh
         with mesh.watchdog.reporting_errors():
             self._worker.tied.add_up(
-                {part: how for own in mesh.in_replica(self._everyone) for part, how in own.tied.items()}
+                {part: how for rank in mesh.in_replica(self._everyone) for part, how in rank.tied.items()}
             )
             if mesh.replicas > 1:
                 self._average_over_replicas()
@@ -95,10 +102,10 @@ class GradientSums(Check):
 
     def _average_over_replicas(self) -> None:
         mesh, everyone = self._mesh, self._everyone
-        existing = [pair for own in everyone for pair in own.replicated.gradients.items()]
-        existing += [(name, bool(layout)) for own in everyone for (name, _), layout in own.tied.items()]
+        existing = [pair for rank in everyone for pair in rank.replicated.gradients.items()]
+        existing += [(name, bool(layout)) for rank in everyone for (name, _), layout in rank.tied.items()]
         copies = mesh.in_all_replicas(everyone)[mesh.pp_rank :: mesh.pp_size]
-        self._worker.replicas.synchronise(existing, [own.replicated for own in copies])
+        self._worker.replicas.synchronise(existing, [rank.replicated for rank in copies])
         if mesh.replicas > 2:  # the sum's order follows the place in the bucket, so tied copies may differ
             self._worker.tied.equalise_gradients()
 
@@ -117,7 +124,7 @@ class GradientSums(Check):
         specs = {name: spec for other in self._call.in_replica for name, spec in other.side_grads.items()}
         if attempt.weighting and attempt.weighting.merges:
             specs = callers.merged_specs(mesh, specs.keys(), side)
-        reached = {key for own in mesh.in_replica(self._everyone) for key in own.side}
+        reached = {key for rank in mesh.in_replica(self._everyone) for key in rank.side}
         pairs = callers.side_gradients(self._worker, specs, side, self._side_gradients(), reached)
         if attempt.losses:
             pairs += [

@@ -1,4 +1,4 @@
-"""The grids of a pipeline's exact streams. All ranks know all of them, and move them alike."""
+"""The fixed-point scales, or grids, of a pipeline's exact streams. All ranks move them alike."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -68,13 +68,13 @@ class Grids:
     def _by_sequence(self, extents: Iterable[Extent]) -> Extents:
         found: Extents = {}
         for extent in extents:
-            found.setdefault(self._sequence_of[(extent.position + 1) // 2], []).append(extent)
+            found.setdefault(self._sequence_of[grid.layer_at(extent.position)], []).append(extent)
         return found
 
-    def follows_at(self, position: int) -> bool:
-        return self._sequence_of.get((position + 1) // 2) in self.bits
+    def is_movable_at(self, position: int) -> bool:
+        return self._sequence_of.get(grid.layer_at(position)) in self.bits
 
-    def follow(self, extents: Iterable[Extent]) -> bool:
+    def adapt(self, extents: Iterable[Extent]) -> bool:
         """Move them to suit those extents. Return whether the pass that had them was on good grids."""
         is_good, moves = True, {}
         by_place = sorted(self._by_sequence(extents).items(), key=lambda item: item[1][0].position)

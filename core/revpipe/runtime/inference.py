@@ -16,7 +16,7 @@ def infer(call: Call) -> tuple[Result, Any]:
         for _ in range(MOST_TRIES):
             attempt = Attempt(call, call.work, call.weighting() if call.purpose.has_loss else None)
             attempt.run()
-            if attempt.stands():
+            if attempt.judge():
                 return attempt.result(), _outputs(call, attempt)
     raise StreamError(NO_GRID)
 

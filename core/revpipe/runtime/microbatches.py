@@ -27,8 +27,8 @@ class Work:
     samples: int  # in all replicas
     key: tuple[int, ...]  # to the random numbers
     autocast: Autocast
-    training: bool = False
-    dry: bool = False
+    has_backward: bool = False
+    dry: bool = False  # gradients are on as in training, but no backward pass follows
     waits: bool = False  # no backward pass may begin before the last forward pass is over
     gain: float = 1.0  # a factor on all gradients
     audit: Audit | None = None
@@ -80,7 +80,7 @@ class Microbatches:
             work.autocast,
             self.side_inputs(microbatch),
             (*work.key, microbatch),
-            work.training,
+            work.has_backward,
             criterion=criteria[microbatch] if criteria else None,
             local_side=self._local_side,
             audit=work.audit,

@@ -2,8 +2,8 @@
 
 1. The ranks find how the microbatches' losses add up.
 2. Each follows its program: forward and backward passes of its stages, and transfers between them.
-3. They exchange the loss and what their checks found. If that shows a wrong weighting or a poor grid, they
-   undo what they did and go back to 1.
+3. They exchange the loss and what their checks found. That may show a wrong weighting, or that an exact
+   stream's fixed-point scale (its grid) overflowed or was too coarse. They then undo it all and go back to 1.
 4. They complete the gradients: of tied weights, over replicas, and of the caller's own tensors.
 """
 
@@ -29,18 +29,18 @@ class GradientsLost(StreamError):
     """A sudden overflow has spoilt accumulated gradients. Their steps will succeed if they are made again."""
 
 
-def train_step(call: Call, loss_scale: float | None, prepare: Callable[[Weighting], None]) -> Result:
-    """Add the batch's gradient to `.grad`. `prepare` sees each weighting first, and may refuse it."""
+def train_step(call: Call, loss_scale: float | None, check_weighting: Callable[[Weighting], None]) -> Result:
+    """Add the batch's gradient to `.grad`. `check_weighting` may refuse a weighting before it is used."""
     worker = call.worker
     snapshot = worker.snapshots.take()
     sums = GradientSums(call)
     try:
         with hooks_held_back(worker.weights.parameters):
-            attempt = _first_that_stands(call, sums, snapshot, loss_scale, prepare)
+            attempt = _first_valid_attempt(call, sums, snapshot, loss_scale, check_weighting)
             if not attempt.fault:
                 sums.complete(attempt)
     except BaseException:
-        sums.drop()  # a partial gradient must never reach an optimizer
+        sums.clear()  # a partial gradient must never reach an optimizer
         snapshot.restore()
         raise
     if attempt.fault:
@@ -53,30 +53,32 @@ def train_step(call: Call, loss_scale: float | None, prepare: Callable[[Weightin
     return attempt.result()
 
 
-def _first_that_stands(
+def _first_valid_attempt(
     call: Call,
     sums: GradientSums,
     snapshot: Snapshot,
     loss_scale: float | None,
-    prepare: Callable[[Weighting], None],
+    check_weighting: Callable[[Weighting], None],
 ) -> Attempt:
-    """Make attempts until one stands. Under a loss scale, one that was not finite is returned too."""
+    """Make attempts until one is valid. Under a loss scale, one that was not finite is returned too."""
     worker = call.worker
     work = replace(call.work, gain=call.mesh.replicas * (loss_scale or 1.0))  # replicas are later averaged
     for _ in range(MOST_TRIES):
         weighting = call.weighting(guards_nan=sums.may_accumulate())  # a NaN could not be taken back
-        prepare(weighting)
+        check_weighting(weighting)
         bits = worker.grids.bits
-        attempt = Attempt(call, replace(work, audit=Audit() if worker.outside is None else None), weighting)
-        sums.run(attempt)
+        audit = Audit() if worker.outside is None else None  # until a step has shown where the graphs lead
+        attempt = Attempt(call, replace(work, audit=audit), weighting)
+        attempt.run(*sums.checks_for(attempt))
         if loss_scale is not None and attempt.fault and attempt.fault.kind == "non-finite":
             return attempt
-        if attempt.stands():
+        is_valid = attempt.judge()  # this also corrects the grids and the weighting
+        if is_valid:
             return attempt
 
         snapshot.restore()
         if not sums.has_accumulated:
-            sums.drop(outside_too=True)
+            sums.clear()
             continue
         if attempt.fault:
             raise GradientsLost(attempt.fault.message.partition(";")[0] + _OUTGROWN)

@@ -28,7 +28,7 @@ from revpipe.runtime.loss.objective import Objective
 from revpipe.runtime.loss.weigher import Weigher
 from revpipe.runtime.microbatches import Ending, Microbatches, Work
 from revpipe.schedule.actions import Program, Schedule
-from revpipe.schedule.generators import forward_only, generate, waiting
+from revpipe.schedule.generators import forward_only, forwards_first, generate
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.table import is_file
 
@@ -63,7 +63,9 @@ class Worker:
         # The side inputs that the first layer takes, that later ones take, and that this rank's take:
         self.input_names, self.later_names = names(model.layers[:1]), names(model.layers[1:])
         self.side_names = names(layers.values())
-        self._local_side = self.side_names - names(own for own in model.layers if own.index not in layers)
+        self._local_side = self.side_names - names(
+            other for other in model.layers if other.index not in layers
+        )
         # What the steps so far have shown:
         self.outside: list[Tensor] | None = None  # the tensors besides the model's that get a gradient
         self.grids = Grids(model.layers, layers)
@@ -83,7 +85,7 @@ class Worker:
         if self._unloaded and all(version(tensor) == before for tensor, before in self._unloaded):
             raise ConfigError(self._refusal)
 
-    def follow(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
+    def build_stages(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
         """Build this rank's stages. The plan must keep the layers on their ranks. All ranks call this."""
         self.schedule = schedule
         self.transport.connect(pairwise(schedule.placement))
@@ -108,9 +110,9 @@ class Worker:
     def run(self, work: Work, ending: Ending) -> Microbatches:
         """Run this rank's program on that work. All ranks call this."""
         device = self.mesh.device
-        schedule, program = self._program(work.training, len(work.sizes), work.waits)
+        schedule, program = self._program(work.has_backward, len(work.sizes), work.waits)
         if work.waits not in self._stages:
-            self._stages[work.waits] = self._build(waiting(self.schedule))
+            self._stages[work.waits] = self._build(forwards_first(self.schedule))
         microbatches = Microbatches(work, ending, device, self._local_side)
         # Backward runs outside autocast, as torch asks; it is switched on for each forward and rerun.
         with (
@@ -139,11 +141,11 @@ class Worker:
         """A schedule from a file cannot be made longer."""
         return microbatches <= self.schedule.microbatches or not is_file(self.schedule.name)
 
-    def _program(self, training: bool, microbatches: int, waits: bool) -> tuple[Schedule, Program]:
+    def _program(self, has_backward: bool, microbatches: int, waits: bool) -> tuple[Schedule, Program]:
         """Return this rank's passes and transfers for a batch of that many microbatches."""
-        if (key := (training, microbatches, waits)) not in self._programs:
+        if (key := (has_backward, microbatches, waits)) not in self._programs:
             schedule = self.schedule
-            if not training or not microbatches:
+            if not has_backward or not microbatches:
                 schedule = forward_only(schedule.placement, microbatches)
             elif microbatches <= schedule.microbatches:
                 schedule = schedule.truncated(microbatches)
@@ -151,7 +153,7 @@ class Worker:
                 schedule = generate(
                     schedule.name, schedule.ranks, microbatches, schedule.stages // schedule.ranks
                 )
-            schedule = waiting(schedule) if waits and training else schedule
+            schedule = forwards_first(schedule) if waits and has_backward else schedule
             if len(self._programs) >= _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             self._programs[key] = schedule, lower(schedule)[self.mesh.pp_rank]

@@ -98,7 +98,7 @@ def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:
     return Schedule("forward", tuple(map(tuple, orders)), places, microbatches)
 
 
-def waiting(schedule: Schedule) -> Schedule:
+def forwards_first(schedule: Schedule) -> Schedule:
     """Return a schedule for the same stages in which no backward pass precedes the last forward pass."""
     places = schedule.placement
     stages = ([stage for stage, home in enumerate(places) if home == rank] for rank in range(schedule.ranks))

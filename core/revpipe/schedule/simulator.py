@@ -67,13 +67,13 @@ def levels(
         if messages:
             level -= size(schedule.consumes(action))
         if kind != "F":
-            level -= cost.pinned if kind == "W" else cost.held
+            level -= cost.held_for_w if kind == "W" else cost.held
         if nccl and (taken := schedule.consumes(action)) and places[taken.source] != places[stage]:
             lingering += size(taken)
         yield level + cost.peak[kind] + (lingering if nccl else 0)
         lingering = 0
         if kind in "FI":
-            level += cost.held if kind == "F" else cost.pinned
+            level += cost.held if kind == "F" else cost.held_for_w
         if messages:
             level += size(schedule.produces(action))
 

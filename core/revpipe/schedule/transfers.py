@@ -18,7 +18,7 @@ class StageCost:
     seconds: dict[str, float]  # of each kind of pass
     peak: dict[str, int] = field(default_factory=lambda: dict.fromkeys("FBIW", 0))  # bytes while it runs
     held: int = 0  # from forward to backward
-    pinned: int = 0  # from I to W
+    held_for_w: int = 0  # from I to W
     forward_message: int = 0  # what it sends
     backward_message: int = 0
     ahead: float = 0.0  # the seconds of a backward pass that need no message

@@ -24,7 +24,7 @@ _SAMPLES = 64
 
 class Fault(NamedTuple):
     kind: Literal["non-finite", "overflow", "rerun"]
-    position: int  # in the model
+    position: int  # see `grid.position_of`
     message: str
 
 

@@ -23,7 +23,7 @@ from revpipe.streams.kernels.eager import ORIGINAL, REBUILT
 _FLOATS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Stream(ABC):
+class StreamFormat(ABC):
     """A stream's format. A *state* is a stream's contents in it, and an *update* is a branch's output."""
 
     name: str
@@ -31,7 +31,7 @@ class Stream(ABC):
     exact: bool
 
     @staticmethod
-    def named(name: str, fraction_bits: int | str, bits_now: int = USUAL_BITS) -> "Stream":
+    def named(name: str, fraction_bits: int | str, bits_now: int = USUAL_BITS) -> "StreamFormat":
         """`bits_now` is where the grid stands if `fraction_bits` is `auto`."""
         name, follows = choose("stream", name, STREAMS), is_auto(fraction_bits)
         bits = bits_now if follows else count("fraction_bits", fraction_bits, 30, least=0)
@@ -66,7 +66,7 @@ class Stream(ABC):
 
 
 @dataclass(frozen=True)
-class ExactStream(Stream):
+class ExactStream(StreamFormat):
     fraction_bits: int
     follows: bool = False  # its grid is moved between calls, to suit its values
     name, storage, exact = "exact", torch.int32, True
@@ -77,7 +77,7 @@ class ExactStream(Stream):
 
     @cached_property
     def _kernels(self) -> Callable[[Tensor, Tensor], ModuleType]:
-        """A tracer sees only torch's own operators. A sequence makes its Stream anew for each call."""
+        """A tracer sees only torch's own operators. A sequence makes its StreamFormat anew for each call."""
         traced = torch.jit.is_tracing() or get_proxy_mode() is not None
         return (lambda first, second: eager) if traced else kernels_for
 
@@ -110,7 +110,7 @@ class ExactStream(Stream):
 
 
 @dataclass(frozen=True)
-class FloatStream(Stream):
+class FloatStream(StreamFormat):
     name: str
     exact = False
 

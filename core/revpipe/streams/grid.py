@@ -24,8 +24,17 @@ class Extent(NamedTuple):
     """How large an exact stream's values get at one branch."""
 
     reach: float
-    position: int  # in the model
+    position: int  # see `position_of`
     name: str
+
+
+def position_of(layer: int, of_input: bool = False) -> int:
+    """Number the places that are checked in the model's order: each layer's input, and then its result."""
+    return 2 * layer - of_input
+
+
+def layer_at(position: int) -> int:
+    return (position + 1) // 2
 
 
 def overflows(bits: int, extents: Sequence[Extent]) -> bool:

@@ -199,7 +199,7 @@ class BatchLoss:
         outer = extras.current.site
         extras.current.site = ctx.site(graph)._replace(weight=share_of_a_sample * sum(self._sizes))
         try:
-            with torch.set_grad_enabled(ctx.training), ctx.autocast.applied():
+            with torch.set_grad_enabled(ctx.has_backward), ctx.autocast.applied():
                 loss = one_number(self._weighting.loss_fn(*self._arguments(graph, ctx.device)))
                 graph.finish([loss])
         finally:
@@ -207,7 +207,11 @@ class BatchLoss:
         self._loss = [loss.detach()]
         if ctx.audit:
             ctx.audit.note("loss_fn", graph, first_node)
-        return graph.backward([torch.full_like(loss, self._share * self._gain)], None) if ctx.training else []
+        return (
+            graph.backward([torch.full_like(loss, self._share * self._gain)], None)
+            if ctx.has_backward
+            else []
+        )
 
     def _can_be_joined(self) -> bool:
         """Say whether the model still returns what it did when it was examined."""

@@ -39,7 +39,7 @@ class ExpectedCounts(NamedTuple):
     """What one rank can tell of its replica's microbatches before a step."""
 
     declared: list[float] = []  # noqa: RUF012
-    counted: list[list[float] | None] = []  # noqa: RUF012  (by each of the weigher's counters)
+    counted: counts.Predicted = {}  # noqa: RUF012
 
 
 class Weigher:
@@ -55,8 +55,7 @@ class Weigher:
     def expect(self, batch: Batch, is_first: bool, is_last: bool) -> ExpectedCounts:
         if self._objective.is_declared:
             return ExpectedCounts(self._objective.declared_weights(batch.targets or []) if is_last else [])
-        predicted = self._predict(self._wanted, batch, is_first, is_last)
-        return ExpectedCounts(counted=[predicted.get(counter) for counter in self._wanted])
+        return ExpectedCounts(counted=self._predict(self._wanted, batch, is_first, is_last))
 
     def _predict(self, wanted: Sequence[Counter], batch: Batch, first: bool, last: bool) -> counts.Predicted:
         tensors = _tensors(batch, first, last) if wanted else []
@@ -77,7 +76,7 @@ class Weigher:
             return self._declared([w for ranks in expected for rank in ranks for w in rank.declared], own)
         if len(everyones) < 2 or not any(everyones):
             return Weighting(self._objective.loss_fn, [1.0] * len(model.sizes), is_empty=not any(everyones))
-        predicted = _merged(self._wanted, [[rank.counted for rank in ranks] for ranks in expected], sizes)
+        predicted = _merged([[rank.counted for rank in ranks] for ranks in expected], sizes)
         if self._predict_weights(predicted, everyones):
             return replace(self._weighting(predicted, sizes, model.mesh.replica, own), guards_nan=guards_nan)
         return self._weighting(self._measure_weights(model, sizes), sizes, model.mesh.replica, own)
@@ -166,9 +165,7 @@ class Weigher:
         wanted = [*candidates, *([analysis.items.counter] if analysis.items else [])]
         everyone = model.mesh.gather(self._predict(wanted, model.batch, model.is_first, model.is_last))
         by_replica = [model.mesh.in_replica(everyone, replica)[::-1] for replica in range(len(sizes))]
-        offered = list({counter: None for ranks in by_replica for own in ranks for counter in own})
-        counted = [[list(map(own.get, offered)) for own in ranks] for ranks in by_replica]
-        predicted = _merged(offered, counted, sizes)
+        predicted = _merged(by_replica, sizes)
         self._learn_counters(analysis, predicted)
         return predicted
 
@@ -234,14 +231,12 @@ def _tensors(batch: Batch, is_first: bool, is_last: bool) -> list[dict[str, Tens
 
 
 def _merged(
-    counters: Sequence[Counter],
-    counted: Sequence[Sequence[Sequence[list[float] | None]]],
-    sizes: Sequence[Sequence[int]],
+    counted: Sequence[Sequence[counts.Predicted]], sizes: Sequence[Sequence[int]]
 ) -> counts.Predicted:
     """Return what the counters say of all replicas' microbatches. `counted` is by replica and rank."""
     predicted = {}
-    for index, counter in enumerate(counters):
-        parts = [next(filter(None, (rank[index] for rank in ranks)), []) for ranks in counted]
+    for counter in dict.fromkeys(counter for ranks in counted for rank in ranks for counter in rank):
+        parts = [next(filter(None, (rank.get(counter) for rank in ranks)), []) for ranks in counted]
         if list(map(len, parts)) == list(map(len, sizes)):
             predicted[counter] = [count for part in parts for count in part]
     return predicted

@@ -12,6 +12,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from revpipe.errors import RevpipeWarning
 from revpipe.streams.kernels import eager
 
 _FUSED = {"cpu": "cpu", "cuda": "gpu"}
@@ -35,7 +36,9 @@ def fault(device_type: str) -> str | None:
 def backend(device_type: str) -> ModuleType:
     """Return the fused kernels for `cpu` or `cuda` if they work on this machine, and else the eager ones."""
     if cause := fault(device_type):
-        warnings.warn(f"{cause}; torch's operators give the same results more slowly", stacklevel=2)
+        warnings.warn(
+            f"{cause}; torch's operators give the same results more slowly", RevpipeWarning, stacklevel=2
+        )
         return eager
     return import_module(f"{__name__}.{_FUSED[device_type]}")
 
