@@ -41,7 +41,7 @@ torch.save(saved, sys.argv[1])
 """
 
 
-@pytest.mark.parametrize(("release", "models"), zip(RELEASES, (1, 2), strict=True))
+@pytest.mark.parametrize(("release", "models"), list(zip(RELEASES, (1, 2), strict=True)))
 def test_a_model_that_a_release_pickled_whole_loads_and_trains(release, models, tmp_path):
     path = f"{source_of(release, tmp_path)}:{ROOT / 'tests/support'}"
     assert started(path, [sys.executable, "-c", SAVE_WHOLE, tmp_path / "models"]).wait() == 0

@@ -155,7 +155,7 @@ def test_a_cancelled_or_preempted_job_is_retried_resumes_and_ends_with_the_same_
     with_image.edit("config.yaml", lambda config: config["scales"].update(quick=scale))
     run = with_image.path / "results/quick/training/long"
 
-    snakemake = with_image.start("--profile", "profiles/slurm", "results/quick/training/long/summary.json")
+    snakemake = with_image.start("--profile", "profiles/slurm", "results/quick/training/long.done")
     metrics = run / "metrics.jsonl"
     preempt = [
         "sbatch",

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from revpipe.experiments.bench.report import table
+from revpipe.experiments.markdown import table
 from revpipe.gpu_check.cases import BASELINE, Case, Result
 
 Answer = tuple[Case, Result]

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from revpipe import _torch, tree
 from revpipe._torch import TorchDispatchMode
 from revpipe.distributed.launch import init_distributed
-from revpipe.experiments.bench.report import table
+from revpipe.experiments.markdown import table
 from revpipe.experiments.provenance import hardware
 from revpipe.files import write_atomically, write_json
 from revpipe.measure.timing import seconds

@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from revpipe.experiments.bench.setups import BASELINES
+from revpipe.experiments.markdown import table
 from revpipe.measure.intervals import paired_ratio
 
 _MIB = 2**20
@@ -18,12 +19,6 @@ class Score:
     rss_bytes: int | None = None
     bytes_sent: int | None = None
     oversubscribed: bool = False
-
-
-def table(rows: list[dict[str, str]]) -> list[str]:
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
-    return ["| " + " | ".join(cells) + " |" for cells in lines]
 
 
 def _rival(name: str, scores: dict[str, Score]) -> str | None:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from revpipe.distributed.launch import init_distributed
 from revpipe.errors import RevpipeError
 from revpipe.experiments.bench.contest import torchrun
-from revpipe.experiments.bench.report import table
 from revpipe.experiments.bench.setups import LIKE_FOR_LIKE, SETUPS
+from revpipe.experiments.markdown import table
 from revpipe.files import write_atomically
 from revpipe.log import logger
 from revpipe.measure.intervals import paired_ratio
