@@ -208,6 +208,7 @@ def wrap_clipping_norm(wrap: Callable[[Callable[..., Tensor]], Callable[..., Ten
 
 # Distributed
 
+GLOO_THREAD = "pt_gloo_runloop"  # the name of the threads that run its collectives
 # Besides public records, the index of a distributed checkpoint has these.
 INDEX_RECORDS = (
     ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),

@@ -68,6 +68,7 @@ for step in range(4):
     optimizer.step(), optimizer.zero_grad(), scheduler.step()
 if pipe.is_first:
     torch.save(losses, sys.argv[1] + ".losses")
+torch.distributed.barrier()
 """
 
 
@@ -85,12 +86,9 @@ def resumed_losses(path):
 def test_a_checkpoint_of_a_release_resumes_to_its_losses_and_can_be_saved_over(release, ranks, tmp_path):
     released = source_of(release, tmp_path)
     (tmp_path / "save.py").write_text(SAVE_AND_GO_ON)
-    assert (
-        started(
-            f"{released}:{ROOT / 'tests/support'}", command(2, tmp_path / "save.py", tmp_path / "saved")
-        ).wait()
-        == 0
-    )
+    # A release may abort as Python shuts down, so the losses show that it finished, and not its status.
+    script = command(2, tmp_path / "save.py", tmp_path / "saved")
+    started(f"{released}:{ROOT / 'tests/support'}", script).wait()
     expected = torch.load(tmp_path / "saved.losses")[2:], 4
     assert [resumed_losses(tmp_path / "saved"), *ranks(2).run(resumed_losses, tmp_path / "saved")] == [
         expected

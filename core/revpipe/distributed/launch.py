@@ -1,8 +1,11 @@
-"""Picks this process's device and backend, and makes process groups."""
+"""Picks this process's device and backend, makes process groups, and lets them finish at exit."""
 
+import atexit
 import os
+import time
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -88,3 +91,18 @@ def new_group(ranks: list[int], timeout: timedelta, backend: str, members_only: 
     finally:
         if polite:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Wait until gloo's threads are asleep, for ten seconds at most.
+
+    Such a thread frees a collective's tensors after the caller has gone on. If Python shuts down meanwhile,
+    the process aborts, and a job that succeeded counts as failed. Torch has no call that waits for them.
+    """
+    deadline = time.monotonic() + 10
+    running = f"({_torch.GLOO_THREAD}) R".encode()
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # the thread has ended
+            while running in (thread / "stat").read_bytes() and time.monotonic() < deadline:
+                time.sleep(0.005)
