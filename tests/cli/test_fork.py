@@ -19,6 +19,7 @@ def forked(ranks, **settings):
     return subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_forked_ranks_give_the_rows_of_one_process(tmp_path):
     job = forked(3, out=tmp_path / "forked", workers=1)
     run_here(out=tmp_path / "alone", **SETTINGS)

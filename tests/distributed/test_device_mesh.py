@@ -162,6 +162,7 @@ def tensor_parallel_training(folder):
     return [train(pipeline(**layout), range(2, 4), folder) for layout in layouts], started
 
 
+@pytest.mark.slow
 def test_tensor_parallel_training_starts_on_the_meta_device_and_resumes_on_any_layout(ranks, tmp_path):
     states, started = ranks(4).run(tensor_parallel_training, tmp_path / "saved")[0]
     assert_same_bits(*started)

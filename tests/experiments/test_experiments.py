@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from launching import ROOT, TINY, environment, flags, rows, run_here, stopping, summary, torchrun
+from reference import slow
 from revpipe import ConfigError, models
 from revpipe.cli.main import main
 from revpipe.experiments.folder import RunFolder, checkpoints
@@ -56,7 +57,7 @@ def test_the_reversible_gpt_learns_as_well_as_its_twin(ranks, tmp_path):
     assert ours["test_perplexity"] < 20
 
 
-@pytest.mark.parametrize("model", ["revvit-tiny", "revgpt-tiny", "revnet-tiny"])
+@pytest.mark.parametrize("model", ["revgpt-tiny", *slow("revvit-tiny", "revnet-tiny")])
 def test_a_runs_rows_are_the_same_bits_on_one_two_and_three_ranks(ranks, tmp_path, model):
     for world, schedule in ((1, "1f1b"), (2, "zb-v"), (3, "interleaved")):
         options = {
@@ -72,6 +73,7 @@ def test_a_runs_rows_are_the_same_bits_on_one_two_and_three_ranks(ranks, tmp_pat
     assert rows(tmp_path / "1") == rows(tmp_path / "2") == rows(tmp_path / "3")
 
 
+@pytest.mark.slow
 def test_replicas_share_the_batch_and_learn_what_one_process_learns(ranks, tmp_path):
     for world, mode in ((1, "none"), (3, "dp"), (4, "dp+pp")):
         ranks(world).run(

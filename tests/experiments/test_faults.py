@@ -55,7 +55,8 @@ def survivors(marker):
 SEEDS = range(int(os.environ.get("REVPIPE_FAULTS", len(CAUSES))))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=pytest.mark.slow) if n else n for n in SEEDS])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_job_ends_names_the_cause_and_resumes_to_the_same_rows(ranks, uninterrupted, tmp_path, seed):
     rng, kind, out = random.Random(seed), list(CAUSES)[seed % len(CAUSES)], tmp_path / "run"
     rank, every = rng.randrange(3), rng.randint(1, 3)

@@ -12,6 +12,7 @@ PROFILED = {"exp_mode": "profiling", "model": "gpt-tiny", "tied": False, "measur
 PROFILED |= {"depth": 4, "width": 32, "batch_size": 8, "num_microbatches": 4}
 
 
+@pytest.mark.slow
 def test_every_peer_has_the_losses_of_one_process(ranks, tmp_path):
     run_here(out=tmp_path / "alone", activations="store", **PROFILED)
     peers = {

@@ -140,6 +140,7 @@ def from_scratch(folder):
     return losses, tokens, pipe.evaluate({"input_ids": tokens, "labels": tokens}, None)
 
 
+@pytest.mark.slow
 def test_it_learns_from_scratch_and_loads_again(ranks, tmp_path):
     losses, tokens, last = ranks(2).run(from_scratch, tmp_path)[0]
     assert losses[-1] < losses[0] / 4

@@ -24,6 +24,7 @@ from reference import (
     gradients,
     pipeline,
     rotated,
+    slow,
 )
 from revpipe import ChunkedCrossEntropy, ConfigError, load_checkpoint, save_checkpoint
 
@@ -86,7 +87,7 @@ def every_schedule_and_policy():
         check(forwards.AroundASequence, schedule=schedule)
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, *slow(3)])
 def test_every_schedule_and_policy_works(ranks, world):
     ranks(world).run(every_schedule_and_policy)
 

@@ -25,6 +25,7 @@ from reference import (
     reference,
     rotated,
     sequence,
+    slow,
 )
 from revpipe import ChunkedCrossEntropy, LossScaler, ReversibleBlock, ReversibleSequence, models
 
@@ -313,6 +314,7 @@ OTHERS = [schedule for schedule in SCHEDULES if schedule[0] != "1f1b"]
 
 
 @pytest.mark.parametrize(("case", "world"), CASES)
-def test_each_gives_plain_autograds_results_under_1f1b_and_two_other_schedules(ranks, case, world):
-    for schedule in (("1f1b", 1), *rotated(OTHERS, CASES.index((case, world)), 2)):
-        ranks(world).run(case, schedule)
+@pytest.mark.parametrize("turn", [0, 1, *slow(2)])
+def test_each_gives_plain_autograds_results_under_1f1b_and_two_other_schedules(ranks, case, world, turn):
+    schedules = [("1f1b", 1), *rotated(OTHERS, CASES.index((case, world)), 2)]
+    ranks(world).run(case, schedules[turn])

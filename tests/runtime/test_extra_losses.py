@@ -162,8 +162,14 @@ def every_way():
 
 def test_a_mixture_of_experts_gets_its_balancing_loss(ranks):
     check(mixture)
-    ranks(2).run(every_way)
+    for policy in POLICIES:
+        ranks(2).run(check, mixture, activations=policy)
     ranks(2).run(check, mixture, replicas=2)
+
+
+@pytest.mark.slow
+def test_it_gets_that_loss_under_every_schedule_and_policy(ranks):
+    ranks(2).run(every_way)
 
 
 def padded_targets():

@@ -22,6 +22,7 @@ from reference import (
     gradients,
     pipeline,
     sequence,
+    slow,
 )
 from revpipe import Plan
 from revpipe.own_forward.model import layered
@@ -34,7 +35,7 @@ def every_mode(schedule):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3, *slow(4)])
 def test_every_schedule_and_mode_matches_autograd(ranks, world, schedule):
     ranks(world).run(every_mode, schedule)
 
@@ -122,7 +123,7 @@ def random_case(seed):
     check_step(model, *batch(rng.randint(1, 12), seed), rng.randint(1, 7), plan=plan)
 
 
-@pytest.mark.parametrize("world", [1, 2, 3, 4])
+@pytest.mark.parametrize("world", [1, 2, 3, *slow(4)])
 def test_random_models_cuts_modes_schedules_and_batches_match_autograd(ranks, world):
     for seed in range(100 * world, 100 * world + 25):
         ranks(world).run(random_case, seed)

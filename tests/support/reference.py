@@ -3,6 +3,7 @@
 import copy
 import inspect
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -126,6 +127,11 @@ def assert_same_bits(first, second):
 def merged(pipe):
     """All ranks' gradients."""
     return {name: grad for part in pipe.mesh.gather(gradients(pipe)) for name, grad in part.items()}
+
+
+def slow(*values):
+    """These values of a test's parameter run in `make test-slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def rotated(items, turn, count):

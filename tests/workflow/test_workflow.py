@@ -40,6 +40,7 @@ def append(file, text):
     file.write_text(file.read_text() + text)
 
 
+@pytest.mark.slow
 def test_all_runs_the_three_experiments_and_a_second_run_has_nothing_to_do(made):
     tables = results.load("quick", root=made.path / "results")
     assert set(tables["runs"]["exp_mode"]) == {"training", "profiling", "actv_err"}
@@ -86,6 +87,7 @@ def test_editing_a_plot_redraws_only_that_plot(restored):
     assert restored.pending("all") == {"figure_training"}
 
 
+@pytest.mark.slow
 def test_editing_a_setting_reruns_only_its_runs(restored):
     def change(config):
         config["scales"]["quick"]["training"]["vision"]["settings"]["lr"] = 1e-4

@@ -136,6 +136,7 @@ def test_every_kind_of_imagenet_file_decodes_to_the_same_colour(images):
     assert red.tolist() == pytest.approx([40] * 4 + [200] * 4, abs=2)
 
 
+@pytest.mark.slow
 def test_the_imagenet_recipe_gives_the_same_bits_with_workers_and_on_two_ranks(images, tmp_path):
     recipe = {
         "mixup": 0.8,

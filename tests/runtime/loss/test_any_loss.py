@@ -26,6 +26,7 @@ from reference import (
     plain_forward,
     reference,
     sequence,
+    slow,
 )
 from revpipe import ChunkedCrossEntropy, ConfigError, Pipeline, add_loss
 from revpipe.measure.memory import peak_bytes
@@ -107,8 +108,8 @@ def counted(loss_fn, rows):
     return counting
 
 
-def on_padded_rows(name):
-    for microbatches in (2, 3, 4, 8):
+def on_padded_rows(name, counts):
+    for microbatches in counts:
         rows = []
         pipe = check_step(tagger(), *padded(), microbatches, loss_fn=counted(LOSSES[name], rows))
         other, rows[:] = padded(LENGTHS[::-1], seed=1), []
@@ -122,8 +123,9 @@ def on_padded_rows(name):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_loss_on_padded_rows_is_the_references(ranks, name):
-    ranks(2).run(on_padded_rows, name)
+@pytest.mark.parametrize("microbatches", [(3, 4), *slow((2, 8))], ids=str)
+def test_a_loss_on_padded_rows_is_the_references(ranks, name, microbatches):
+    ranks(2).run(on_padded_rows, name, microbatches)
 
 
 def padded_late(name, zeroed):
