@@ -53,7 +53,8 @@ def test_all_runs_the_three_experiments_and_a_second_run_has_nothing_to_do(made)
 
 
 def made_by_make(checkout, *arguments):
-    command = ["make", "--no-print-directory", "--old-file=.venv/workflow", *arguments]
+    # Without `ARGS=`, this make would take the arguments that `make test-slow` was given for pytest.
+    command = ["make", "--no-print-directory", "--old-file=.venv/workflow", "ARGS=", *arguments]
     done = subprocess.run(
         command, cwd=checkout.path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
