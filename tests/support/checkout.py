@@ -6,12 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from launching import ROOT
 
 PARTS = ("Makefile", "Snakefile", "config.yaml", "pyproject.toml", "constraints.txt", "README.md", "LICENSE")
 FOLDERS = ("core", "workflow", "profiles", "containers", "results/reference")
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 class Checkout:

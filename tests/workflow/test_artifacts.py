@@ -21,7 +21,7 @@ from snakemake.shell import shell
 import conclude
 import tabulate_environment
 import tabulate_performance
-from checkout import Checkout
+from checkout import Checkout, needs
 from launching import ROOT
 from paper import formats, style
 from revpipe import results
@@ -30,10 +30,6 @@ ARTIFACTS = yaml.safe_load((ROOT / "workflow/artifacts.yaml").read_text())
 FIGURES = ARTIFACTS["figures"]
 TABLES = [name for name, tables in ARTIFACTS["tables"].items() if "site" not in tables]
 NASTY = r"""=cmd|' /C calc'!A0 \input{/etc/passwd} $x_1^2$ 100% & #~ <b>é 日本"""
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
 
 
 def output_of(*command, cwd=None):

@@ -1,13 +1,12 @@
 """`--config rehearse=true`."""
 
 import json
-import shutil
 import subprocess
 
 import pandas as pd
 import pytest
 
-from checkout import Checkout
+from checkout import Checkout, needs
 from launching import ROOT, rows
 from paper import rehearsal
 from paper.tidy import Result
@@ -46,7 +45,7 @@ def test_a_deeper_run_costs_its_share_more_than_the_rehearsed_one(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+@needs("pdftotext")
 @pytest.mark.parametrize("scale", ["gpu", "paper"])
 def test_a_gpu_scale_rehearses_without_gpus_or_data_and_marks_every_artifact(tmp_path, scale):
     output = Checkout(tmp_path, small=False).snakemake("all", "--config", f"scale={scale}", "rehearse=true")
