@@ -35,6 +35,7 @@ subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
 without_storage = Tensor._make_wrapper_subclass  # a tensor of a subclass, with a shape but no memory
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes_off = _python_dispatch._disable_current_modes
 ATTENTIONS = [
     getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
     for name in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
@@ -47,6 +48,11 @@ norm_each, multiply_each, divide_each = torch._foreach_norm, torch._foreach_mul_
 def schema_of(operator: Any) -> Any:
     """Return the description of an operator's arguments, or None for one that takes functions."""
     return getattr(operator, "_schema", None)
+
+
+def arguments_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return those that were given, by their names."""
+    return {own.name: value for own, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
 def is_only_user_of_memory(tensor: Tensor) -> bool:
@@ -78,6 +84,13 @@ def swap_contents(tensor: Any, other: Tensor) -> None:
             setattr(tensor, name, table)
 
 
+def swap_objects(tensor: Tensor, other: Tensor) -> None:
+    """Make each become the other, with its class and attributes, whoever holds them."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
 # Autograd
 
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # it numbers its nodes as it makes them
@@ -104,6 +117,14 @@ def backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
 def leaf_of(node: Node | None) -> Tensor | None:
     """Return the tensor in whose `.grad` that node accumulates, if it is such a node."""
     return getattr(node, "variable", None)
+
+
+def is_accumulating(node: Node) -> bool:
+    """Say whether the running backward pass adds to the `.grad` of that node's leaf, as `grad()` does not."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    except RuntimeError:  # `grad()` is to return that leaf's gradient
+        return False
 
 
 def within_backward() -> bool:

@@ -8,7 +8,7 @@ from numbers import Integral
 from revpipe.errors import ConfigError
 
 STREAMS = ("exact", "fp64", "fp32", "bf16", "fp16")
-ACTIVATIONS = ("store", "selective", "checkpoint", "reverse", "restart", "reverse-stage")
+ACTIVATIONS = ("store", "selective", "checkpoint", "nested", "offload", "reverse", "restart", "reverse-stage")
 
 # The built-in data sets:
 FOLDERS = ("imagenet", "image-folder")

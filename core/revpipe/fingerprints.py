@@ -65,10 +65,14 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     return torch.dist(first, second) / first.norm().clamp_(min=1e-300)
 
 
+def as_integers(tensor: Tensor) -> Tensor:
+    """Return a view of the elements' bits."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """Return the wrapping sum of the elements' bits, which is the same on any device."""
-    tensor = _real(tensor)
-    bits = tensor.view(_INTEGERS[tensor.itemsize])
+    bits = as_integers(_real(tensor))
     return bits.sum().remainder_(2**31 - 1).int() if bits.itemsize == 8 else bits.sum(dtype=torch.int32)
 
 

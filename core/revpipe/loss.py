@@ -1,6 +1,7 @@
 """Cross-entropy over a large vocabulary without holding all the logits."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +9,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from revpipe.choices import count
+from revpipe.errors import ConfigError
 
 
 class ChunkedCrossEntropy:
     """The mean cross-entropy of logits `[..., classes]` against targets `[...]`.
 
-    As a Pipeline's `loss_fn` it takes over the model's last layer and runs it on `tokens` positions at a
-    time, so that layer must treat positions independently. `weight` is then the default `loss_weight`.
+    As a Pipeline's `loss_fn` it runs the model's head on at most `tokens` positions at a time, and `weight`
+    is the default `loss_weight`. The head of an `nn.Sequential` is its last layer, which must treat positions
+    independently. A model with a forward of its own returns the logits, or an object with `.logits`.
 
     Example:
         >>> model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 1000))
@@ -22,7 +25,7 @@ class ChunkedCrossEntropy:
         >>> loss = pipe.step(torch.randint(1000, (4, 32)), torch.randint(1000, (4, 32)))
 
     Args:
-        tokens: The number of positions whose logits are alive at once.
+        tokens: The most positions whose logits are alive at once.
         ignore_index: Targets of this value do not count.
 
     Raises:
@@ -36,7 +39,12 @@ class ChunkedCrossEntropy:
     def weight(self, target: Tensor) -> Tensor:
         return (target != self.ignore_index).sum()
 
-    def __call__(self, logits: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, output: Any, target: Tensor) -> Tensor:
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor):
+            raise ConfigError(
+                f"ChunkedCrossEntropy takes logits, or an output with `.logits`, not a {type(output).__name__}"
+            )
         return self._sum(logits.flatten(0, -2), target.flatten()) / self.weight(target)
 
     def with_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor, target: Tensor) -> Tensor:

@@ -67,12 +67,12 @@ class Pipeline:
         num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
-        activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `reverse`, `restart`,
-            `reverse-stage`, or `auto`.
+        activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `nested`, `offload`,
+            `reverse`, `restart`, `reverse-stage`, or `auto`.
         data_parallel: The number of replicas of the whole pipeline.
         loss_weight: `loss_weight(target)` declares that the loss is the mean of the microbatches' losses
             with those weights. By default the pipeline finds out how they add up.
-        memory_budget: The bytes of activation memory that the planner may use on each rank.
+        memory_budget: The activation memory that the planner may use on each rank: bytes, or such as `8GiB`.
         timeout: The seconds to wait for another rank.
         partition: Where to cut: `cost` (the default), `even`, `parameters`, `time`, each stage's number of
             layers, or the names of the layers that begin the second and later stages.
@@ -87,6 +87,8 @@ class Pipeline:
             default process group and `data_parallel`.
         loss_over: `batch` calls the loss once on all of a replica's outputs. `auto` does so only if the
             microbatches' losses do not add up.
+        total_memory: A budget for all that a rank holds: weights, gradients, AdamW's state and activations.
+            On a GPU, `auto` with neither budget takes what is free.
 
     Raises:
         ConfigError: On all ranks, for a bad argument or batch, or if the ranks were given different ones.
@@ -105,7 +107,7 @@ class Pipeline:
         activations: str = "reverse",
         data_parallel: int = 1,
         loss_weight: Callable[[Any], Any] | None = None,
-        memory_budget: int | None = None,
+        memory_budget: float | str | None = None,
         timeout: float = 600.0,
         partition: str | Sequence[int] | Sequence[str] | None = None,
         sample: tuple[Any, ...] | None = None,
@@ -116,16 +118,15 @@ class Pipeline:
         weights: str | Path | None = None,
         device_mesh: Any = None,
         loss_over: str = "auto",
+        total_memory: float | str | None = None,
     ) -> None:
         self._model = layered(model, blocks)
         optimizers.refuse_wrappers(model)
         refuse_unreversed(model)
         usages(self._model)  # refuses lazy modules
         objective = Objective.checked(loss_fn, loss_weight, loss_over)
-        if objective.runs_head:
-            self._model.check_last_layer_is_callable()
         request = Request.checked(
-            schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget
+            schedule, num_microbatches, chunks_per_rank, activations, partition, memory_budget, total_memory
         )
         self.device = select_device(model, device)
         self.mesh = mesh = Mesh(data_parallel, self.device, timeout, device_mesh)
@@ -336,5 +337,5 @@ def _identity(
         **vars(request),
         "data_parallel": replicas,
         "model": f"{len(layers)} layers with digest {digest(shapes)}",
-        "plan": digest((plan.bounds, plan.activations, plan.branch_chunks, to_csv(schedule))),
+        "plan": digest((plan.bounds, plan.activations, plan.branch_chunks, plan.tiled, to_csv(schedule))),
     }

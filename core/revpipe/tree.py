@@ -32,14 +32,19 @@ def like(container: Any, contents: Any) -> Any:
         ) from None
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
+def map_items(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """Return it with each item of that kind changed."""
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return like(value, {key: map_tensors(item, change) for key, item in value.items()})
+        return like(value, {key: map_items(item, kind, change) for key, item in value.items()})
     if isinstance(value, tuple | list):
-        return like(value, [map_tensors(item, change) for item in value])
+        return like(value, [map_items(item, kind, change) for item in value])
     return value
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    return map_items(value, Tensor, change)
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -26,7 +26,7 @@ from reference import (
     rotated,
     slow,
 )
-from revpipe import ChunkedCrossEntropy, ConfigError, load_checkpoint, save_checkpoint
+from revpipe import ConfigError, load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::revpipe.RevpipeWarning")
 
@@ -116,8 +116,6 @@ def test_the_blocks_are_found_or_asked_for():
     ):
         with pytest.raises(ConfigError, match=re.escape(message)):
             pipeline(model, blocks=blocks)
-    with pytest.raises(ConfigError, match="own forward makes the logits"):
-        pipeline(Plain(), loss_fn=ChunkedCrossEntropy())
     with pytest.raises(ConfigError, match="did you mean 'mask'"):
         pipeline(EarlierValue()).step(*batch(4), mak=torch.ones(4, 1))
 

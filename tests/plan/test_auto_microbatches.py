@@ -98,7 +98,7 @@ def test_a_branch_with_an_extra_loss_is_never_run_in_chunks():
         model = nn.Sequential(ReversibleSequence([ReversibleBlock(kind(branch()), kind(branch()))]))
         x, mesh = torch.randn(8, 8), Mesh(1, torch.device("cpu"), 60)
         cut, request = layered(model), Request.checked("1f1b", "auto", 1, "auto", None, None)
-        strategies = strategies_to_measure(cut.layers, request, chunked=True)
+        strategies = strategies_to_measure(cut.layers, request, chunked=True, on_gpu=False)
         probe = Probe(cut, initialisers, strategies, optional=True, splits=False, compile=False)
         measuring = Measuring(
             mesh, probe, Objective(lambda y, _: y.mean()), None, Sample.of(mesh, (x, x, {}), 1, False), str

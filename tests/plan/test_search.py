@@ -9,6 +9,7 @@ from reference import classifier
 from revpipe.own_forward.model import layered
 from revpipe.plan.costs import FIELDS, STRATEGIES, LayerCosts
 from revpipe.plan.explanation import explain
+from revpipe.plan.footprint import Budget, Footprint
 from revpipe.plan.links import Links
 from revpipe.plan.request import Request
 from revpipe.plan.search import Search, best_proposal
@@ -23,20 +24,23 @@ def costs(size=1, slow_layers=()):
     table = np.zeros((len(layers), len(STRATEGIES), len(FIELDS)))
     for number, (policy, _) in enumerate(STRATEGIES):
         rerun = 0 if policy == "store" else 1
-        held = {"store": 16, "selective": 8, "checkpoint": 1}.get(policy, 0)
+        held = {"store": 16, "selective": 8, "checkpoint": 1, "nested": 1}.get(policy, 0)
         seconds = np.array([1, 2 + rerun, 1 + rerun, 1]) * (1 + size)
         table[:, number] = [*seconds, *np.array([16, 18, 18, 16, held, 16]) * size * KIB]
     table[list(slow_layers), :, :4] *= 4
-    usable = np.tile([chunks == 1 for _, chunks in STRATEGIES], (len(layers), 1))
+    usable = np.tile([chunks == 1 and policy != "offload" for policy, chunks in STRATEGIES], (len(layers), 1))
     message = np.full(len(layers), 2 * size * KIB)
-    return LayerCosts(layers, table, usable, message, message, np.zeros(len(layers)))
+    return LayerCosts(layers, table, usable, message, message, np.zeros(len(layers)), message / 2)
 
 
 def best(budget=math.inf, schedule="1f1b", numbers=(8,), link=None, slow_layers=()):
     request = Request.checked(schedule, "auto", 1, "auto", None, None)
     links = Links([link or Link()] * 2)
-    searches = (Search(request, 2, n, costs(BATCH // n, slow_layers), links, None, int) for n in numbers)
-    return best_proposal(searches, budget)
+    state = Footprint(layered(classifier(8)))
+    searches = (
+        Search(request, 2, n, costs(BATCH // n, slow_layers), state, links, None, int) for n in numbers
+    )
+    return best_proposal(searches, Budget(budget))
 
 
 def test_with_room_for_all_it_stores_all_and_takes_the_textbooks_time():

@@ -20,7 +20,7 @@ SCHEDULES = [
     ("zb-h2", 1),
     ("zb-v", 2),
 ]
-POLICIES = ["store", "checkpoint", "reverse", "selective", "restart", "reverse-stage"]
+POLICIES = ["store", "checkpoint", "reverse", "selective", "restart", "reverse-stage", "nested", "offload"]
 
 
 class Apply(nn.Module):

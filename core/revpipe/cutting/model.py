@@ -3,16 +3,24 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
 from revpipe import _torch
 from revpipe.cutting.stage import Stage, StageOptions
+from revpipe.layers.activation import Activation
 from revpipe.layers.contents import Contents
 from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
+
+
+class InputKinds(NamedTuple):
+    """The lists have an entry for each tensor of a layer's input."""
+
+    is_carried: list[bool]  # it goes on to later layers, so a stage holds it only once
+    is_made: list[bool]  # by the layer before, so that rerunning that layer gives it again
 
 
 class LayeredModel(ABC):
@@ -38,10 +46,6 @@ class LayeredModel(ABC):
         """Say whether that layer may hold a head, which pretrained weights need not have."""
 
     @abstractmethod
-    def check_last_layer_is_callable(self) -> None:
-        """Refuse a loss that wants to call the last layer itself, if that cannot be done."""
-
-    @abstractmethod
     def stage(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> Stage: ...
 
     @abstractmethod
@@ -62,8 +66,17 @@ class LayeredModel(ABC):
         """Return what this rank's stages have learnt in a call, for the `update` of the other stages."""
         return None
 
-    def update(self, updates: Any) -> None:  # noqa: B027
-        """Take in what one rank of the pipeline has learnt."""
+    def update(self, everyone: list[Any]) -> bool:
+        """Take in what the ranks have learnt in an attempt, and say whether its stages sent enough."""
+        return True
+
+    def as_before(self) -> AbstractContextManager[Any]:
+        """Return a context in which the stages do as they did before the latest `update`."""
+        return nullcontext()
+
+    def input_kinds(self, layer: Layer, x: Activation, output: Activation) -> InputKinds:
+        """Tell the planner what the tensors of that layer's input are."""
+        return InputKinds([False] * len(x.tensors), [layer.index > 0] * len(x.tensors))
 
 
 class Copy(NamedTuple):

@@ -37,9 +37,6 @@ class SequentialModel(LayeredModel):
     def is_outside_blocks(self, layer: Layer) -> bool:
         return layer.is_last
 
-    def check_last_layer_is_callable(self) -> None:
-        """It always is."""
-
     def stage(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> Stage:
         return Stage(layers, policies, options)
 

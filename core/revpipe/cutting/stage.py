@@ -34,6 +34,7 @@ class StageOptions:
     immediate: bool = False  # each forward pass is followed at once by its backward pass
     splits_backward: bool = True  # some backward passes put off the weights' gradients
     scope_of: Callable[[int], Scope | None] = lambda index: None  # the context for that layer's backward
+    in_flight: int = 1  # the most microbatches that it holds at once
 
 
 class Member(NamedTuple):
@@ -50,7 +51,7 @@ class Stage:
     def __init__(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> None:
         self._options = options
         self._indices = [layer.index for layer in layers]
-        divided = segments(layers, policies, options.after_inverted, options.immediate)
+        divided = segments(layers, policies, options.after_inverted, options.immediate, options.in_flight)
         self.returns_input, self.needs_output = divided[0].returns_input, divided[-1].needs_output
         self.members = {
             layer.index: Member(

@@ -22,7 +22,9 @@ class ActivationError:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        settings = replace(run.settings, schedule="1f1b", chunks_per_rank=1, memory_budget=None, plan=None)
+        settings = replace(
+            run.settings, schedule="1f1b", chunks_per_rank=1, memory_budget=None, total_memory=None, plan=None
+        )
         if settings.compile:
             raise ConfigError("actv_err watches each branch's input, which --compile hides")
         networks = [run.task.model() for _ in range(2)]

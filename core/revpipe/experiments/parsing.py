@@ -1,14 +1,14 @@
 """Reads what people type in a flag or a file, by pydantic's types."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, ByteSize, Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
+from revpipe.byte_sizes import Bytes
 from revpipe.choices import choose, dataset_named, is_auto, suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import MEASURES, Settings
@@ -19,18 +19,11 @@ from revpipe.schedule.table import is_file
 _adapter = cache(TypeAdapter)
 
 
-class _Bytes(ByteSize):
-    """It also takes 2e9 and 8G, and refuses 1,5GB, of which pydantic would read only the 1."""
-
-    byte_string_re = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d+)?)\s*([a-z]+)?\s*$", re.IGNORECASE)
-    byte_sizes = ByteSize.byte_sizes | {unit.rstrip("b"): size for unit, size in ByteSize.byte_sizes.items()}
-
-
 # People write 1e5 for a whole number.
 Whole = Annotated[int, BeforeValidator(_adapter(FiniteFloat).validate_python), Field(le=2**40)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[FiniteFloat, Field(ge=0)]
-Size = Annotated[int, Field(ge=1), BeforeValidator(_adapter(_Bytes).validate_python)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_adapter(Bytes).validate_python)]
 
 
 def parsed(kind: Any, value: Any, what: str = "") -> Any:
@@ -74,6 +67,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "dataset": dataset_named,
     "schedule": _schedule,
     "memory_budget": lambda what, value: parsed(Size, value, what),
+    "total_memory": lambda what, value: parsed(Size, value, what),
     "partition": lambda what, value: ",".join(_items(value)),
     "spec_files": lambda what, value: tuple(_path(what, item) for item in _items(value)),
     "measure": lambda what, value: ",".join(sorted({choose(what, item, MEASURES) for item in _items(value)})),

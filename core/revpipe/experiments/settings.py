@@ -87,6 +87,9 @@ class Settings:
         "reverse", "OPTIONS (the last is for torch's engines)", *ACTIVATIONS, "auto", "offloaded", layout=True
     )
     memory_budget: int | None = _parallel(None, "activation memory a rank, such as 500MiB", layout=True)
+    total_memory: int | None = _parallel(
+        None, "all memory a rank, with weights, gradients and optimizer state, such as 80GiB", layout=True
+    )
     plan: str | None = _parallel(None, "follow this plan.json", layout=True)
 
     model: str = _model("revvit-tiny", f"package.module:factory for your own, or {', '.join(MODELS)}")

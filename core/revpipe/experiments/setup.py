@@ -78,6 +78,7 @@ def pipeline(
     measures = (
         "auto" in (settings.schedule, settings.activations, settings.num_microbatches)
         or settings.memory_budget
+        or settings.total_memory
         or partition(settings) == "time"
     )
     with autocast(settings, device):
@@ -92,6 +93,7 @@ def pipeline(
             activations=settings.activations,
             data_parallel=settings.data_parallel,
             memory_budget=settings.memory_budget,
+            total_memory=settings.total_memory,
             timeout=settings.timeout,
             partition=partition(settings),
             sample=sample(task) if measures else None,
@@ -114,6 +116,7 @@ def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Pla
         settings.activations,
         partition(settings),
         settings.memory_budget,
+        settings.total_memory,
     )
     request.first_plan(model.layers, ranks)  # refuses impossible cuts before anything is measured
     objective = Objective.checked(task.spec.loss_fn, task.spec.loss_weight, task.spec.loss_over)

@@ -49,10 +49,10 @@ def _deterministic() -> None:
 def _compared_with_store(mesh: Mesh, model: nn.Module, precision: str, batch: tuple[Any, Tensor]) -> Result:
     _deterministic()
     stored = _step(mesh, model, "store", precision, batch)
-    policies = ("reverse", "checkpoint", "selective", "store")
+    policies = ("reverse", "checkpoint", "selective", "nested", "offload", "store")
     errors = {name: _error(mesh, _step(mesh, model, name, precision, batch), stored) for name in policies}
     if not any(errors.values()):
-        return Result(PASSED, "reverse, checkpoint and selective give the same loss and gradients")
+        return Result(PASSED, f"{', '.join(policies[:-1])} all give the same loss and gradients")
     listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     return Result(FAILED, f"relative errors against a first step under store: {listed}")
 

@@ -14,8 +14,14 @@ from revpipe.layers.audit import Audit
 from revpipe.layers.comparison import Fingerprint, fingerprinter
 from revpipe.layers.extras import Collector, Site
 from revpipe.layers.graph import Graph
+from revpipe.layers.masks import PackedMask
 from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
+
+
+def as_it_is(output: Any) -> Any:
+    """It stands for the last layer of a model whose own forward has already made the output."""
+    return output
 
 
 class Criterion:
@@ -23,6 +29,10 @@ class Criterion:
 
     repeatable = True  # it is known to have no side effects, so it may be rerun with the last layer
     waits = True  # it returns tensors for a later loss, or none, so their gradients are not yet known
+    keeps_output = False  # it returns the model's own tensors, so those have to be whole
+    takes_lazy_logits = False  # it may run on a few of their positions at a time, in the first step too
+    most_rows: int | None = None  # of logits that may be alive at once, if the user has said so
+    factor: float | None = None  # the gradient of what it returns, unless it waits
 
     def tracing(self) -> AbstractContextManager[Any]:
         """Return a context for code that may compute a loss before this is called, as a model's end may."""
@@ -34,7 +44,8 @@ class Criterion:
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Return the gradient with which backward begins. Only a criterion that does not wait has one."""
-        raise NotImplementedError
+        assert self.factor is not None
+        return torch.full_like(loss, self.factor)
 
 
 class Autocast(NamedTuple):
@@ -88,13 +99,16 @@ class StepContext:
     audit: Audit | None = None  # in a pipeline's first step
     share: float = 1.0  # the microbatch's part of the samples of all replicas
     dry: bool = False  # a training step's forward pass alone: gradients are on, but no graph is kept
+    is_trial: bool = False  # it is a dry run, in either mode
+    is_side_on_device: bool = False  # a model's own forward has made it, perhaps with packed masks
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:
     step: object = field(default_factory=object)  # stands for it
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
-    uploads: dict[str, Any] = field(default_factory=dict)  # side inputs on the device; emptied after a pass
+    # Side inputs on the device by their names, and whole masks by their packed forms. A pass's end empties it.
+    uploads: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def generators(self) -> list[torch.Generator]:
@@ -114,11 +128,19 @@ class StepContext:
         """Return where a run on that fraction of the microbatch reports its extra losses and metrics."""
         return Site(self.collector, self.share * fraction, graph if self.has_backward else None, not rerun)
 
+    def unpacked(self, mask: PackedMask) -> Tensor:
+        """Return the whole mask, which is made once for a pass."""
+        if mask not in self.uploads:
+            self.uploads[mask] = mask.unpacked()
+        return self.uploads[mask]  # type: ignore[no-any-return]
+
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """Return those of that name. A pipeline moves each to the device once for a pass."""
         own = {name: value for name, value in self.side.items() if name in names}
         if self.key is None:
             return own
+        if self.is_side_on_device:
+            return tree.map_items(own, PackedMask, self.unpacked)  # type: ignore[no-any-return]
         with torch.set_grad_enabled(self.has_backward):  # the first to ask may be a check without gradients
             self.uploads.update(
                 {name: tree.to_device(own[name], self.device) for name in own.keys() - self.uploads.keys()}

@@ -42,7 +42,7 @@ class Coupling(Layer):
     takes_planned_chunks: bool = True
 
     def forward(
-        self, x: Activation, policy: type[Policy], ctx: StepContext, inverted: bool = False
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext, inverted: bool = False
     ) -> tuple[Activation, Saved]:
         """With `inverted`, backward will rebuild the input from the output, so no one keeps the streams."""
         step = HalfStep(self, ctx, x, inverted)
@@ -108,7 +108,7 @@ class FirstCoupling(Coupling):
     begins_streams = True
 
     def forward(
-        self, x: Activation, policy: type[Policy], ctx: StepContext, inverted: bool = False
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext, inverted: bool = False
     ) -> tuple[Activation, Saved]:
         dtype = check_stream_input(x.value(), f"the sequence that starts with {self.name}").dtype
         x = self.streams_of(x.tensors.pop(), x.needs_grad[0], ctx)

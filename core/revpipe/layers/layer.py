@@ -4,7 +4,8 @@ A layer's index is the same on every rank and for every cut, and keys its random
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from revpipe.layers import side
+from revpipe.layers import lookups, side
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.contents import Contents
 from revpipe.layers.context import StepContext
@@ -20,6 +21,8 @@ from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.observations import Observations
 from revpipe.layers.parts import Part
 from revpipe.layers.policy import Policy
+from revpipe.layers.rerun import LayerRun
+from revpipe.layers.tiles import Tiling
 
 
 class Saved(ABC):
@@ -55,6 +58,9 @@ class Layer:
     invertible: ClassVar[bool] = False  # it can rebuild its input from its output
     begins_streams: ClassVar[bool] = False  # it is the first branch of a sequence
     recomputable: ClassVar[bool] = True  # its input can be made again by running the layers before it
+    nests: ClassVar[bool] = (
+        False  # its policy sees its whole input and output, so it can be in a nested group
+    )
 
     index: int
     name: str  # its path in the uncut model
@@ -62,11 +68,14 @@ class Layer:
     is_last: bool = field(default=False, kw_only=True)  # the model's last layer also computes the loss
     call: side.Caller = field(default=side.call, kw_only=True)
     attached: tuple[Part, ...] = field(default=(), kw_only=True)  # what its rank holds besides `module`
+    tiled: tuple[str, ...] = field(default=(), kw_only=True)  # the paths in `module` of those to run in tiles
     observations: Observations = field(default_factory=Observations, kw_only=True)
     _contents: Contents | None = field(default=None, init=False, repr=False)
     _listed_in: object = field(default=None, init=False, repr=False)
 
-    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+    def forward(
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext
+    ) -> tuple[Activation, Saved]:
         """Take over `x`, have the policy run the module, and return the output."""
         raise NotImplementedError
 
@@ -76,7 +85,13 @@ class Layer:
 
     def settings(self) -> tuple[Any, ...]:
         """Return what bears on the layer's cost and result besides its module."""
-        return (type(self).__name__,)
+        return type(self).__name__, self.tiled
+
+    def tiling(self) -> AbstractContextManager[Any]:
+        """Return the context for a run of its module."""
+        if not self.tiled:
+            return nullcontext()
+        return Tiling(self.module, self.tiled, self.observations.tileable).applied()
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -99,6 +114,10 @@ class Layer:
     @cached_property
     def side_names(self) -> frozenset[str]:
         return side.side_names(self.module)
+
+    @cached_property
+    def has_large_table(self) -> bool:
+        return lookups.has_large_table(self.whole().modules())
 
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
         return ctx.side_inputs(self.side_names) if ctx.side else {}

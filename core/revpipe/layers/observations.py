@@ -25,3 +25,4 @@ class Observations:
     assigns: bool = False  # some run has changed what the module holds, or another layer's may
     checked: CheckedTensor | None = None
     independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact
+    tileable: dict[Any, bool] = field(default_factory=dict)  # the verdicts on the modules that it is to tile

@@ -1,5 +1,6 @@
 """The kinds of layer that are any module, called as it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Graph
 from revpipe.layers.layer import Layer, Saved
+from revpipe.layers.lookups import row_gradients
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
 from revpipe.nests import flatten, unflatten
@@ -22,7 +24,11 @@ from revpipe.streams.formats import StreamFormat
 
 @dataclass(eq=False)
 class Ordinary(Layer):
-    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+    nests = True
+
+    def forward(
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext
+    ) -> tuple[Activation, Saved]:
         keeper = policy(LayerRun(self, ctx))
         keeper.keep(x.tensors)
         saved = _Saved(self, keeper, x.with_tensors([]))
@@ -47,7 +53,8 @@ class Ordinary(Layer):
         if self.is_last and ctx.criterion:
             result = ctx.criterion(lambda hidden: self.call(self.module, hidden, side), value)
         else:
-            result = self.call(self.module, value, side)
+            with row_gradients(self.has_large_table):
+                result = self.call(self.module, value, side)
         tensors, skeleton = flatten(result)
         if not (self.is_last or isinstance(result, Tensor)) and (foreign := tree.foreign_type(result)):
             raise ConfigError(

@@ -32,7 +32,7 @@ class Policy(ABC):
         """Make the first run, and return its output."""
 
     def prefetch(self) -> None:  # noqa: B027
-        """Start to bring the input back, if it is kept elsewhere. No built-in policy needs this.
+        """Start to bring the input back, if it is kept elsewhere.
 
         The backward pass of the next layer is about to run.
         """

@@ -12,6 +12,7 @@ torch.compile, take other kernels under `no_grad`, and a rerun must give the sam
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import zip_longest
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -49,6 +50,7 @@ class Runnable(Protocol):
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation: ...
     def contents(self, ctx: StepContext) -> Contents: ...
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]: ...
+    def tiling(self) -> AbstractContextManager[Any]: ...
 
 
 class LayerRun:
@@ -92,9 +94,11 @@ class LayerRun:
         ctx, layer = self.ctx, self.layer
         side = layer.side_inputs(ctx, self._chunk)
         if not (side or ctx.audit):
-            return layer.compute(x, graph, ctx, side)
+            with layer.tiling():
+                return layer.compute(x, graph, ctx, side)
         given, first_node = Unchanged(side), next_node_number()
-        output = layer.compute(x, graph, ctx, side)
+        with layer.tiling():
+            output = layer.compute(x, graph, ctx, side)
         given.check(layer.name, lambda name: not repeated and self._is_shared_in_place(name))
         if ctx.audit:
             ctx.audit.note(layer.name, graph, first_node)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from revpipe import _torch
+from revpipe import _torch, tree
 from revpipe._torch import version
 from revpipe.errors import ConfigError
 from revpipe.layers.activation import Activation, Spec, spec_of
@@ -15,6 +15,7 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling, FirstCoupling
 from revpipe.layers.graph import Graph
 from revpipe.layers.layer import Layer
+from revpipe.layers.masks import PackedMask
 from revpipe.layers.ordinary import Ordinary
 from revpipe.layers.parts import Part
 from revpipe.nests import Nest, invoke
@@ -50,6 +51,13 @@ def _refuse_writes(name: str, tensors: list[Tensor], versions: list[int]) -> Non
         )
 
 
+class Arguments(NamedTuple):
+    """The skeleton of a block's input."""
+
+    call: Any
+    masks: list[PackedMask | None]  # for each tensor, the mask whose code it is
+
+
 @dataclass(eq=False)
 class Block(Ordinary):
     """One call of a block. Its input is all the call's arguments, and its output all that the call made.
@@ -70,10 +78,13 @@ class Block(Ordinary):
         return Activation(tensors, x.needs_grad, x.skeleton)
 
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation:
-        given = list(map(graph.input, x.tensors, x.needs_grad))
+        pairs = zip(x.tensors, x.skeleton.masks, strict=True)
+        given = list(
+            map(graph.input, (ctx.unpacked(mask) if mask else own for own, mask in pairs), x.needs_grad)
+        )
         nest, versions, module = Nest(given), list(map(version, given)), self.module
         function = partial(self.apply, module) if self.apply else _torch.call_of(module)
-        outcome = invoke(function, x.skeleton, nest)
+        outcome = invoke(function, x.skeleton.call, nest)
         _refuse_writes(self.name, given[1:], versions[1:])
         wrote = bool(given) and version(given[0]) != versions[0]
         made = nest.tensors[len(given) :]
@@ -91,7 +102,7 @@ class FurtherArguments:
     """A reversed block's call, less its first tensor, which is the stream."""
 
     skeleton: Any
-    tensors: list[Tensor]
+    tensors: list[Any]  # a mask may be packed
     outcome: Any = None  # once the block has run
     specs: Spec = field(default_factory=list)  # of the tensors that it made; the first is the hidden state
     made: list[Tensor] | None = None  # a list to keep the others in, if the block will not be rerun
@@ -104,11 +115,12 @@ class Residual(Coupling):
     apply: Any = field(default=_torch.hooks_and_forward, kw_only=True)
 
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]:
-        return dict(ctx.side)
+        further = ctx.side["arguments"]
+        return {"arguments": further, "tensors": tree.map_items(further.tensors, PackedMask, ctx.unpacked)}
 
     def branch(self, value: Tensor, side: dict[str, Any]) -> Any:
         further = side["arguments"]
-        given = [value, *further.tensors]
+        given = [value, *side["tensors"]]
         nest, versions = Nest(given), list(map(version, given))
         further.outcome = invoke(partial(self.apply, self.module), further.skeleton, nest)
         _refuse_writes(self.name, given[1:], versions[1:])

@@ -17,12 +17,14 @@ from revpipe.cutting.stage import Finished, Member, Stage, backward_now
 from revpipe.errors import ConfigError
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
-from revpipe.layers.context import Autocast, StepContext
+from revpipe.layers.context import Autocast, StepContext, as_it_is
 from revpipe.layers.coupling import Coupling, FirstCoupling
+from revpipe.layers.lookups import row_gradients
 from revpipe.layers.side import check_named, side_names
+from revpipe.logits.head import Head, Postponing
 from revpipe.nests import ContextValues, Nest, flatten, unflatten
 from revpipe.own_forward import attributes
-from revpipe.own_forward.blocks import Block, FurtherArguments, Residual
+from revpipe.own_forward.blocks import Arguments, Block, FurtherArguments, Residual
 from revpipe.own_forward.inline import InlineGraph
 from revpipe.own_forward.intercept import intercepted
 from revpipe.own_forward.log import Log, StageEnd, Value
@@ -59,7 +61,8 @@ class StageForward:
         self._streams: Activation | None = None
         self._outside = dict(copy_context())
         self._hooks = _torch.saved_tensors_hooks_in_force()
-        self._tracing: Callable[[], Any] = nullcontext
+        self._watchers: list[Callable[[], AbstractContextManager[Any]]] = []  # of forward's own operations
+        self._head: Head | None = None
 
     def run(self, x: Activation) -> Activation:
         parent = self._parent
@@ -68,7 +71,10 @@ class StageForward:
                 args, kwargs = self._read_input(x)
                 with intercepted(self, [*parent.others, *(c.module for c in parent.calls)], self._ctx.device):
                     output = parent.model(*args, **kwargs)
-                return self._finish(output)
+                result = self._finish(output)
+                del output
+                self._finish_backward(result)
+                return result
             except _StageFinished:
                 return self._make_output()
             finally:
@@ -84,10 +90,9 @@ class StageForward:
             tape.streams, tape.inputs = 2 if x.working_dtype else 0, log.sent
             if x.working_dtype:
                 self._streams = Activation(tensors[:2], x.needs_grad[:2], None, x.working_dtype)
-            values = map(Value, tensors[tape.streams :], x.needs_grad[tape.streams :])
-            self._tracer = Tracer(log, dict(zip(log.sent, values, strict=True)), ctx.device)
+            self._tracer = Tracer(log, log.values(tensors[tape.streams :], x.needs_grad[tape.streams :]), ctx)
             return self._tracer.replay(self._tracer.operation("its start", (), {}, {}))
-        self._tracer = tracer = Tracer(Log(), {}, ctx.device)
+        self._tracer = tracer = Tracer(Log(), {}, ctx)
         inline = self._begin_outer(0)
         tape.inputs = [-1 - index for index in range(len(tensors))]
         given = map(Value, tensors, x.needs_grad)
@@ -104,11 +109,13 @@ class StageForward:
         settings = [
             value for parent in parents for value in vars(parent).values() if type(value) in _SETTINGS
         ]
-        key = hash((self._end, *settings, *log.events))
+        key, makers = hash((self._end, *settings)), self._tracer.makers
         log.assigned |= {path: names for path, names in self._parent.assigned.items() if names}
-        log.stage_ends.append(StageEnd(key, len(log.events), held))
-        unused = self._unused_tensors.unused(key)
-        self.tape.outputs = log.sent = [number for number in held if number not in unused]
+        log.stage_ends.append(StageEnd(key, len(log.events), tuple((n, makers[n]) for n in held)))
+        if not self._ctx.is_trial:  # which could not be repeated
+            log.left |= {n: values[n].made for n in held if self._unused_tensors.is_unused(key, makers[n])}
+        self.tape.outputs = log.sent = [number for number in held if number not in log.left]
+        log.forms = {number: mask.form for number in log.sent if (mask := values[number].mask)}
         streams, sent = self._streams or Activation([], []), [values[number] for number in log.sent]
         return Activation(
             [*streams.tensors, *(value.tensor for value in sent)],
@@ -130,18 +137,25 @@ class StageForward:
         tracer.settle(tracer.inline)
         self._unused_tensors.note(tracer.log)
         if ctx.criterion:
-            output = ctx.criterion(lambda _: output, None)
+            if self._head:
+                self._head.chunks_gradients = ctx.criterion.takes_lazy_logits
+            output = ctx.criterion(as_it_is, output)
         tensors, skeleton = flatten(output)
         self.tape.outputs = numbers = tracer.next_numbers(len(tensors))
         tracer.inline.finish(dict(zip(numbers, tensors, strict=True)) if ctx.criterion else {})
         self._keep(tracer.inline)
-        result = Activation.detached(tensors, skeleton)
-        member = self._members[self._last]
-        if member.finishes_loss and ctx.has_backward and ctx.criterion and not ctx.criterion.waits:
+        return Activation.detached(tensors, skeleton)
+
+    def _finish_backward(self, loss: Activation) -> None:
+        """Run the last layer's backward pass now, if it would be rerun or if its head has begun it."""
+        ctx, member, head = self._ctx, self._members[self._last], self._head
+        if head:
+            head.finish()
+        is_due = member.finishes_loss or (head and head.has_postponed)
+        if is_due and ctx.has_backward and ctx.criterion and not ctx.criterion.waits:
             entry = self.tape[-1]
-            self.tape.gradients[numbers[0]] = ctx.criterion.gradient(result.value())
+            self.tape.gradients[self.tape.outputs[0]] = ctx.criterion.gradient(loss.value())
             entry.saved = Finished(backward_now(entry.saved, Gradient([]), member, ctx), [])
-        return result
 
     # What forward does
 
@@ -152,7 +166,7 @@ class StageForward:
     def _outer(self, operation: Operation, function: Callable[..., Any]) -> Any:
         if self._tracer.replaying:
             return self._tracer.replay(operation)
-        return self._tracer.operate(operation, function, self._tracing())
+        return self._tracer.operate(operation, function, self._watchers)
 
     def module_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         context = copy_context()
@@ -248,9 +262,8 @@ class StageForward:
         ctx, autocast, recorded = self._ctx, Autocast.for_layers(self._ctx.device), len(self.tape)
         if side is not None or autocast != ctx.autocast or (ctx.has_backward and not torch.is_grad_enabled()):
             has_backward = ctx.has_backward and torch.is_grad_enabled()
-            ctx = replace(
-                ctx, autocast=autocast, has_backward=has_backward, side=side or {}, local_side=frozenset()
-            )
+            ctx = replace(ctx, autocast=autocast, has_backward=has_backward, local_side=frozenset())
+            ctx = replace(ctx, side=side or {}, is_side_on_device=True)
             x.needs_grad = [needed and (has_backward or ctx.dry) for needed in x.needs_grad]
         x = self._stage.run(member, x, ctx, self.tape)
         if len(self.tape) == recorded:
@@ -267,28 +280,31 @@ class StageForward:
     def _run_block(self, member: Member, operation: Operation, numbers: list[int]) -> tuple[Any, list[Value]]:
         tracer, wired = self._tracer, Wired(self.tape.gradients, inputs=numbers)
         given = list(map(tracer.value, numbers))
-        x = Activation([v.tensor for v in given], [v.needs_grad for v in given], operation.skeleton)
+        given[:1] = map(tracer.whole, given[:1])  # the block may overwrite it
+        skeleton = Arguments(operation.skeleton, [value.mask for value in given])
+        x = Activation([v.tensor for v in given], [v.needs_grad for v in given], skeleton)
         output = self._run(member, x, wired)
         (outcome, wrote), values = output.skeleton, list(map(Value, output.tensors, output.needs_grad))
         if wrote:
             tracer.overwrite(numbers[0], values.pop(), operation.name)
         wired.outputs = tracer.next_numbers(len(values)) + (numbers[:1] if wrote else [])
+        tracer.log.of_block = wired.outputs[:]
         return outcome, values
 
     def _run_branch(self, member: Member, call: BlockCall, operation: Operation, numbers: list[int]) -> None:
         tracer, layer, wired = self._tracer, member.layer, Wired(self.tape.gradients)
         if isinstance(layer, FirstCoupling):
-            hidden, wired.inputs = tracer.value(numbers[0]), numbers[:1]
+            hidden, wired.inputs = tracer.whole(tracer.value(numbers[0])), numbers[:1]
             self._streams = Activation([hidden.tensor], [hidden.needs_grad], flatten(hidden.tensor)[1])
         elif isinstance(layer, Residual) and numbers[:1] != [tracer.log.hidden]:
             raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS)
         assert self._streams is not None
-        tensors = []
+        tensors: list[Any] = []  # a mask stands here in its packed form
         for number in numbers[1:]:
-            tensor, needs_grad = tracer.value(number)
+            tensor, needs_grad, mask = tracer.value(number)
             if needs_grad:
                 tensor = wired.leaves[number] = tensor.detach().requires_grad_()
-            tensors.append(tensor)
+            tensors.append(mask or tensor)
         if self._ctx.audit:
             self._ctx.audit.accounted.update(wired.leaves.values())
         x, self._streams = self._streams, None
@@ -324,8 +340,14 @@ class StageForward:
         ctx, member = self._ctx, self._members[index]
         for generator in ctx.generators:
             generator.manual_seed(ctx.seed(index, 0))
-        if index == self._last and ctx.criterion:
-            self._tracing = ctx.criterion.tracing
+        self._watchers = [partial(row_gradients, True)] if member.layer.has_large_table else []
+        if index == self._last and (criterion := ctx.criterion):
+            if not criterion.keeps_output:
+                parameters = set(member.layer.module.parameters())
+                factor = criterion.factor if ctx.has_backward else None
+                self._head = Head(ctx.device, parameters, member.scope, factor, criterion.most_rows)
+                self._watchers.append(partial(Postponing, self._head))
+            self._watchers.append(criterion.tracing)
         self._add_entry(member, Wired(self.tape.gradients))
         return self._open(member.layer.name, None)
 

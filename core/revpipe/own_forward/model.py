@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from revpipe import _torch
-from revpipe.cutting.model import Copy, LayeredModel, duplicate
+from revpipe.cutting.model import Copy, InputKinds, LayeredModel, duplicate
 from revpipe.cutting.sequential import SequentialModel, refuse_own_code
 from revpipe.cutting.stage import Stage, StageOptions
 from revpipe.errors import ConfigError
+from revpipe.layers.activation import Activation
 from revpipe.layers.coupling import Coupling
 from revpipe.layers.layer import Layer
 from revpipe.layers.ordinary import Join
@@ -24,7 +25,7 @@ from revpipe.own_forward.parent import BlockCall, ParentModel
 from revpipe.own_forward.reading import places
 from revpipe.own_forward.reversed_list import ReversedList, is_made_reversible
 from revpipe.own_forward.stage import OwnForwardStage
-from revpipe.own_forward.unused import Unused, UnusedTensors
+from revpipe.own_forward.unused import UnusedTensors, Updates
 from revpipe.reversible.modules import ReversibleSequence
 
 
@@ -44,8 +45,8 @@ class OwnForwardModel(LayeredModel):
     needs_targets = False
     repeats_outputs = False  # an output logs how far forward has come
 
-    def __init__(self, module: nn.Module, lists: list[str]) -> None:
-        self._lists, self._unused = lists, UnusedTensors()
+    def __init__(self, module: nn.Module, lists: list[str], unused: UnusedTensors | None = None) -> None:
+        self._lists, self._unused = lists, unused or UnusedTensors()
         self._parent, layers = _layers(module, lists)
         super().__init__(module, layers, self._parent.parents)
 
@@ -60,12 +61,6 @@ class OwnForwardModel(LayeredModel):
     def is_outside_blocks(self, layer: Layer) -> bool:
         return isinstance(layer, Outer)
 
-    def check_last_layer_is_callable(self) -> None:
-        raise ConfigError(
-            "ChunkedCrossEntropy runs the last layer of an nn.Sequential, but this model's own forward "
-            "makes the logits; use torch's cross_entropy on them"
-        )
-
     def stage(self, layers: Sequence[Layer], policies: Sequence[str], options: StageOptions) -> Stage:
         return OwnForwardStage(layers, policies, options, self._parent, self._unused)
 
@@ -75,7 +70,8 @@ class OwnForwardModel(LayeredModel):
             id(parameter): nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             for parameter in self.module.parameters()
         }
-        return map(OwnForwardModel(duplicate(self.module, blanks), self._lists)._with_values, self.layers)
+        twin = OwnForwardModel(duplicate(self.module, blanks), self._lists, self._unused)
+        return map(twin._with_values, self.layers)
 
     @contextmanager
     def _with_values(self, original: Layer) -> Iterator[Copy]:
@@ -87,15 +83,25 @@ class OwnForwardModel(LayeredModel):
         for table, own in zip(tables, values, strict=True):
             table.update(own)
         del values, own
-        yield Copy(self, replace(layer))  # a layer remembers its tensors
+        yield Copy(self, replace(layer, tiled=original.tiled))  # a layer remembers its tensors
         for table, own in zip(tables, blanks, strict=True):
             table.update(own)
 
-    def pop_updates(self) -> Unused:
+    def pop_updates(self) -> Updates:
         return self._unused.pop_updates()
 
-    def update(self, updates: Unused) -> None:
-        self._unused.update(updates)
+    def update(self, everyone: list[Updates]) -> bool:
+        return self._unused.update(everyone)
+
+    def as_before(self) -> AbstractContextManager[None]:
+        return self._unused.as_before()
+
+    def input_kinds(self, layer: Layer, x: Activation, output: Activation) -> InputKinds:
+        if not layer.index:
+            return super().input_kinds(layer, x, output)
+        numbers = [*[None] * (len(x.tensors) - len(x.skeleton.sent)), *x.skeleton.sent]  # streams come first
+        later = [] if layer.is_last else output.skeleton.sent
+        return InputKinds([n in later for n in numbers], [n in x.skeleton.of_block for n in numbers])
 
 
 def _layers(model: nn.Module, lists: list[str]) -> tuple[ParentModel, list[Layer]]:

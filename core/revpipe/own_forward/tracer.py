@@ -6,8 +6,9 @@ value in its place.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from operator import is_
 from typing import Any
 
@@ -17,33 +18,36 @@ from torch import Tensor, nn
 from revpipe import _torch, tree
 from revpipe._torch import next_node_number, within_custom_function
 from revpipe.errors import ConfigError
+from revpipe.layers.context import StepContext
+from revpipe.layers.masks import packed
 from revpipe.nests import ContextValues, Nest, Outcome, invoke
 from revpipe.own_forward.inline import InlineGraph
-from revpipe.own_forward.log import Event, Log, Made, Value
+from revpipe.own_forward.log import Event, Log, Made, Maker, Value
 from revpipe.own_forward.operation import Operation, Origins
 from revpipe.own_forward.placeholder import BETWEEN_REVERSIBLE_BLOCKS, HIDDEN, Placeholder
 
-_ANYWHERE, _CPU = nullcontext(), torch.device("cpu")
+_CPU = torch.device("cpu")
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _HOOKS = frozenset({"register_hook", "retain_grad"})
 _UNCOUNTED_WRITES = _HOOKS | {"__set__"}  # as in x.data = ...; they leave a tensor's version as it is
-_LEFT_BEHIND = (
-    "the model's forward uses a tensor from an earlier stage that it did not use in earlier steps, so that "
-    "stage no longer sends it; after changing what forward does, build a new Pipeline"
+_SPARSE = (
+    "the model's forward keeps a sparse tensor from one stage to another; make it dense, or make it anew"
 )
 
 
 class Tracer:
     """One stage's pass over one microbatch. `values` are those that came with `log`."""
 
-    def __init__(self, log: Log, values: dict[int, Value], device: torch.device) -> None:
-        self.log, self.values, self._device = log, values, device
+    def __init__(self, log: Log, values: dict[int, Value], ctx: StepContext) -> None:
+        self.log, self.values, self._ctx, self._device = log, values, ctx, ctx.device
         self.inline: InlineGraph | None = None
         self._ahead = log.events[::-1]  # those that are yet to be replayed, the next one last
         self._count = 0  # the number of the next tensor
         self._handles: dict[int, weakref.ref[Tensor]] = {}
         self._numbers: dict[int, int] = {}  # by the id of a handle
         self._origins: Origins = {}
+        self.makers: dict[int, Maker] = {}
+        self._made_by: Counter[str] = Counter()
         self._first_node, self._lenient = next_node_number(), [bool(log.events)]
 
     @property
@@ -103,15 +107,21 @@ class Tracer:
         _, outcome, first, made = self._logged(operation)
         for number, own in enumerate(made, first):
             value = self.values.get(number)
-            handle = self.inline.enter(number, value) if self.inline and value else self.placeholder(own)
+            handle = self._enter(number, value) if self.inline and value else self.placeholder(own)
             operation.nest.tensors.append(handle)
             self.register(handle, number)
         return self._result(operation, outcome, range(first, first + len(made)))
 
     def _result(self, operation: Operation, outcome: Outcome, made: range) -> Any:
-        for index, number in enumerate(made if operation.is_pure else ()):
-            self._origins[number] = operation.check, index
+        for index, number in enumerate(made):
+            self._note_maker(number, operation.name)
+            if operation.is_pure:
+                self._origins[number] = operation.check, index
         return operation.nest.receive(outcome)
+
+    def _note_maker(self, number: int, name: str) -> None:
+        self.makers[number] = name, self._made_by[name]
+        self._made_by[name] += 1
 
     def record(self, operation: Operation, outcome: Outcome, handles: list[Tensor]) -> Any:
         """Log it, and return its result. `handles` are the tensors that it made, already registered."""
@@ -121,8 +131,10 @@ class Tracer:
         operation.nest.tensors += handles
         return self._result(operation, outcome, numbers)
 
-    def operate(self, operation: Operation, function: Callable[..., Any], within: Any = None) -> Any:
-        """Run one of torch's functions, or a module beside the blocks, `within` that context."""
+    def operate(
+        self, operation: Operation, function: Callable[..., Any], within: Iterable[Callable[[], Any]] = ()
+    ) -> Any:
+        """Run one of torch's functions, or a module beside the blocks, in the contexts that `within` make."""
         assert self.inline is not None
         name, handles, numbers = operation.name, operation.nest.tensors, operation.numbers
         if function in _BACKWARDS or (function is torch.autograd.grad and {*numbers} - {*self.inline.made}):
@@ -137,7 +149,9 @@ class Tracer:
         unknown = [t for t, n in zip(given, numbers, strict=True) if n is None] if None in numbers else []
         if not operation.writes:  # a weight that is returned as it is has to travel like any other result
             nest.forget(unknown)
-        with within or _ANYWHERE:
+        with ExitStack() as contexts:
+            for context in within:
+                contexts.enter_context(context())
             if operation.arguments and all(map(is_, given, handles)):
                 args, kwargs = operation.arguments
                 outcome: Outcome = nest.flatten(function(*args, **kwargs)), ()
@@ -155,8 +169,6 @@ class Tracer:
         if name in _HOOKS:
             self.record(operation, (None, ()), [])
             return Nest().build(outcome[0])
-        if name == "tolist" or not (outcome[0] is None or isinstance(outcome[0], tuple)):
-            self.log.last_question = len(self.log.events)
         return self.record(operation, outcome, made)
 
     def _own_object(self, tensor: Tensor, given: list[Tensor]) -> Tensor:
@@ -177,7 +189,7 @@ class Tracer:
         if inline.made and number >= inline.made[0]:
             return handle
         tensor = inline.entered.get(number)
-        tensor = inline.enter(number, self.value(number), copy) if tensor is None else tensor
+        tensor = self._enter(number, self.value(number), copy) if tensor is None else tensor
         if tensor is not handle and tensor.requires_grad and within_custom_function():
             raise ConfigError(
                 "the model's forward gives an autograd.Function a tensor from before the latest block, which "
@@ -185,11 +197,28 @@ class Tracer:
             )
         return tensor
 
+    def _enter(self, number: int, value: Value, copy: bool = False) -> Tensor:
+        assert self.inline is not None
+        return self.inline.enter(number, self.whole(value), copy)
+
+    def whole(self, value: Value) -> Value:
+        return Value(self._ctx.unpacked(value.mask), False) if value.mask else value
+
     def value(self, number: int) -> Value:
         self.log.last_read[number] = len(self.log.events)
+        if number in self.log.left:
+            self.log.missed, self.values[number] = True, self._filler(self.log.left.pop(number))
         if number not in self.values:
-            raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS if number in self.log.unmade else _LEFT_BEHIND)
+            raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS if number in self.log.unmade else _SPARSE)
         return self.values[number]
+
+    def _filler(self, made: Made) -> Value:
+        """Return harmless values for a tensor that was left behind. They are the same in every attempt."""
+        shape, dtype, is_cpu, needs_grad = made
+        values = torch.ones(shape, dtype=dtype, device=_CPU)
+        if values.is_floating_point():
+            values.uniform_(0.25, 0.75, generator=torch.Generator().manual_seed(0))
+        return Value(values if is_cpu else values.to(self._device), needs_grad)
 
     def announce(self, call: Operation) -> list[int]:
         """Log that a block is about to run, and return the numbers of its arguments.
@@ -200,6 +229,7 @@ class Tracer:
         for handle, number in zip(call.nest.tensors, call.numbers, strict=True):
             if number is None:
                 number = self.register(handle if self.replaying else self.usable(handle, None))
+                self._note_maker(number, f"an argument of {call.name}")
                 if self.inline:
                     self.inline.made.append(number)
                     self.log.borrowed.add(number)
@@ -231,16 +261,23 @@ class Tracer:
             return None
         self.settle(inline)
         outputs = {number: tensor for number, tensor in inline.written() if number in self._handles}
+        self.log.of_block = [number for number in self.log.of_block if number not in outputs]
         made = {n: t for n in inline.made if n in self._handles and (t := self._handles[n]()) is not None}
         self._note_aliases({**inline.entered, **made} if made else {})
         outputs |= made
         for number, tensor in outputs.items():
-            dense = tensor.layout == torch.strided
-            self.values[number] = Value(
-                tensor.detach().contiguous() if dense else tensor, tensor.requires_grad
-            )
+            self.values[number] = self._value_of(tensor)
         inline.finish({number: tensor for number, tensor in outputs.items() if tensor.requires_grad})
         return inline
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        if tensor.layout != torch.strided:
+            return Value(tensor, tensor.requires_grad)
+        values = tensor.detach().contiguous()
+        if tensor.requires_grad or not (mask := packed(values)):
+            return Value(values, tensor.requires_grad)
+        self._ctx.uploads[mask] = values
+        return Value(mask.code, False, mask)
 
     def settle(self, inline: InlineGraph) -> None:
         """Forget what forward has dropped, and refuse a write that a tensor still in use should have seen."""

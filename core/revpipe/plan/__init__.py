@@ -11,7 +11,9 @@ links.py          the speed between the ranks
 search.py         tries numbers of microbatches, schedules and cuts in the simulator
 chooser.py        for each of those, chooses one of every stage's options from `arrangements.py`
 costs.py          what an option costs
-explanation.py    what bound the best plan
+footprint.py      what a rank holds besides activations, and `capacity.py`, what the machine has
+tiling.py         gives the layers a plan's tiles, which are tried if nothing fits without them
+explanation.py    what bound the best plan, or why none fits
 
 A *strategy* is how one layer runs: a policy and a number of chunks. A stage's *option* is a strategy for each
 of its layers. A *proposal* is a schedule, a cut and an option for each stage, with its simulated time.

@@ -2,7 +2,7 @@
 
 A *pattern* gives every layer of the model a strategy. Some reverse all branches. In the others each layer
 takes its best strategy at one price of memory, so that attention may be stored while the layers between are
-rerun.
+rerun. Two more offload or nest every layer.
 
 An option is a lean pattern for the stage's first layers, and a richer one for the rest. Backward then frees
 what those hold before it needs room to rebuild, and few streams have to be kept between them.
@@ -17,6 +17,8 @@ from revpipe.plan.costs import (
     CHUNKS,
     HELD,
     KEEPING_STRATEGIES,
+    NESTED,
+    OFFLOAD,
     PEAK,
     RESTART,
     REVERSE,
@@ -47,7 +49,9 @@ def _reversing(costs: LayerCosts) -> list[np.ndarray]:
 
 def _priced(costs: LayerCosts) -> list[np.ndarray]:
     """Return the patterns that keep, from checkpointing everything to storing everything."""
-    strategies = np.array([CHECKPOINT, *(own for own in KEEPING_STRATEGIES if own != STORE), STORE])
+    strategies = np.array(
+        [CHECKPOINT, *(own for own in KEEPING_STRATEGIES if own not in (STORE, OFFLOAD)), STORE]
+    )
     seconds = np.where(costs.usable[:, strategies], costs.table[:, strategies, :2].sum(2), np.inf)
     held = costs.table[:, strategies, HELD]
     fair = seconds[:, -1].sum() / max(held[:, -1].sum(), 1)
@@ -60,6 +64,11 @@ def _priced(costs: LayerCosts) -> list[np.ndarray]:
 class Arrangements:
     def __init__(self, costs: LayerCosts) -> None:
         self._costs, self._reversing, self._priced = costs, _reversing(costs), _priced(costs)
+        # These keep less than checkpoints do, and need no reversible model.
+        can_offload = costs.usable[:, OFFLOAD]
+        self._leaner = [np.where(can_offload, OFFLOAD, CHECKPOINT)] if can_offload.any() else []
+        if not costs.invertible.any():
+            self._leaner.append(np.full(len(costs), NESTED))
 
     def of(self, start: int, end: int) -> np.ndarray:
         """Return the rows for that stage as [option, layer], the most frugal first."""
@@ -68,6 +77,9 @@ class Arrangements:
         # A budget that calls for chunks has little to spare, so those patterns get only a few richer layers.
         pairs = [(pair, places) for pair in combinations([self._reversing[-1], *self._priced], 2)]
         pairs[:0] = [((lean, self._priced[0]), places[:4]) for lean in self._reversing[:-1]]
+        pairs += [
+            ((lean, rich), places) for lean in self._leaner for rich in (self._priced[0], self._priced[-1])
+        ]
         rows = np.concatenate(
             [np.where(position < at, lean[start:end], rich[start:end]) for (lean, rich), at in pairs]
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from revpipe.plan.arrangements import Arrangements
-from revpipe.plan.costs import SECONDS, LayerCosts, stage_cost, stage_options
+from revpipe.plan.costs import SECONDS, LayerCosts, Place, stage_cost, stage_options
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.simulator import levels
@@ -65,21 +65,27 @@ class Table(NamedTuple):
 
 
 class StageTables:
-    """It caches the tables of the stages that a search tries. `fixed` has each layer's strategy."""
+    """It caches the tables of the stages that a search tries. `fixed` has each layer's strategy.
 
-    def __init__(self, costs: LayerCosts, fixed: np.ndarray | None) -> None:
+    Without that, no option needs more of the host's memory than `host_bytes` for each of the model's layers.
+    """
+
+    def __init__(self, costs: LayerCosts, fixed: np.ndarray | None, host_bytes: float = np.inf) -> None:
+        self._host_bytes = host_bytes if fixed is None else np.inf
         self.costs, self._fixed, self._arrangements = costs, fixed, Arrangements(costs)
         self._tables: OrderedDict[tuple[object, ...], Table] = OrderedDict()
 
-    def table(self, start: int, end: int, after_inverted: bool, immediate: bool) -> Table:
+    def table(self, start: int, end: int, place: Place) -> Table:
         fixed = None if self._fixed is None else self._fixed[start:end]
         kinds = self.costs.kinds[max(start - 1, 0) : end]
-        key = (start == 0, after_inverted, immediate, *kinds, None if fixed is None else fixed.tobytes())
+        key = (start == 0, place, *kinds, None if fixed is None else fixed.tobytes())
         if key not in self._tables:
             rows = self._arrangements.of(start, end) if fixed is None else fixed[None]
             batches = np.array_split(rows, min(-(-rows.size // _CELLS_AT_ONCE), len(rows)))
-            parts = [stage_options(self.costs, start, end, own, after_inverted, immediate) for own in batches]
+            parts = [stage_options(self.costs, start, end, own, place) for own in batches]
             fields = {field: np.concatenate([part[field] for part in parts]) for field in parts[0]}
+            fits = fields["on host"] <= self._host_bytes * (end - start)
+            rows, fields = rows[fits], {field: values[fits] for field, values in fields.items()}
             self._tables[key] = Table(rows, fields, np.stack([fields[size] for size in _SIZES]))
             if len(self._tables) > _CACHED_STAGES:
                 self._tables.popitem(last=False)
@@ -104,8 +110,6 @@ class Chooser:
         for stage, rank in enumerate(candidate.schedule.placement):
             self._own[rank].append(stage)
             self._tables.append(self._table(stage))
-        shared = [options.costs.shared_bytes[start:end].sum() for start, end in self._spans]
-        self._shared = {rank: sum(shared[stage] for stage in own) for rank, own in self._own.items()}
 
     def strategies(self) -> list[int]:
         chosen = (table.strategies[choice] for table, choice in zip(self._tables, self._choice, strict=True))
@@ -118,8 +122,10 @@ class Chooser:
         return stage >= 0 and bool(self._tables[stage].fields["needs output"][self._choice[stage]])
 
     def _table(self, stage: int) -> Table:
-        immediate = stage == len(self._spans) - 1 and self._candidate.schedule.immediate
-        return self._options.table(*self._spans[stage], self._needs_output(stage - 1), immediate)
+        schedule = self._candidate.schedule
+        immediate = stage == len(self._spans) - 1 and schedule.immediate
+        place = Place(self._needs_output(stage - 1), immediate, schedule.in_flight[stage])
+        return self._options.table(*self._spans[stage], place)
 
     def _choose(self, stage: int, option: int) -> None:
         before, self._choice[stage] = self._needs_output(stage), option
@@ -137,7 +143,7 @@ class Chooser:
     def _levels(self, rank: int) -> np.ndarray:
         states = self._candidate.states[rank]
         parts = (counts @ self._tables[s].sizes[:, self._choice[s]] for s, counts in states.items())
-        return np.sum(list(parts), axis=0) + self._shared[rank]
+        return np.sum(list(parts), axis=0)  # type: ignore[no-any-return]
 
     def peaks(self) -> list[float]:
         return [float(self._levels(rank).max()) for rank in range(len(self._own))]
@@ -147,23 +153,27 @@ class Chooser:
         sizes, counts = self._tables[stage].sizes, self._candidate.states[rank][stage]
         return (counts @ sizes + (now - counts @ sizes[:, self._choice[stage]])[:, None]).max(0)
 
-    def shrink(self) -> None:
+    def excess(self, rooms: Sequence[float]) -> float:
+        """Return the most by which a rank's peak exceeds its room."""
+        return max(peak - room for peak, room in zip(self.peaks(), rooms, strict=True))
+
+    def shrink(self, rooms: Sequence[float]) -> None:
         """Give each stage its option of least memory, unless that raises the fullest rank's peak.
 
         The first option is not always that one. In a stage of one layer, reversal needs more than storing.
         """
         for stage, rank in enumerate(self._candidate.schedule.placement):
-            before, worst = self._choice[stage], max(self.peaks())
+            before, worst = self._choice[stage], self.excess(rooms)
             self._choose(stage, int(self._peaks_if(rank, stage, self._levels(rank)).argmin()))
-            if max(self.peaks()) > worst:
+            if self.excess(rooms) > worst:
                 self._choose(stage, before)
 
-    def spend(self, budget: float) -> None:
-        """Take faster options until the budget is used.
+    def spend(self, rooms: Sequence[float]) -> None:
+        """Take faster options until each rank's room is used.
 
         A rank with one stage takes the fastest that fits. One with several takes what saves most time a byte.
         """
-        while any([self._improve(rank, budget) for rank in self._own]):  # noqa: C419  (every rank gets its turn)
+        while any([self._improve(rank, rooms[rank]) for rank in self._own]):  # noqa: C419  (every rank gets its turn)
             pass
 
     def _improve(self, rank: int, budget: float) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from revpipe.choices import ACTIVATIONS
 from revpipe.layers.layer import Layer
 from revpipe.policies.layout import segments
-from revpipe.policies.registry import KEEPING
+from revpipe.policies.registry import KEEPING, measured_as
 from revpipe.policies.segments import Segment
 from revpipe.schedule.transfers import StageCost
 
@@ -24,10 +24,10 @@ class Strategy(NamedTuple):
 
 STRATEGIES = (*map(Strategy, ACTIVATIONS), Strategy("reverse", 2), Strategy("reverse", 4))
 UNCHUNKED = {policy: STRATEGIES.index(Strategy(policy)) for policy in ACTIVATIONS}
-STORE, CHECKPOINT, REVERSE, RESTART = map(
-    UNCHUNKED.__getitem__, ("store", "checkpoint", "reverse", "restart")
+STORE, CHECKPOINT, NESTED, OFFLOAD, REVERSE, RESTART = map(
+    UNCHUNKED.__getitem__, ("store", "checkpoint", "nested", "offload", "reverse", "restart")
 )
-KEEPING_STRATEGIES = [UNCHUNKED[policy] for policy in KEEPING]
+KEEPING_STRATEGIES = [UNCHUNKED[policy] for policy in KEEPING if measured_as(policy) == policy]
 CHUNKS = np.array([strategy.chunks for strategy in STRATEGIES])
 _POLICIES = np.array([strategy.policy for strategy in STRATEGIES], object)
 
@@ -35,6 +35,15 @@ SECONDS = ("F", "B", "I", "W")
 # Peaks count the layer's input or incoming gradient and what the layer itself keeps.
 FIELDS = (*SECONDS, "peak F", "peak B", "peak I", "peak W", "held", "held for W")
 HELD, PEAK = FIELDS.index("held"), FIELDS.index("peak B")
+BYTES = ("output_bytes", "gradient_bytes", "carried_bytes", "made_bytes")  # a LayerCosts' further figures
+
+
+class Place(NamedTuple):
+    """What a stage's costs depend on besides its layers, as `segments` takes it."""
+
+    after_inverted: bool
+    immediate: bool
+    in_flight: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,8 @@ class LayerCosts:
     usable: np.ndarray  # [layer, strategy]: whether the planner may choose it
     output_bytes: np.ndarray
     gradient_bytes: np.ndarray  # of the gradient of the output
-    shared_bytes: np.ndarray  # held all through a step: shared parameters' gradients, and outputs that wait
+    carried_bytes: np.ndarray  # of the input, what goes on to later layers. The table leaves that out
+    made_bytes: np.ndarray  # of the rest of the input, what the layer before has made
 
     def __len__(self) -> int:
         return len(self.table)
@@ -56,9 +66,13 @@ class LayerCosts:
         return np.array([layer.invertible for layer in self.layers])
 
     @cached_property
+    def offloaded_bytes(self) -> np.ndarray:
+        return np.maximum(self.table[:, CHECKPOINT, HELD] - self.table[:, OFFLOAD, HELD], 0)
+
+    @cached_property
     def kinds(self) -> list[int]:
         """A number for each layer, the same for those of one class that cost the same."""
-        sizes = (self.table.reshape(len(self), -1), self.usable, self.output_bytes, self.gradient_bytes)
+        sizes = (self.table.reshape(len(self), -1), self.usable, *(getattr(self, name) for name in BYTES))
         seen: dict[tuple[type, bytes], int] = {}
         pairs = zip(self.layers, np.column_stack(sizes), strict=True)
         return [seen.setdefault((type(layer), row.tobytes()), len(seen)) for layer, row in pairs]
@@ -67,20 +81,21 @@ class LayerCosts:
 class _Surcharges:
     """What a stage's segments add to their layers' own costs. The arrays are [option, layer]."""
 
-    def __init__(self, strategies: np.ndarray) -> None:
+    def __init__(self, costs: LayerCosts, indices: np.ndarray, strategies: np.ndarray) -> None:
+        self._stored_before = np.append(0, costs.table[indices, STORE, HELD].cumsum())
+        self._made, self._offloaded = costs.made_bytes[indices], costs.offloaded_bytes[indices]
         self.strategies = strategies.copy()  # as the segments will really run the layers
         self.extra_input = np.zeros(strategies.shape)
-        self.graphs = np.zeros(strategies.shape)  # the bytes of those that were rebuilt before this layer's
+        self.graphs = np.zeros(strategies.shape)  # what was rebuilt or fetched for the layers before this one
+        self.dropped = np.zeros(strategies.shape)  # what it does not hold of its input
+        self.in_last_segment = np.zeros(strategies.shape, bool)
         self.runs_twice = np.zeros(strategies.shape, bool)
         self.reruns_first = np.zeros(strategies.shape, bool)  # before the backward pass needs its gradient
         self.reruns_first[:, -1] = True
         self.needs_output = np.zeros(len(strategies), bool)
 
-    def add(
-        self, option: int, policies: list[str], own: Sequence[Segment], stored_before: np.ndarray
-    ) -> None:
-        """`stored_before` has for each layer the bytes that all those before it hold if they are stored."""
-        start = 0
+    def add(self, option: int, policies: list[str], own: Sequence[Segment]) -> None:
+        start, stored_before = 0, self._stored_before
         for segment in own:
             stop = start + len(segment.layers)
             if segment.policies != policies[start:stop]:
@@ -93,31 +108,40 @@ class _Surcharges:
                 held = np.minimum(stored_before[start:stop], stored_before[start + together])
                 self.graphs[option, start:stop] = held - stored_before[start]
                 self.reruns_first[option, start:stop] |= start + together == len(policies)
+            if segment.rebuilds_inputs:
+                dropped = self.dropped[option, start + 1 : stop] = self._made[start + 1 : stop]
+                self.graphs[option, start + 1 : stop] = dropped.cumsum() - dropped
+                self.runs_twice[option, start : stop - 1] = True
+            for place in segment.prefetched:
+                if start + place + 1 < len(policies):
+                    self.graphs[option, start + place + 1] += self._offloaded[start + place]
+            self.in_last_segment[option, start:stop] = stop == len(policies)
             start = stop
         self.needs_output[option] = own[-1].needs_output
 
 
 def stage_options(
-    costs: LayerCosts, start: int, end: int, strategies: np.ndarray, after_inverted: bool, immediate: bool
+    costs: LayerCosts, start: int, end: int, strategies: np.ndarray, place: Place
 ) -> dict[str, np.ndarray]:
     """Return the FIELDS and message sizes of a stage, for each option in `strategies` ([option, layer])."""
     indices, layers = np.arange(start, end), costs.layers[start:end]
     stored = dict(zip(FIELDS, costs.table[indices, STORE].T, strict=True))
-    stored_before = np.append(0, stored["held"].cumsum())
-    more = _Surcharges(strategies)
+    more = _Surcharges(costs, indices, strategies)
     for option, policies in enumerate(_POLICIES[strategies].tolist()):
-        more.add(option, policies, segments(layers, policies, after_inverted, immediate), stored_before)
+        more.add(option, policies, segments(layers, policies, *place))
 
     column = dict(zip(FIELDS, np.moveaxis(costs.table[indices, more.strategies], -1, 0), strict=True))
     extra = more.extra_input * costs.output_bytes[indices - 1]
-    held, held_for_w = column["held"] + extra, column["held for W"]
-    below = held.cumsum(1) - held + extra  # what the earlier layers hold while this one runs
+    held, held_for_w = np.maximum(column["held"] - more.dropped, 0) + extra, column["held for W"]
+    carried = costs.carried_bytes[indices].max()
+    below = carried + held.cumsum(1) - held + extra  # what the earlier layers hold while this one runs
     above = (
         held_for_w[:, ::-1].cumsum(1)[:, ::-1] - held_for_w
     )  # and the later ones, for their weights' gradients
     again = (column["F"] * more.runs_twice).sum(1)
+    again_first = (column["F"] * more.runs_twice * more.in_last_segment).sum(1)
     first_reruns = (np.maximum(column["B"] - stored["B"], 0) * more.reruns_first).sum(1)
-    streams_back = costs.output_bytes[start - 1] if after_inverted else 0
+    streams_back = costs.output_bytes[start - 1] if place.after_inverted else 0
     return {
         "F": column["F"].sum(1),
         "B": column["B"].sum(1) + again,
@@ -127,14 +151,15 @@ def stage_options(
         "peak B": (below + more.graphs + column["peak B"]).max(1),
         "peak I": (below + more.graphs + above + column["peak I"]).max(1),
         "peak W": (above + column["peak W"]).max(1),
-        "held": held.sum(1),
+        "held": carried + held.sum(1),
+        "on host": (more.strategies == OFFLOAD) @ costs.offloaded_bytes[indices] * place.in_flight,
         "held for W": held_for_w.sum(1),
         "message forward": np.full(len(strategies), costs.output_bytes[end - 1]),
         "message back": np.full(
             len(strategies), costs.gradient_bytes[start - 1] + streams_back if start else 0
         ),
         "needs output": more.needs_output,
-        "ahead": np.where(more.needs_output, 0, again + first_reruns),
+        "ahead": np.where(more.needs_output, 0, again_first + first_reruns),
     }
 
 

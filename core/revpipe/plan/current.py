@@ -16,6 +16,7 @@ from revpipe.log import logger
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.sample import Given
+from revpipe.plan.tiling import set_tiles
 from revpipe.runtime.call import Call
 from revpipe.runtime.loss.criteria import Weighting
 from revpipe.runtime.loss.mixing import mixes_samples
@@ -51,9 +52,7 @@ class CurrentPlan:
         if self._may_mix:
             _refuse_batch_norm(planner.model.layers)
         if given is None:
-            self._take(
-                request.first_plan(planner.model.layers, planner.mesh.pp_size), request.microbatches or 1
-            )
+            self._take(planner.first_plan(), request.microbatches or 1)
         else:
             plan = given if isinstance(given, Plan) else Plan.load(given)
             self._take(plan, plan.microbatches(request.microbatches))
@@ -63,6 +62,7 @@ class CurrentPlan:
         schedule = resolve(plan.schedule, ranks, microbatches, plan.chunks_per_rank)
         plan.check(len(layers), schedule.stages, ranks)
         set_chunks(layers, plan.branch_chunks)
+        set_tiles(layers, () if self._planner.compile else plan.tiled)
         self.plan, self.schedule = plan, schedule
 
     def _adopt(self, plan: Plan) -> None:
@@ -90,10 +90,10 @@ class CurrentPlan:
         planner = self._planner
         if self._is_measured and weighting.waits and not planner.whole_batch:
             raise ReplanNeeded(weighting)
-        if self._is_measured and weighting.merges and planner.request.memory_budget:
+        if self._is_measured and weighting.merges and planner.request.has_budget:
             raise ConfigError(
                 "the loss needs the whole batch, and the model's outputs for microbatches cannot be joined, "
-                "so no plan can keep to memory_budget; pass num_microbatches=1, or loss_weight if a weighted "
+                "so no plan can keep to the budget; pass num_microbatches=1, or loss_weight if a weighted "
                 "mean of the microbatches' losses is meant"
             )
         if (weighting.waits or weighting.merges) and not self._has_told and planner.mesh.rank == 0:
@@ -106,7 +106,9 @@ class CurrentPlan:
         """Plan for a loss that waits. Once training `has_begun`, the microbatches stay."""
         self._planner = replace(self._planner, whole_batch=whole_batch)
         if has_begun and (number := self.plan.num_microbatches):
-            self._adopt(self._planner.plan_for(number, self.plan.branch_chunks, sample, self.plan))
+            self._adopt(
+                self._planner.plan_for(number, self.plan.branch_chunks, self.plan.tiled, sample, self.plan)
+            )
         else:
             self.measure(sample, placed=True)
 
@@ -115,7 +117,8 @@ class CurrentPlan:
         planner, plan = self._planner, self.plan
         number = -(-earlier.microbatches(None) * replicas // planner.mesh.replicas)
         chunks = None if planner.compile else earlier.branch_chunks  # compiling changes the rounding anyway
-        if (number, chunks) == (self.schedule.microbatches, plan.branch_chunks):
+        tiled = () if planner.compile else earlier.tiled
+        if (number, chunks, tiled) == (self.schedule.microbatches, plan.branch_chunks, plan.tiled):
             return False
         if planner.request.microbatches not in (None, number):  # the user has asked for another number
             return False
@@ -124,9 +127,9 @@ class CurrentPlan:
                 raise ConfigError("it was given a plan or a number")
             sample, autocast = self._sample
             with autocast.applied():
-                self._adopt(planner.plan_for(number, chunks, sample, plan))
+                self._adopt(planner.plan_for(number, chunks, tiled, sample, plan))
         except ConfigError as error:
-            set_chunks(planner.model.layers, plan.branch_chunks)
+            self._take(plan, self.schedule.microbatches)
             warnings.warn(
                 f"the checkpoint's microbatches and chunks cannot be repeated by this Pipeline ({error}), so "
                 "rounding and dropout will differ; to repeat them, pass the checkpoint's plan.json as plan",

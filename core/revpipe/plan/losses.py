@@ -47,7 +47,8 @@ class MeasuredLoss:
             loss_fn = partial(self._note, sample.size)
         elif not self._objective.is_declared:
             loss_fn = partial(_forgiving, loss_fn)
-        weighting = Weighting(loss_fn, [1.0], self._objective.repeatable or bool(self._whole_batch))
+        repeatable = self._objective.repeatable or bool(self._whole_batch)
+        weighting = Weighting(loss_fn, [1.0], repeatable, is_declared=self._objective.is_declared)
         return MicrobatchLoss(weighting, 0, sample.targets, 1.0, self._device)
 
     def _note(self, size: int, output: Any, target: Any) -> Tensor:

@@ -23,8 +23,10 @@ from revpipe.layers.random_state import random_state_kept
 from revpipe.layers.snapshot import Snapshots
 from revpipe.measure.memory import release_cache
 from revpipe.plan.costs import (
+    CHECKPOINT,
     CHUNKS,
     KEEPING_STRATEGIES,
+    OFFLOAD,
     REVERSE,
     STORE,
     UNCHUNKED,
@@ -43,12 +45,15 @@ _ROUNDS = 5
 _SECONDS = 5.0  # for timing several sizes of microbatch, in fewer rounds if need be
 
 
-def strategies_to_measure(layers: Sequence[Layer], request: Request, chunked: bool) -> list[int]:
+def strategies_to_measure(
+    layers: Sequence[Layer], request: Request, chunked: bool, on_gpu: bool
+) -> list[int]:
     """Return those that the request leaves open. With `chunked`, the plan may run branches in chunks."""
     if request.activations != "auto":
-        return sorted({STORE, UNCHUNKED[measured_as(uniform(layers, request.activations)[0])]})
+        own = UNCHUNKED[measured_as(uniform(layers, request.activations)[0])]
+        return sorted({STORE, own, CHECKPOINT if own == OFFLOAD else own})  # which shows what is offloaded
     in_chunks = np.flatnonzero(CHUNKS > 1) if chunked and request.microbatches is None else ()
-    return sorted({REVERSE, *KEEPING_STRATEGIES, *in_chunks})
+    return sorted({REVERSE, *KEEPING_STRATEGIES, *in_chunks} - ({OFFLOAD} if not on_gpu else set()))
 
 
 class GradientsSetAside(Audit):
@@ -87,6 +92,14 @@ class Measuring:
         self._progress, self._autocast = progress, Autocast.for_layers(mesh.device)
         self.sizes, self.largest_size = Sizes(), sample.size  # no larger microbatch can be run
         self._loss = MeasuredLoss(objective, whole_batch, mesh.device)
+
+    def rehearse(self, finds_tiles: bool) -> tuple[str, ...]:
+        """Run each layer once, to learn what has to cross each cut, and what could be tiled."""
+        self._progress("rehearsing")
+        size = self._sample.size if self._sample.ready_made else min(self._sample.size, 2)
+        with self._without_trace() as gradients:
+            found = self._probe.rehearse(self._microbatch(size), gradients, finds_tiles)
+        return self._mesh.control.gather(found)[0]
 
     def measure_sample_size(self) -> None:
         self._measure_time_and_memory([self._sample.size], _ROUNDS)

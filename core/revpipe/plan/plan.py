@@ -1,17 +1,19 @@
 """A plan: the schedule, the cut, and what each layer keeps for its backward."""
 
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from revpipe.byte_sizes import readable
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_versioned, write_json
 from revpipe.schedule.actions import Schedule
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Plan:
         branch_chunks: For each layer, into how many chunks the planner cuts its microbatch, if it cuts any.
             A branch with 1 keeps the `chunks` of its block.
         explanation: The planner's sentences on what bound the plan, and what more memory would buy.
+        tiled: The paths of the modules that run on a few positions at a time.
+        predicted_total_bytes: Each rank's peak with its weights, their gradients and AdamW's state.
 
     Raises:
         ConfigError: From `load`, for a file that is not a plan, and from a Pipeline that it does not fit.
@@ -50,6 +54,8 @@ class Plan:
     num_microbatches: int | None = None
     branch_chunks: tuple[int, ...] | None = None
     explanation: tuple[str, ...] = ()
+    tiled: tuple[str, ...] = ()
+    predicted_total_bytes: tuple[int, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -61,8 +67,8 @@ class Plan:
     def load(path: str | Path) -> "Plan":
         record = read_versioned(Path(path), FORMAT_VERSION)
         try:
-            predicted, number, chunks = map(
-                record.get, ("predicted_bytes", "num_microbatches", "branch_chunks")
+            predicted, number, chunks, totals = map(
+                record.get, ("predicted_bytes", "num_microbatches", "branch_chunks", "predicted_total_bytes")
             )
             return Plan(
                 str(record["schedule"]),
@@ -74,6 +80,8 @@ class Plan:
                 None if number is None else count("num_microbatches", number, MAX_MICROBATCHES),
                 None if chunks is None else tuple(count("branch_chunks", own) for own in chunks),
                 tuple(map(str, record.get("explanation", ()))),
+                tuple(map(str, record.get("tiled", ()))),
+                None if totals is None else tuple(totals),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} is not a plan: {type(error).__name__} {error}") from None
@@ -124,7 +132,13 @@ class Plan:
         for stage, (start, end) in enumerate(pairwise(self.bounds)):
             policies = ", ".join(f"{n} {policy}" for policy, n in Counter(named[start:end]).items())
             lines.append(f"  stage {stage}: layers {start} to {end - 1} ({policies})")
+        if self.tiled:
+            names = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", path, count=1) for path in self.tiled)
+            lines.append(f"  in tiles: {', '.join(names)}")
         if self.predicted_seconds is not None and self.predicted_bytes is not None:
             peaks = ", ".join(f"{peak / 2**20:.2f}" for peak in self.predicted_bytes)
             lines.append(f"simulated: {self.predicted_seconds:.3g} s a step; peak MiB by rank {peaks}")
+        if self.predicted_total_bytes is not None:
+            totals = ", ".join(map(readable, self.predicted_total_bytes))
+            lines.append(f"with weights, gradients and optimizer state: {totals}")
         return "\n".join([*lines, *self.explanation])

@@ -1,9 +1,10 @@
 """From a sample batch to one plan that all ranks share: measure, search and explain."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -11,26 +12,34 @@ from tqdm import tqdm
 from revpipe.cutting.materialize import Initialisers
 from revpipe.cutting.model import LayeredModel
 from revpipe.distributed.mesh import Mesh
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, is_out_of_memory
 from revpipe.layers.coupling import set_chunks
-from revpipe.plan.explanation import explain
+from revpipe.plan.capacity import free_device_memory, host_memory_for_offloading
+from revpipe.plan.explanation import explain, shortfall
+from revpipe.plan.footprint import Budget, Footprint
 from revpipe.plan.links import Links, measure_links
 from revpipe.plan.measuring import Measuring, strategies_to_measure
+from revpipe.plan.partition import balanced, with_work_for_all
 from revpipe.plan.plan import Plan
 from revpipe.plan.probe import Probe
 from revpipe.plan.request import Request
 from revpipe.plan.sample import Given, Sample
 from revpipe.plan.search import Proposal, Search, best_proposal
 from revpipe.plan.sizes import numbers_to_try
+from revpipe.plan.tiling import set_tiles
 from revpipe.runtime.loss.criteria import Weighting
 from revpipe.runtime.loss.objective import Objective
-from revpipe.schedule.generators import SCHEDULES
+from revpipe.schedule.generators import SCHEDULES, placement
+from revpipe.schedule.table import is_file
 from revpipe.schedule.transfers import Link
 
-_WAITS = (
-    ", since the loss needs the whole batch's outputs at once; pass a smaller batch, or loss_weight if a "
-    "weighted mean of the microbatches' losses is meant"
-)
+
+class _Outcome(NamedTuple):
+    """The fastest plan that fits, or else the one that needs least."""
+
+    plan: Plan
+    excess: float  # its bytes beyond the budget
+    shortfall: str  # the reason for those
 
 
 @dataclass(frozen=True)
@@ -47,30 +56,82 @@ class Planner:
     link: Link | None = None
     chunked: bool = True  # whether it may run branches in chunks, if it chooses the microbatches
     whole_batch: Weighting | None = None  # the weighting of a loss that has turned out to need all outputs
+    tiles: bool = True  # whether it may choose to tile modules. If not, the layers' tiles stay as they are
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.model, self.mesh.replicas, self.mesh.device.type == "cuda")
+
+    def first_plan(self) -> Plan:
+        """Return the plan before anything is measured. Its cut moves if a rank's state alone is too large."""
+        layers, total = self.model.layers, self.request.total_memory
+        plan = self.request.first_plan(layers, self.mesh.pp_size)
+        if total is None or self.request.partition is not None or is_file(plan.schedule):
+            return plan
+        places = placement(plan.schedule, self.mesh.pp_size, plan.chunks_per_rank)
+        if max(own.total(0) for own in self.footprint.by_rank(places, plan.bounds)) <= total:
+            return plan
+        bounds = balanced(self.footprint.by_layer().tolist(), len(places))
+        return replace(plan, bounds=with_work_for_all(layers, bounds))
+
+    def budget(self) -> Budget:
+        """Return the user's. On a GPU, `auto` without one takes what is free."""
+        request = self.request
+        if request.has_auto and not request.has_budget and self.mesh.device.type == "cuda":
+            return Budget(total=free_device_memory(self.mesh, self.model))
+        return Budget(request.memory_budget or math.inf, request.total_memory or math.inf)
 
     def plan(self, given: Given, settled: Plan | None = None) -> Plan:
         """Measure and search. With `settled`, the layers are in place, and the plan keeps that one's cut."""
         if self.compile and self.request.microbatches is None:
             # To compile for every size would take minutes, and use up torch's limit on recompiling.
-            eager = replace(self, compile=False, chunked=False).plan(given, settled)
-            return self.plan_for(eager.microbatches(None), None, given, settled)
+            eager = replace(self, compile=False, chunked=False, tiles=False).plan(given, settled)
+            return self.plan_for(eager.microbatches(None), None, (), given, settled)
         with tqdm(
             bar_format="planning, {elapsed}: {desc}", delay=3, leave=False, disable=self.mesh.rank > 0
         ) as bar:
-            return _Planning(self, given, settled, bar).plan()
+            plan, excess, shortfall = self._best_outcome(partial(_Planning, self, given, settled, bar))
+        # What is free is no promise of the user's, and their optimizer may need less than AdamW.
+        if excess > 0 and self.request.has_budget:
+            raise ConfigError(shortfall)
+        return plan
+
+    def _best_outcome(self, planning: Callable[[], "_Planning"]) -> _Outcome:
+        """Tiles change the rounding, so they are tried only if nothing fits without them."""
+        if not self.tiles or self.compile:
+            return planning().rehearsed().outcome()
+        set_tiles(self.model.layers, ())
+        outcomes = []
+        try:
+            outcomes.append(planning().rehearsed().outcome())
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if not outcomes or outcomes[0].excess > 0:
+            tiled = planning().find_tiles()
+            set_tiles(self.model.layers, tiled)
+            if tiled or not outcomes:
+                outcomes.append(planning().outcome())
+        return min(outcomes, key=lambda outcome: outcome.excess)
 
     def proposals(self, given: Given, links: Sequence[Link], settled: Plan | None = None) -> list[Proposal]:
         """Return on rank 0 the best for each kind of link, all from one measurement of the layers."""
         with tqdm(disable=True) as bar:
-            return _Planning(self, given, settled, bar).over(links)
+            return _Planning(self, given, settled, bar).rehearsed().over(links)
 
     def plan_for(
-        self, microbatches: int, chunks: tuple[int, ...] | None, given: Given, settled: Plan | None
+        self,
+        microbatches: int,
+        chunks: tuple[int, ...] | None,
+        tiled: tuple[str, ...],
+        given: Given,
+        settled: Plan | None,
     ) -> Plan:
-        """Make a plan whose microbatches and chunks, which bear on the result, are already chosen."""
+        """Make a plan whose microbatches, chunks and tiles, which bear on the result, are already chosen."""
         set_chunks(self.model.layers, chunks)
-        plan = replace(self, request=replace(self.request, microbatches=microbatches)).plan(given, settled)
-        return replace(plan, num_microbatches=microbatches, branch_chunks=chunks)
+        set_tiles(self.model.layers, tiled)
+        planner = replace(self, request=replace(self.request, microbatches=microbatches), tiles=False)
+        return replace(planner.plan(given, settled), num_microbatches=microbatches, branch_chunks=chunks)
 
 
 class _Planning:
@@ -80,10 +141,11 @@ class _Planning:
         self._planner, self._settled, self._bar = planner, settled, bar
         self._mesh, self._request = planner.mesh, planner.request
         self._ranks = planner.ranks or self._mesh.pp_size
-        self._budget = self._request.memory_budget or math.inf
+        self._budget, on_gpu = planner.budget(), self._mesh.device.type == "cuda"
+        self._host_bytes = host_memory_for_offloading(self._mesh) if on_gpu else 0
         self._tried = 0
         for_others = self._ranks != self._mesh.pp_size  # which are taken to have a GPU each, if this has one
-        self._nccl = self._mesh.nccl or (for_others and self._mesh.device.type == "cuda")
+        self._nccl = self._mesh.nccl or (for_others and on_gpu)
         # With fewer microbatches than ranks, some would always be idle.
         fewest = self._request.microbatches or self._ranks
         self._sample = Sample.of(self._mesh, given, fewest, planner.model.needs_targets)
@@ -95,7 +157,7 @@ class _Planning:
         probe = Probe(
             planner.model,
             planner.initialisers,
-            strategies_to_measure(planner.model.layers, self._request, planner.chunked),
+            strategies_to_measure(planner.model.layers, self._request, planner.chunked, on_gpu),
             optional=self._request.activations == "auto",
             splits=known is None or known.splits_backward,
             compile=planner.compile,
@@ -114,12 +176,20 @@ class _Planning:
         self._tried += 1
         self._show(f"{self._tried} plans simulated")
 
+    def find_tiles(self) -> tuple[str, ...]:
+        return self._measuring.rehearse(finds_tiles=True)
+
+    def rehearsed(self) -> "_Planning":
+        self._measuring.rehearse(finds_tiles=False)
+        return self
+
     def _measure(self) -> None:
         if self._request.microbatches:
             self._measuring.measure_sample_size()
         else:
-            self._measuring.measure_all_sizes(self._budget)
-        self._waiting_bytes = self._measuring.waiting_bytes(self._budget) if self._planner.whole_batch else 0
+            self._measuring.measure_all_sizes(min(self._budget))
+        waits = self._planner.whole_batch
+        self._waiting_bytes = self._measuring.waiting_bytes(min(self._budget)) if waits else None
 
     def over(self, links: Sequence[Link]) -> list[Proposal]:
         self._measure()
@@ -131,7 +201,7 @@ class _Planning:
                     proposals.append(self._best(self._budget))
         return proposals
 
-    def plan(self) -> Plan:
+    def outcome(self) -> _Outcome:
         measuring, link = self._measuring, self._planner.link
         self._measure()
         message = int(np.median(measuring.sizes.timed[max(measuring.sizes.timed)].output_bytes))
@@ -151,36 +221,34 @@ class _Planning:
             planner, size = self._planner, self._size(microbatches)
             mean = size if self._request.microbatches else self._sample.batch_size / microbatches
             costs = self._measuring.sizes.costs(mean, size)
-            kept = np.append(np.zeros(len(costs) - 1), self._waiting_bytes)
-            costs = replace(costs, shared_bytes=costs.shared_bytes + kept)
             self._searches[microbatches] = Search(
                 self._request,
                 self._ranks,
                 microbatches,
                 costs,
+                planner.footprint,
                 self._links,
                 self._settled,
                 self._count,
                 self._nccl,
-                bool(planner.whole_batch),
+                self._waiting_bytes,
+                self._host_bytes,
             )
         return self._searches[microbatches]
 
-    def _best(self, budget: float, finely: bool = True) -> Proposal:
+    def _best(self, budget: Budget, finely: bool = True) -> Proposal:
         if self._request.microbatches:
             return best_proposal([self._search(self._request.microbatches)], budget, finely)
         sizes = self._measuring.sizes
-        largest = sizes.largest_within(budget, self._measuring.largest_size)
+        largest = sizes.largest_within(min(budget), self._measuring.largest_size)
         numbers = numbers_to_try(self._sample.batch_size, min(sizes.metered), largest, self._ranks)
         return best_proposal(map(self._search, numbers), budget, finely)
 
     def _search_and_check(self) -> int | None:
         """Update the best proposal. Return its size of microbatch if that has yet to be measured."""
         self._proposal = proposal = self._updated(self._proposal)
-        if (size := self._size(proposal.search.microbatches)) not in self._measuring.sizes.metered:
-            return size
-        self._refuse_if_over_budget(proposal)
-        return None
+        size = self._size(proposal.search.microbatches)
+        return None if size in self._measuring.sizes.metered else size
 
     def _updated(self, earlier: Proposal | None) -> Proposal:
         """Keep an earlier proposal if it still fits now that its size is measured, or else search."""
@@ -191,16 +259,10 @@ class _Planning:
                 return repriced
         return self._best(self._budget)
 
-    def _refuse_if_over_budget(self, proposal: Proposal) -> None:
+    def _explained(self) -> _Outcome:
+        proposal = self._proposal
+        assert proposal
         if not proposal.fits:
-            least = max(proposal.peaks)
-            raise ConfigError(
-                f"memory_budget of {self._budget} bytes cannot be met; "
-                f"the smallest that can is {least} bytes ({least / 2**20:.1f} MiB)"
-                + (_WAITS if self._planner.whole_batch else "")
-            )
-
-    def _explained(self) -> Plan:
-        assert self._proposal
-        doubled = self._best(2 * self._budget, finely=False) if self._request.memory_budget else None
-        return replace(self._proposal.plan(), explanation=explain(self._proposal, doubled))
+            return _Outcome(proposal.plan(), proposal.excess, shortfall(proposal))
+        doubled = self._best(self._budget.doubled(), finely=False) if self._request.has_budget else None
+        return _Outcome(replace(proposal.plan(), explanation=explain(proposal, doubled)), proposal.excess, "")

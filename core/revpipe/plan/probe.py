@@ -5,18 +5,20 @@ take turns in a shuffled order, so that noise falls on all alike.
 """
 
 import random
+import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from revpipe.cutting import absent
 from revpipe.cutting.materialize import Initialisers, materialize
 from revpipe.cutting.model import Copy, LayeredModel
 from revpipe.cutting.stage import Stage, StageOptions, run_jobs
-from revpipe.cutting.weights import usages
 from revpipe.errors import is_out_of_memory
 from revpipe.layers.activation import Activation, Gradient, GradientLayout, spec_of
 from revpipe.layers.audit import Audit
@@ -24,14 +26,20 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
 from revpipe.layers.extras import Collector
 from revpipe.layers.graph import Deferred
+from revpipe.layers.layer import Layer
 from revpipe.layers.observations import Observations
+from revpipe.layers.parts import joined
+from revpipe.layers.tiles import Tiling
 from revpipe.measure.memory import Meter, Reading
 from revpipe.measure.timing import Stopwatch
-from revpipe.plan.costs import FIELDS, REVERSE, STORE, STRATEGIES, LayerCosts
-from revpipe.policies.registry import BASIC
+from revpipe.plan.costs import CHECKPOINT, FIELDS, OFFLOAD, SECONDS, STORE, STRATEGIES, UNCHUNKED, LayerCosts
+from revpipe.plan.tiling import can_tile
+from revpipe.policies.registry import BASIC, measured_as
 from revpipe.streams import checks
 
 _PHASES = ("input", "forward", "held", "gradient", "backward", "held for W", "weights")
+_ENOUGH_SECONDS = 3.0  # of timing one layer. A layer that is so slow varies little
+_LEAST_FOR_COPIES = 1.01  # an offloaded layer's time, over a checkpointed one's
 
 
 class Microbatch(NamedTuple):
@@ -59,6 +67,27 @@ class Probe:
     splits: bool  # whether to measure a split backward too
     compile: bool
 
+    def rehearse(self, given: Microbatch, audit: Audit, finds_tiles: bool) -> tuple[str, ...]:
+        """Let the model learn what its stages have to send. Return the paths of the modules that can be tiled."""
+        if self.model.repeats_outputs and not finds_tiles:  # its stages send all that they make
+            return ()
+        found: list[str] = []
+        verdicts: dict[Any, bool] = {}
+        kinds: set[type] = set()
+        given = given._replace(ctx=replace(given.ctx, is_trial=True))
+        for copying in self.model.copies():
+            with copying as copy:
+                self._give_values(copy, given.ctx.device)
+                tiling = Tiling(copy.layer.module, None, verdicts)
+                with tiling.applied() if finds_tiles and can_tile(copy.layer) else nullcontext():
+                    if (kind := type(copy.layer.module)) not in kinds or self.model.is_outside_blocks(copy.layer):
+                        kinds.add(kind)
+                        _output(copy, given, audit)  # forward may fill a cache, and then do otherwise
+                    given = _output(copy, given, audit)
+                found += (joined(copy.layer.name, path) for path in tiling.found)
+        self.model.update([self.model.pop_updates()])
+        return tuple(found)
+
     def measure(self, given: list[Microbatch], rounds: int, audit: Audit) -> list[LayerCosts]:
         """Return the costs on each microbatch. With no timed `rounds`, all their seconds are zero.
 
@@ -69,7 +98,8 @@ class Probe:
         for layer, copying in zip(self.model.layers, self.model.copies(), strict=True):
             trainable = [parameter.requires_grad for parameter in layer.module.parameters()]
             inputs = [(spec_of(own.x.tensors), own.x.needs_grad) for own in given]
-            likeness = repr((layer.module, layer.settings(), trainable, inputs))
+            likeness = repr((layer.module, _switches(layer.module), layer.settings(), trainable, inputs))
+            before = given
             if likeness not in known or not self.model.repeats_outputs:
                 with copying as copy:
                     self._give_values(copy, given[0].ctx.device)
@@ -81,9 +111,29 @@ class Probe:
                         given = [_output(copy, own, audit) for own in given]
             if self.model.repeats_outputs:
                 given = [own.output for own in known[likeness]]
-            pairs = zip(known[likeness], given, strict=True)
-            figures.append([(own.rows, own.usable, *_message_bytes(output.x)) for own, output in pairs])
-        return [self._costs(*map(np.array, zip(*own, strict=True))) for own in zip(*figures, strict=True)]
+            figures.append(
+                [
+                    (
+                        own.rows,
+                        own.usable,
+                        *_message_bytes(output.x),
+                        *self._input_bytes(layer, x.x, output.x),
+                    )
+                    for own, x, output in zip(known[likeness], before, given, strict=True)
+                ]
+            )
+        return [
+            LayerCosts(self.model.layers, *map(np.array, zip(*own, strict=True)))
+            for own in zip(*figures, strict=True)
+        ]
+
+    def _input_bytes(self, layer: Layer, x: Activation, output: Activation) -> tuple[int, int]:
+        """Return the bytes of `x` that are carried on, and those of the rest that the layer before has made."""
+        kinds = list(zip(x.tensors, *self.model.input_kinds(layer, x, output), strict=True))
+        carried = sum(tensor.nbytes for tensor, is_carried, _ in kinds if is_carried)
+        return carried, sum(
+            tensor.nbytes for tensor, is_carried, is_made in kinds if is_made and not is_carried
+        )
 
     def _give_values(self, copy: Copy, device: torch.device) -> None:
         """Put it on the device. What this rank has no values for gets some."""
@@ -91,19 +141,6 @@ class Probe:
             if absent.name_of(tensor):
                 absent.give_memory(tensor)
         materialize(copy.model, [copy.layer], device, 0, self.initialisers)
-
-    def _costs(
-        self, table: np.ndarray, usable: np.ndarray, outputs: np.ndarray, gradients: np.ndarray
-    ) -> LayerCosts:
-        layers = self.model.layers
-        sizes = {
-            name: p.nbytes for layer in layers for name, p in layer.named_parameters() if p.requires_grad
-        }
-        shared = np.zeros(len(layers))
-        for usage in usages(self.model):
-            if len(usage.layers) > 1:
-                shared[list(usage.layers)] += sizes.get(usage.name, 0)
-        return LayerCosts(layers, table, usable, outputs, gradients, shared)
 
     def _measure(
         self, copy: Copy, given: list[Microbatch], outputs: list[Microbatch], rounds: int
@@ -121,7 +158,10 @@ class Probe:
         with Meter(given[0].ctx.device) as meter:  # first, so that no timed turn compiles a kernel
             for case, split in turns:
                 case.cycle(split, meter.mark)
+        began = time.perf_counter()
         for number in range(rounds):
+            if number and time.perf_counter() - began > _ENOUGH_SECONDS:
+                break
             for case, split in random.Random(number).sample(turns, len(turns)):
                 case.time(split)
         readings = iter(meter.readings)
@@ -130,9 +170,11 @@ class Probe:
         found = []
         for own, output in zip(cases, outputs, strict=True):
             rows = {strategy: case.row() for strategy, case in own.items()}
-            table = np.array(
-                [rows.get(strategy, rows.get(REVERSE, rows[STORE])) for strategy in range(len(STRATEGIES))]
-            )
+            stand_ins = (UNCHUNKED[measured_as(policy)] for policy, _ in STRATEGIES)
+            table = np.array([rows.get(n, rows.get(like, rows[STORE])) for n, like in enumerate(stand_ins)])
+            if {OFFLOAD, CHECKPOINT} <= rows.keys():  # noise must not make its copies look free
+                seconds = table[:, : len(SECONDS)]
+                seconds[OFFLOAD] = np.maximum(seconds[OFFLOAD], _LEAST_FOR_COPIES * seconds[CHECKPOINT])
             found.append(_Measured(table, np.isin(range(len(STRATEGIES)), list(own)), output))
         return found
 
@@ -144,9 +186,9 @@ class Probe:
                 return None
             layer = replace(layer, chunks=chunks, decodes_ahead=False, observations=Observations())
             given = given._replace(ctx=replace(given.ctx, collector=Collector()))
-        case = _Case(
-            copy.model.stage([layer], [policy], StageOptions()), given, output, is_first=layer.index == 0
-        )
+        # The first layer's input is the caller's memory.
+        is_held = copy.model.input_kinds(layer, given.x, output).is_carried if layer.index else None
+        case = _Case(copy.model.stage([layer], [policy], StageOptions()), given, output, is_held)
         given.ctx.records.clear()
         optional = self.optional and (chunks > 1 or policy not in BASIC)
         try:
@@ -160,6 +202,12 @@ class Probe:
             adds_loss = any(is_loss for _, is_loss in given.ctx.collector.values)
             return case if layer.observations.independent and not adds_loss else None
         return None if optional and checks.read(given.ctx.records.values(), rebuilt=True)[0].fault else case
+
+
+def _switches(module: nn.Module) -> list[Any]:
+    """Return the settings that its `repr` lacks, such as a kind of attention. Numbers may only count layers."""
+    values = (value for inner in module.modules() for name, value in vars(inner).items() if name[0] != "_")
+    return [value for value in values if value is None or isinstance(value, bool | str)]
 
 
 def _can_be_chunked(layer: Coupling, given: Microbatch, chunks: int) -> bool:
@@ -185,18 +233,26 @@ def _message_bytes(x: Activation) -> tuple[int, int]:
 
 
 class _Case:
-    """It measures one layer under one strategy on one microbatch, with a whole and with a split backward."""
+    """It measures one layer under one strategy on one microbatch, with a whole and with a split backward.
 
-    def __init__(self, stage: Stage, given: Microbatch, output: Activation, is_first: bool) -> None:
-        self._stage, (_, self._x, self._ctx), self._output, self._is_first = stage, given, output, is_first
+    The input's tensors that are `held` elsewhere do not count, and with None, none does.
+    """
+
+    def __init__(self, stage: Stage, given: Microbatch, output: Activation, held: list[bool] | None) -> None:
+        self._stage, (_, self._x, self._ctx), self._output, self._held = stage, given, output, held
         self._times: dict[bool, list[Stopwatch]] = {}
         self.memory: dict[bool, dict[str, Reading]] = {}
+
+    def _input(self) -> Activation:
+        if self._held is None:
+            return self._x.to(self._ctx.device)
+        pairs = zip(self._x.tensors, self._held, strict=True)
+        return self._x.with_tensors([tensor if is_held else tensor.clone() for tensor, is_held in pairs])
 
     def cycle(self, split: bool, mark: Callable[[], None]) -> None:
         """Run one forward and one backward pass. `mark` is called at the end of each of _PHASES."""
         stage, ctx, output = self._stage, self._ctx, self._output
-        # The first layer's input is the caller's memory.
-        inputs = [self._x.to(ctx.device) if self._is_first else self._x.clone()]
+        inputs = [self._input()]
         mark()
         _upload_side_inputs(ctx)
         result, tape = stage.forward(inputs.pop(), ctx)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from revpipe.byte_sizes import bytes_in
 from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count, is_auto
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
@@ -22,6 +23,7 @@ class Request:
     activations: str
     partition: str | tuple[int | str, ...] | None  # None: by cost, unless the planner finds better
     memory_budget: int | None
+    total_memory: int | None
 
     @staticmethod
     def checked(
@@ -30,12 +32,11 @@ class Request:
         chunks_per_rank: int,
         activations: str,
         partition: str | Sequence[int | str] | None,
-        memory_budget: float | None,
+        memory_budget: float | str | None,
+        total_memory: float | str | None = None,
     ) -> "Request":
         if isinstance(partition, str):
             partition = choose("partition", partition, partitions.PARTITIONS)
-        if isinstance(memory_budget, float) and 1 <= memory_budget < 1e18:  # 8e9 is a fair way to write it
-            memory_budget = int(memory_budget)
         from_file = isinstance(schedule, str | Path) and is_file(schedule)
         chosen = is_auto(microbatches)
         if chosen and from_file:
@@ -46,17 +47,21 @@ class Request:
             count("chunks_per_rank", chunks_per_rank),
             choose("activations", activations, (*ACTIVATIONS, "auto")),
             partition if partition is None or isinstance(partition, str) else tuple(partition),
-            None if memory_budget is None else count("memory_budget (bytes)", memory_budget),
+            None if memory_budget is None else bytes_in("memory_budget", memory_budget),
+            None if total_memory is None else bytes_in("total_memory", total_memory),
         )
 
     @property
+    def has_budget(self) -> bool:
+        return self.memory_budget is not None or self.total_memory is not None
+
+    @property
+    def has_auto(self) -> bool:
+        return "auto" in (self.schedule, self.activations) or self.microbatches is None
+
+    @property
     def needs_measuring(self) -> bool:
-        return (
-            "auto" in (self.schedule, self.activations)
-            or self.microbatches is None
-            or self.memory_budget is not None
-            or self.partition == "time"
-        )
+        return self.has_auto or self.has_budget or self.partition == "time"
 
     def fixed_bounds(self, layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
         """Return the cut, as far as it can be made without measuring."""

@@ -10,10 +10,12 @@ import numpy as np
 
 from revpipe.plan.chooser import Chooser, ScheduleCandidate, StageTables
 from revpipe.plan.costs import STORE, STRATEGIES, UNCHUNKED, LayerCosts
+from revpipe.plan.footprint import Budget, Footprint, Lasting
 from revpipe.plan.links import Links
-from revpipe.plan.partition import balanced, trained_layers
+from revpipe.plan.partition import balanced, trained_layers, with_work_for_all
 from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
+from revpipe.plan.tiling import tiled_paths
 from revpipe.policies.registry import uniform
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.generators import SCHEDULES, forwards_first, generate, placement
@@ -37,12 +39,22 @@ class Proposal:
     bounds: tuple[int, ...]
     strategies: list[int]
     stages: list[StageCost]
-    peaks: tuple[int, ...]
-    budget: float
+    peaks: tuple[int, ...]  # of each rank's activations
+    lasting: list[Lasting]
+    budget: Budget
+
+    @cached_property
+    def totals(self) -> tuple[int, ...]:
+        return tuple(map(Lasting.total, self.lasting, self.peaks))
+
+    @property
+    def excess(self) -> float:
+        """The most bytes by which a rank is over either budget."""
+        return max(max(self.peaks) - self.budget.activations, max(self.totals) - self.budget.total)
 
     @property
     def fits(self) -> bool:
-        return max(self.peaks) <= self.budget
+        return self.excess <= 0
 
     @cached_property
     def seconds(self) -> float:
@@ -59,7 +71,7 @@ class Proposal:
 
     def merit(self) -> tuple[bool, float]:
         doubt = 1 + _DOUBT * (len(self.stages) / self.search.ranks - 1)
-        return not self.fits, self.seconds * doubt if self.fits else max(self.peaks)
+        return not self.fits, self.seconds * doubt if self.fits else self.excess
 
     def plan(self) -> Plan:
         schedule = self.candidate.schedule
@@ -73,6 +85,8 @@ class Proposal:
             predicted_bytes=self.peaks,
             num_microbatches=None if self.search.request.microbatches else schedule.microbatches,
             branch_chunks=chunks if max(chunks) > 1 else None,
+            tiled=tiled_paths(self.search.costs.layers),
+            predicted_total_bytes=self.totals,
         )
 
 
@@ -84,16 +98,18 @@ class Search:
     ranks: int
     microbatches: int
     costs: LayerCosts
+    footprint: Footprint
     links: Links
     settled: Plan | None  # the layers are in place already, so only plans with this cut will do
     progress: Callable[[], object]
     nccl: bool = False  # whether the plan's messages will travel on NCCL
-    waits: bool = False  # whether the loss waits for all outputs
+    waiting_bytes: int | None = None  # if the loss waits for all outputs, what that adds on the last rank
+    host_bytes: float = math.inf  # that a rank may offload to
 
     @cached_property
     def _options(self) -> StageTables:
         if self.request.activations == "auto":
-            return StageTables(self.costs, None)
+            return StageTables(self.costs, None, self.host_bytes * self.ranks / len(self.costs))
         policies = uniform(self.costs.layers, self.request.activations)
         return StageTables(self.costs, np.array([UNCHUNKED[policy] for policy in policies]))
 
@@ -120,8 +136,27 @@ class Search:
             for own in self._candidates()
         ]
 
-    def first_proposals(self, budget: float) -> list[Proposal]:
-        return [self._try(candidate, bounds, budget) for candidate, bounds in self._starts]
+    @property
+    def waits(self) -> bool:
+        return self.waiting_bytes is not None
+
+    def first_proposals(self, budget: Budget) -> list[Proposal]:
+        return [self._relieved(self._try(candidate, bounds, budget)) for candidate, bounds in self._starts]
+
+    def _relieved(self, proposal: Proposal) -> Proposal:
+        """If a rank's total is too large, even out the stages' totals. That does not depend on timing."""
+        states, best = self.footprint.by_layer(), proposal
+        for _ in range(3):
+            if max(best.totals) <= best.budget.total or not self.moves_the_cut:
+                break
+            owners = np.repeat(proposal.candidate.schedule.placement, np.diff(proposal.bounds))
+            shares = (np.array(proposal.peaks) / np.bincount(owners))[owners]
+            bounds = balanced((states + shares).tolist(), len(proposal.stages))
+            if (bounds := with_work_for_all(self.costs.layers, bounds)) == proposal.bounds:
+                break
+            proposal = self._try(proposal.candidate, bounds, proposal.budget)
+            best = min(best, proposal, key=lambda own: own.excess)
+        return best
 
     def _candidate(self, schedule: Schedule, chunks: int) -> ScheduleCandidate:
         return ScheduleCandidate(forwards_first(schedule) if self.waits else schedule, chunks, self.nccl)
@@ -153,19 +188,30 @@ class Search:
         self,
         candidate: ScheduleCandidate,
         bounds: tuple[int, ...],
-        budget: float,
+        budget: Budget,
         options: StageTables | None = None,
     ) -> Proposal:
         self.progress()
-        links = self.links.along(candidate.schedule.placement)
-        chooser = Chooser(options or self._options, candidate, bounds, links)
-        room = (budget - _BOOKKEEPING) / _MARGIN
-        if max(chooser.peaks()) > room:
-            chooser.shrink()
-        if max(chooser.peaks()) <= room:
-            chooser.spend(room)
-        peaks = tuple(math.ceil(peak * _MARGIN) + _BOOKKEEPING for peak in chooser.peaks())
-        return Proposal(self, candidate, bounds, chooser.strategies(), chooser.stages(), peaks, budget)
+        places = candidate.schedule.placement
+        chooser = Chooser(options or self._options, candidate, bounds, self.links.along(places))
+        lasting = self.footprint.by_rank(places, bounds)
+        fixed = [own.tied for own in lasting]  # it is held all through a step
+        fixed[places[-1]] += self.waiting_bytes or 0
+        rooms = [
+            (min(budget.activations, budget.total - own.state) - _BOOKKEEPING) / _MARGIN - held
+            for own, held in zip(lasting, fixed, strict=True)
+        ]
+        if chooser.excess(rooms) > 0:
+            chooser.shrink(rooms)
+        if chooser.excess(rooms) <= 0:
+            chooser.spend(rooms)
+        peaks = tuple(
+            math.ceil((peak + held) * _MARGIN) + _BOOKKEEPING
+            for peak, held in zip(chooser.peaks(), fixed, strict=True)
+        )
+        return Proposal(
+            self, candidate, bounds, chooser.strategies(), chooser.stages(), peaks, lasting, budget
+        )
 
     def repeated(self, proposal: Proposal, candidate: ScheduleCandidate | None = None) -> Proposal:
         """Return the same cut and strategies, at this search's costs."""
@@ -210,7 +256,7 @@ class Search:
         return {layer.index for layer in trained_layers(self.costs.layers, self.ranks)}
 
 
-def best_proposal(searches: Iterable[Search], budget: float, finely: bool = True) -> Proposal:
+def best_proposal(searches: Iterable[Search], budget: Budget, finely: bool = True) -> Proposal:
     """Return the fastest that fits. If none does, the one that needs least, from a cut that was not timed.
 
     Asking again with that one's memory therefore succeeds.
@@ -221,6 +267,8 @@ def best_proposal(searches: Iterable[Search], budget: float, finely: bool = True
             first += search.first_proposals(budget)
     proposals = first = sorted(first, key=Proposal.merit)
     if first[0].search.moves_the_cut:
+        if max(first[0].totals) > budget.total:
+            first[0] = first[0].search.refined(first[0])
         proposals = sorted((own.search.rebalanced(own) for own in first[:_REBALANCED]), key=Proposal.merit)
         if finely:
             proposals = sorted((own.search.refined(own) for own in proposals[:_REFINED]), key=Proposal.merit)

@@ -7,11 +7,12 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from revpipe.choices import MAX_MICROBATCHES
-from revpipe.plan.costs import CHUNKS, PEAK, SECONDS, LayerCosts
+from revpipe.plan.costs import BYTES, CHUNKS, PEAK, SECONDS, LayerCosts
 
 _MOST_TIMED = 5
 _STEP = 1.15  # the least ratio of two sizes that are both worth trying
@@ -55,9 +56,8 @@ class Sizes:
 
     def costs(self, mean: float, largest: int) -> LayerCosts:
         """Return the seconds of a microbatch of the mean size, and the bytes of the largest."""
-        table, outputs, gradients = (
-            _on_the_line(self.metered, largest, name) for name in ("table", "output_bytes", "gradient_bytes")
-        )
+        table = _on_the_line(self.metered, largest, "table")
+        sizes: dict[str, Any] = {name: _on_the_line(self.metered, largest, name) for name in BYTES}
         table[..., : len(SECONDS)] = _on_the_line(self.timed, mean, "table")[..., : len(SECONDS)]
         # Chunks are timed only at the sizes that they divide.
         around = [
@@ -66,7 +66,7 @@ class Sizes:
         ]
         known = [*(self.timed[size] for size in around), *filter(None, [self.metered.get(largest)])]
         usable = np.all([costs.usable for costs in known], axis=0) & (largest % CHUNKS == 0)
-        return replace(known[0], table=table, usable=usable, output_bytes=outputs, gradient_bytes=gradients)
+        return replace(known[0], table=table, usable=usable, **sizes)
 
     def largest_within(self, budget: float, most: int) -> int:
         """Return the largest size at which no layer alone exceeds the budget under every strategy."""

@@ -1,6 +1,8 @@
 """What a layer keeps between forward and backward, and how it gets its graph back.
 
     store.py, checkpoint.py, selective.py   the policies under which a layer keeps what it needs
+    offload.py      a checkpoint that waits in the host's memory
+    nested.py       a checkpoint that the layer before it can make again
     rerun.py        those under which it keeps nothing, and is given its input again
     registry.py     the policies by name
     segments.py     the ways in which consecutive layers of a stage get their inputs back

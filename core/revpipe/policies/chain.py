@@ -94,7 +94,9 @@ class Chain(Layer):
 
     layers: Sequence[Ordinary]
 
-    def forward(self, x: Activation, policy: type[Policy], ctx: StepContext) -> tuple[Activation, Saved]:
+    def forward(
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext
+    ) -> tuple[Activation, Saved]:
         graph, given = _SharedGraph(self.name), x
         for layer in self.layers:
             x = LayerRun(layer, ctx, graph=graph).once(layer.writable(x, copy=False))[1]

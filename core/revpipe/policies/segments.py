@@ -1,6 +1,7 @@
 """A segment is consecutive layers of a stage that get their inputs back in the same way.
 
     Kept             each layer has kept what its policy needs
+    NestedGroup      the first layer's input is kept, and the layers run forward again for the others' inputs
     Inverted         the output comes back with the gradient, and each branch is inverted in its turn
     InvertedAtOnce   all branches are inverted first, and then run forward for their graphs
     Recomputed       the first layer's input is kept, and all layers run forward again for their graphs
@@ -22,7 +23,9 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
+from revpipe.layers.rerun import LayerRun
 from revpipe.policies.chain import chained
+from revpipe.policies.nested import Nested
 from revpipe.policies.registry import KEEPING
 from revpipe.policies.rerun import Rerun, Restart, Reverse
 from revpipe.policies.store import Store
@@ -41,6 +44,7 @@ class Entry:
     input: Activation | None = None  # for the layers from this one on, which are recomputed
     recomputed: bool = False
     ready: bool = False  # its backward pass can begin
+    nested: Nested | None = None  # its policy, from which the next layer of its group gets its input
 
 
 Tape = list[Entry]  # what one microbatch's forward pass through a stage left
@@ -53,6 +57,9 @@ class Segment(ABC):
     returns_input: bool  # with the gradient, since the layer before it is inverted
 
     needs_output: ClassVar[bool] = False  # back from the layer after it
+    rebuilds_inputs: ClassVar[bool] = (
+        False  # all but its last layer run once more, for the later ones' inputs
+    )
 
     def units(self, may_share_graph: Callable[[Layer], bool]) -> Sequence[Layer]:
         """Return what the stage has to pass to `forward`, in turn."""
@@ -91,6 +98,11 @@ class Segment(ABC):
         """The layers from this one on are rerun twice."""
         return len(self.layers)
 
+    @property
+    def prefetched(self) -> Sequence[int]:
+        """The layers whose inputs come back while the next layer's backward pass runs."""
+        return ()
+
 
 class Kept(Segment):
     def _policy_of(self, layer: Layer) -> type[Policy]:
@@ -116,6 +128,25 @@ class Kept(Segment):
         if not self._policy_of(first).holds_input:
             return 1.0
         return 0.5 if first.invertible else 0.0  # a branch reads, and so holds, one of the two streams
+
+    @property
+    def prefetched(self) -> Sequence[int]:
+        return [place for place, policy in enumerate(self.policies) if policy == "offload"]
+
+
+class NestedGroup(Kept):
+    rebuilds_inputs = True
+
+    def forward(self, layer: Layer, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
+        streams, policies = self.streams_to_return(layer, x), []
+
+        def policy(run: LayerRun) -> Nested:
+            policies.append(Nested(run, tape[-1].nested if tape and tape[-1].segment is self else None))
+            return policies[0]
+
+        x, saved = layer.forward(x, policy, ctx)
+        tape.append(Entry(layer.index, self, saved, streams, nested=policies[0]))
+        return x
 
 
 class Inverted(Segment):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from revpipe import tree
+from revpipe import _torch, tree
 from revpipe.errors import ConfigError, RankError, RevpipeError
 from revpipe.layers.activation import Spec, spec_of
 from revpipe.layers.context import Autocast
@@ -45,6 +45,7 @@ class Arguments(NamedTuple):
     given: frozenset[str]  # the names of its arguments that are not None
     tracked: bool  # some argument needs a gradient
     uncut: bool  # it has to learn from another rank how to split them
+    hooked: frozenset[str]  # the tied parameters that have a hook on their gradient
     seed: int
 
 
@@ -119,6 +120,7 @@ def _checked(worker: Worker, purpose: Purpose, batch: Batch) -> Arguments:
         given=given,
         tracked=bool(tracked),
         uncut=batch.uncut,
+        hooked=frozenset(name for name, own in worker.tied.named_parameters() if _torch.gradient_hooks(own)),
         seed=torch.initial_seed(),
     )
 

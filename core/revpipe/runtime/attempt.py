@@ -1,7 +1,7 @@
 """One attempt at a call: this rank's passes, and then every rank's report on its own.
 
-An attempt can be invalid although nothing is at fault, since its weighting of the microbatches and the
-grids of its streams were chosen beforehand. The caller then makes another.
+An attempt can be invalid although nothing is at fault, since its weighting of the microbatches, the grids of
+its streams and the tensors that cross each cut were chosen beforehand. The caller then makes another.
 """
 
 import math
@@ -87,9 +87,9 @@ class Attempt:
         self.microbatches = worker.run(self.work, self.losses or self.predictions)
         with mesh.watchdog.reporting_errors():
             self.reports = mesh.gather(self._report(all_checks))
-        for report in mesh.in_replica(self.reports):
-            worker.model.update(report.updates)
-        self.fault = checks.first_cause(report.findings.fault for report in self.reports)
+        self._had_all_tensors = worker.model.update([report.updates for report in self.reports])
+        faults = (report.findings.fault for report in self.reports)
+        self.fault = checks.first_cause(faults) if self._had_all_tensors else None
         for number, check in enumerate(all_checks):
             if refusal := check.verdict([report.collected[number] for report in self.reports]):
                 raise ConfigError(refusal)
@@ -144,6 +144,8 @@ class Attempt:
             StreamError: For a fault that no other grid would mend.
         """
         fault, grids = self.fault, self._worker.grids
+        if not self._had_all_tensors:
+            return False
         if fault and not (fault.kind == "overflow" and grids.is_movable_at(fault.position)):
             raise StreamError(fault.message)
         if not grids.adapt(extent for report in self.reports for extent in report.findings.extents):

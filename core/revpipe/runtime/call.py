@@ -97,7 +97,7 @@ class Call:
         side = tree.map_tensors(batch.side, lambda tensor: tensor.detach().clone())
         copied = Batch(batch.sizes, batch.ready_made, batch.inputs, None, side)
         dry = self.purpose.training and not eval_mode
-        work = replace(self.work, batch=copied, sizes=sizes, has_backward=False, dry=dry)
+        work = replace(self.work, batch=copied, sizes=sizes, has_backward=False, dry=dry, is_trial=True)
         sent, before = worker.transport.bytes_sent, _sums(worker.weights)
         with (
             worker.snapshots.undone(),

@@ -136,9 +136,14 @@ class GradientSums(Check):
 
 
 @contextmanager
-def hooks_held_back(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Let the parameters' hooks see the gradient once and whole, at the end, as under one backward pass."""
-    hooked = list(filter(_torch.gradient_hooks, parameters))
+def hooks_held_back(call: Call) -> Iterator[None]:
+    """Let the parameters' hooks see the gradient once and whole, at the end, as under one backward pass.
+
+    All copies of a tied parameter set their earlier gradients aside if one does, since they share those.
+    """
+    names = frozenset().union(*(rank.hooked for rank in call.everyone))
+    tied = {parameter for name, parameter in call.worker.tied.named_parameters() if name in names}
+    hooked = [own for own in call.worker.weights.parameters if own in tied or _torch.gradient_hooks(own)]
     tables = [table for parameter in hooked for table in _torch.gradient_hooks(parameter)]
     hooks, earlier = [dict(table) for table in tables], [parameter.grad for parameter in hooked]
     for table in tables:

@@ -29,6 +29,7 @@ class Work:
     autocast: Autocast
     has_backward: bool = False
     dry: bool = False  # gradients are on as in training, but no backward pass follows
+    is_trial: bool = False  # it is a dry run, in either mode
     waits: bool = False  # no backward pass may begin before the last forward pass is over
     gain: float = 1.0  # a factor on all gradients
     audit: Audit | None = None
@@ -59,7 +60,7 @@ class Microbatches:
         self.records: dict[tuple[int, int], Record] = {}
         self.input_grads: list[tuple[Tensor, Tensor]] = []  # the caller's tensors, each with its gradient
         self._side: dict[int, dict[str, Any]] = {}
-        self._uploads: dict[str, Any] = {}  # the side inputs of the present pass, on the device
+        self._uploads: dict[Any, Any] = {}  # the side inputs and masks of the present pass
         self._token = object()
 
     def input(self, microbatch: int) -> Activation:
@@ -86,6 +87,7 @@ class Microbatches:
             audit=work.audit,
             share=work.sizes[microbatch] / (work.samples or 1),
             dry=work.dry,
+            is_trial=work.is_trial,
             step=self._token,
             records=self.records,
             collector=self.collector,

@@ -35,7 +35,7 @@ def train_step(call: Call, loss_scale: float | None, check_weighting: Callable[[
     snapshot = worker.snapshots.take()
     sums = GradientSums(call)
     try:
-        with hooks_held_back(worker.weights.parameters):
+        with hooks_held_back(call):
             attempt = _first_valid_attempt(call, sums, snapshot, loss_scale, check_weighting)
             if not attempt.fault:
                 sums.complete(attempt)
@@ -84,8 +84,9 @@ def _first_valid_attempt(
             raise GradientsLost(attempt.fault.message.partition(";")[0] + _OUTGROWN)
         # To set earlier gradients aside in every step would double their memory. So this step's are
         # computed once more, with the other sign.
-        with worker.grids.moved_to(bits):
+        with worker.grids.moved_to(bits), worker.model.as_before():
             Attempt(call, replace(work, gain=-work.gain), weighting).run()
+        worker.tied.equalise_gradients()
         snapshot.restore()
         sums.is_partial = False
     raise StreamError(NO_GRID)

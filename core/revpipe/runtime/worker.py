@@ -1,7 +1,7 @@
 """What one rank keeps from step to step: its stages, its programs, and its links to the other ranks."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 
 import torch
@@ -100,7 +100,13 @@ class Worker:
             policies = self._policies[start:stop]
             if schedule.placement[number] == self.mesh.pp_rank:
                 immediate = number == schedule.stages - 1 and schedule.immediate
-                options = StageOptions(after_inverted, immediate, schedule.splits_backward, self.tied.scope)
+                options = StageOptions(
+                    after_inverted,
+                    immediate,
+                    schedule.splits_backward,
+                    self.tied.scope,
+                    schedule.in_flight[number],
+                )
                 stages[number] = self.model.stage(
                     [self.layers[i] for i in range(start, stop)], policies, options
                 )
@@ -119,7 +125,7 @@ class Worker:
             self.mesh.watchdog.reporting_errors(),
             random_state_kept(device),
             torch.autocast(device.type, enabled=False, cache_enabled=False),
-            self.tied.catching_strays(),
+            self.tied.catching_strays() if work.has_backward else nullcontext(),
         ):
             Executor(schedule, program, self._stages[work.waits], self.transport, microbatches).run()
         return microbatches

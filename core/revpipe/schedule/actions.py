@@ -76,6 +76,15 @@ class Schedule:
         )
 
     @cached_property
+    def in_flight(self) -> tuple[int, ...]:
+        """For each stage, the most microbatches between their forward and their backward pass."""
+        now, most = [0] * self.stages, [1] * self.stages
+        for action in (action for order in self.orders for action in order if action.kind != "W"):
+            now[action.stage] += 1 if action.kind == "F" else -1
+            most[action.stage] = max(most[action.stage], now[action.stage])
+        return tuple(most)
+
+    @cached_property
     def splits_backward(self) -> bool:
         return any(action.kind == "W" for order in self.orders for action in order)
 

@@ -15,9 +15,11 @@ from revpipe import tree
 from revpipe._torch import next_node_number
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation
-from revpipe.layers.context import Criterion, StepContext
+from revpipe.layers.context import Criterion, StepContext, as_it_is
 from revpipe.layers.graph import Grads, Graph
 from revpipe.layers.random_state import seed_of
+from revpipe.logits.head import settled
+from revpipe.loss import ChunkedCrossEntropy
 from revpipe.runtime.batch import concatenated
 from revpipe.runtime.loss import outputs
 from revpipe.runtime.loss.lineage import Lineage
@@ -43,6 +45,7 @@ class Weighting:
     structure: tuple[Any, ...] = ()  # of the outputs that wait
     items: tuple[float, Sequence[float]] | None = None  # `num_items_in_batch`, and each one's share
     is_empty: bool = False  # nothing counts in any replica, so the loss is 0/0
+    is_declared: bool = False  # by the loss itself, so no trial has to run it on whole logits
     guards_nan: bool = False  # the weights are foretold, so a loss of 0/0 may only show that one is wrong
 
 
@@ -92,9 +95,12 @@ class MicrobatchLoss(_Tracing):
 
     def __init__(self, weighting: Weighting, number: int, target: Any, gain: float, device: torch.device):
         super().__init__(weighting.traced)
-        self._weighting, self._number, self._gain, self._device = weighting, number, gain, device
+        self._weighting, self._number, self._device = weighting, number, device
         self.target = _Target(target)
         self.share, self.repeatable = weighting.shares[number], weighting.repeatable
+        self.factor, self.takes_lazy_logits = self.share * gain, weighting.is_declared
+        if isinstance(weighting.loss_fn, ChunkedCrossEntropy):
+            self.most_rows = weighting.loss_fn.tokens
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> Tensor:
         if not self.share:  # its mean would be 0/0, and so might its gradient
@@ -103,10 +109,10 @@ class MicrobatchLoss(_Tracing):
         loss_fn, target = self._weighting.loss_fn, tree.to_device(self.target.value, self._device)
         if not self.repeatable:  # it may write to its target, which is a view of the caller's batch
             target = tree.map_tensors(target, Tensor.clone)
-        if with_head := getattr(loss_fn, "with_head", None):
+        if head is not as_it_is and (with_head := getattr(loss_fn, "with_head", None)):
             return one_number(with_head(partial(_on_a_part, head, value), value, target))
         if not self._weighting.traced:
-            return one_number(loss_fn(head(value), target))
+            return settled(one_number(loss_fn(head(value), target)))
         output = self._output(head, value)
         for number, factors in self._weighting.pooled.items():
             if number < len(output.tensors):  # if not, the check after the step notices
@@ -116,19 +122,18 @@ class MicrobatchLoss(_Tracing):
         tracer, result = LossTracer(output.tensors), output.value()
         with tracer.tracing():
             loss = loss_fn(result, target)
-        number_alone = one_number(loss)
+        number_alone = settled(one_number(loss))
         if self._weighting.guards_nan and not number_alone.isfinite():
             # Nothing will confirm its weight, so the step is repeated.
             return torch.zeros((), device=self._device)
         self.lineages[LOSS] = tracer.lineage_of(loss)
         return number_alone
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        return torch.full_like(loss, self.share * self._gain)
-
 
 class KeptOutput(_Tracing):
     """It returns the model's tensors, which wait for those of the other microbatches."""
+
+    keeps_output = True
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> list[Tensor]:
         tensors, self.skeleton, self.plain_values = self._output(head, value)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from revpipe.fingerprints import distance
-from revpipe.layers.context import Criterion
+from revpipe.layers.context import Criterion, as_it_is
 from revpipe.layers.random_state import random_state_kept
 
 MIXES_POSITIONS = (
@@ -23,6 +23,9 @@ class HeadTrial(Criterion):
     mixes = False
 
     def __call__(self, head: Callable[[Any], Any], value: Any) -> list[Tensor]:
+        if head is as_it_is:  # `revpipe.logits` runs such a model's head in chunks only where that is right
+            return []
+
         def logits(hidden: Tensor) -> Tensor:
             with random_state_kept(hidden.device), torch.no_grad():  # dropout then takes the same elements
                 return head(hidden.clone(memory_format=torch.contiguous_format)).flatten(0, -2)  # type: ignore[no-any-return]

@@ -5,13 +5,23 @@ If it does, the number of microbatches bears on the result, and the planner must
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from revpipe.fingerprints import distance, is_dense, projection
+from revpipe.logits.head import Lazy
 from revpipe.runtime.batch import Piece
 from revpipe.runtime.loss.criteria import Inspection
 from revpipe.runtime.loss.examination import ForwardPasses
 from revpipe.runtime.loss.outputs import Output
+
+
+def _few_values(output: Tensor) -> Tensor:
+    """Return the first sample's values. Of lazy logits, a weighted sum stands for each position's."""
+    if not isinstance(output, Lazy):
+        return output[0]
+    weights = torch.arange(output.shape[-1], device=output.device).sin()
+    return (output.detach() * weights).sum(-1)[0]
 
 
 def mixes_samples(model: ForwardPasses) -> bool:
@@ -21,7 +31,8 @@ def mixes_samples(model: ForwardPasses) -> bool:
 
     def see(output: Output, *_: Any) -> None:
         tensors = (output.tensors[number] for number in output.guessed_dims(2))
-        rows.append([projection(tensor[0]) for tensor in tensors if is_dense(tensor)])
+        firsts = (_few_values(tensor) for tensor in tensors if is_dense(tensor) or isinstance(tensor, Lazy))
+        rows.append(list(map(projection, firsts)))
 
     for other in (first, last):
         batch = model.batch.regrouped(sizes, [[first, other]] if last and other else [])

@@ -113,10 +113,10 @@ class Weigher:
         loss_fn, shares = objective.loss_fn, shares_of(weights)
         if not objective.loss_weight and (known := TorchLoss.of(loss_fn)):
             if known.is_sum:
-                return Weighting(loss_fn, [1.0] * len(shares[own]), repeatable=True)
+                return Weighting(loss_fn, [1.0] * len(shares[own]), repeatable=True, is_declared=True)
             if total and (summed := known.summed()):
                 loss_fn, shares = summed, [1 / total] * len(shares)
-        return Weighting(loss_fn, shares[own], objective.repeatable, is_empty=not total)
+        return Weighting(loss_fn, shares[own], objective.repeatable, is_empty=not total, is_declared=True)
 
     def _try_head(self, model: ForwardPasses, everyones: Sequence[int]) -> None:
         if self._head_is_tried or not any(everyones):
