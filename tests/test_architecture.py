@@ -66,7 +66,9 @@ def users_of(*packages):
 
 
 def test_only_the_policies_know_those_that_rerun():
-    classes = [f"revpipe.policies.{name}" for name in ("checkpoint", "selective", "rerun")]
+    classes = [
+        f"revpipe.policies.{name}" for name in ("checkpoint", "selective", "nested", "offload", "rerun")
+    ]
     assert set(map(part_of, users_of(*classes))) == {"policies"}
 
 
@@ -92,7 +94,7 @@ def test_only_one_module_has_torchs_private_names():
 
 def test_the_files_that_the_pages_name_exist():
     text = PAGE + (ROOT / "docs/internals.md").read_text()
-    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", text)) - {"policies/offload.py"}:
+    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", text)) - {"policies/copied.py"}:
         assert (SOURCE / path).exists() or (ROOT / path).exists(), path
 
 
@@ -101,7 +103,7 @@ import pytest, torch, revpipe
 from reference import *
 assert "copied" in revpipe.__file__
 found = []
-for activations in ("store", "offload"):
+for activations in ("store", "copied"):
     pipe = check_step(classifier(), *batch(8), activations=activations)
     planned = pipeline(classifier(), activations=activations, memory_budget=1e9, sample=batch(8))
     assert set(planned.plan.activations) == {activations}
@@ -110,18 +112,18 @@ for activations in ("store", "offload"):
     found.append({**gradients(pipe), **gradients(torch.nn.ModuleDict({"alone": alone}))})
 assert_same_bits(*found)
 check_step(classifier(), *batch(8), activations="auto", memory_budget=1e9, sample=batch(8))
-revpipe.cli.main.main(["--activations=offload", "--depth=2", "--steps=2", "--out=run"])
+revpipe.cli.main.main(["--activations=copied", "--depth=2", "--steps=2", "--out=run"])
 """
 
 
 def test_the_pages_new_policy_works_in_one_file(tmp_path):
     copy = tmp_path / "copied/revpipe"
     shutil.copytree(SOURCE, copy)
-    (copy / "policies/offload.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.S)[0])
+    (copy / "policies/copied.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.S)[0])
     choices, registry = copy / "choices.py", copy / "policies/registry.py"
-    choices.write_text(choices.read_text().replace("ACTIVATIONS = (", 'ACTIVATIONS = ("offload", '))
+    choices.write_text(choices.read_text().replace("ACTIVATIONS = (", 'ACTIVATIONS = ("copied", '))
     with registry.open("a") as file:
-        file.write('from revpipe.policies.offload import Offload\nKEEPING["offload"] = Offload\n')
+        file.write('from revpipe.policies.copied import Copied\nKEEPING["copied"] = Copied\n')
     variables = {**environment(), "PYTHONPATH": f"{copy.parent}:{ROOT / 'tests/support'}"}
     script = f"import revpipe.cli.main{USE_THE_NEW_POLICY}"
     subprocess.run([sys.executable, "-c", script], check=True, env=variables, cwd=tmp_path)

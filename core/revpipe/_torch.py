@@ -35,6 +35,7 @@ subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
 without_storage = Tensor._make_wrapper_subclass  # a tensor of a subclass, with a shape but no memory
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_mode = _python_dispatch._get_current_dispatch_mode  # the innermost
 dispatch_modes_off = _python_dispatch._disable_current_modes
 ATTENTIONS = [
     getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default

@@ -1,7 +1,7 @@
 """Gives every Python process that has this folder on its path two mock GPUs, and an NCCL that is gloo.
 
-It checks code paths, and is no evidence about a real GPU: it has one stream and no torch.compile.
-`device.cpp` is the device itself. MOCK_CUDA_GPUS sets another number of GPUs.
+It checks code paths, and is no evidence about a real GPU: its second stream only copies, and it has no
+torch.compile. `device.cpp` is the device itself. MOCK_CUDA_GPUS sets another number of GPUs.
 """
 
 import ctypes
@@ -91,6 +91,46 @@ def mock_device():
     )
     # The overlapping loader needs a second stream.
     filesystem._OverlappingCpuLoader = lambda resolve, **options: filesystem._SerialCpuLoader(resolve)
+
+
+def mock_side_stream():
+    """Its copies happen as late as they may: when the computing stream waits. Until then a target is garbage."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+    class SideStream(TorchDispatchMode):
+        def __init__(self, device=None):
+            super().__init__()
+            self.copies, self.has_waited = [], False
+
+        def wait_stream(self, other):
+            self.has_waited = True
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            target, source, non_blocking = args
+            assert operator is torch.ops.aten.copy_.default and non_blocking
+            assert self.has_waited, "the computing stream may not have finished with that memory"
+            assert (target if target.is_cpu else source).is_pinned(), "the copy would block the host"
+            self.copies.append((target, source, source._version))
+            return target.fill_(77)
+
+        def record_event(self):
+            event, self.copies, self.has_waited = self.copies, [], False
+            return event
+
+    def wait_event(copies):
+        while copies:
+            target, source, version = copies.pop()
+            assert source._version == version, "it was overwritten during its copy"
+            counter("interpreting").value += 1  # the host does not wait for it
+            with _disable_current_modes():
+                target.copy_(source)
+            counter("interpreting").value -= 1
+
+    computing = SimpleNamespace(wait_event=wait_event)
+    vars(torch.cuda).update(
+        Stream=SideStream, stream=lambda own: own, current_stream=lambda device: computing
+    )
 
 
 def mock_attention():
@@ -196,6 +236,7 @@ def discount_interpreter():
 
 
 mock_device()
+mock_side_stream()
 mock_attention()
 mock_nccl()
 discount_interpreter()

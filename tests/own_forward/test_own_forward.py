@@ -166,6 +166,24 @@ def test_a_tensor_still_travels_if_a_flag_or_the_data_make_forward_use_it_later(
     ranks(2).run(changes_of_mind)
 
 
+def changes_its_mind_while_accumulating():
+    model, twin, (x, y) = made(Branching), made(Branching), batch(8)
+    pipe = pipeline(model, 2, loss_weight=len)
+    for scale in (1, 1, 100):
+        pipe.step(scale * x, y)
+        for own in zip((scale * x).chunk(2), y.chunk(2), strict=True):
+            (F.cross_entropy(twin(own[0]), own[1]) / 2).backward()
+    assert_matches(pipe, gradients(twin))
+    other = pipeline(made(Branching), 1)
+    other.predict(x)
+    if (found := other.predict(100 * x)) is not None:
+        torch.testing.assert_close(found, twin(100 * x))
+
+
+def test_an_attempt_that_lacked_a_tensor_leaves_nothing_behind(ranks):
+    ranks(2).run(changes_its_mind_while_accumulating)
+
+
 def gradients_of_the_arguments():
     model, (x, y), mask = made(EarlierValue), batch(8), torch.rand(8, 1).round().requires_grad_()
     expected = torch.autograd.grad(F.cross_entropy(model(x.requires_grad_(), mask=mask), y), (x, mask))

@@ -30,7 +30,8 @@ def costs(size=1, slow_layers=()):
     table[list(slow_layers), :, :4] *= 4
     usable = np.tile([chunks == 1 and policy != "offload" for policy, chunks in STRATEGIES], (len(layers), 1))
     message = np.full(len(layers), 2 * size * KIB)
-    return LayerCosts(layers, table, usable, message, message, np.zeros(len(layers)), message / 2)
+    none = np.zeros(len(layers))
+    return LayerCosts(layers, table, usable, message, message, none, message / 2, none, none)
 
 
 def best(budget=math.inf, schedule="1f1b", numbers=(8,), link=None, slow_layers=()):

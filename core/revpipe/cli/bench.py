@@ -1,18 +1,24 @@
 """`revpipe bench`: revpipe beside its peers, on the CPU or on GPUs."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from revpipe.choices import choose, count
 from revpipe.cli.main import COMMANDS
 from revpipe.cli.parser import Parser
 from revpipe.errors import ConfigError
 from revpipe.experiments.bench.setups import ONE_RANK, SETUPS
-from revpipe.experiments.parsing import Count, parsed
+from revpipe.experiments.parsing import Amount, Count, parsed
 from revpipe.log import logger
+
+_SCRIPTS = ("unmodified", "language", "context")
 
 
 def main(arguments: list[str]) -> None:
-    known = ["overhead", "unmodified", *SETUPS]
+    known = ["overhead", *_SCRIPTS, *SETUPS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
@@ -20,6 +26,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, default=Path("results/bench"), help="default: results/bench")
     parser.add_argument("--ranks", default="2", metavar="X", help="default: 2")
     parser.add_argument("--rounds", metavar="X", help="timed steps of each contestant")
+    parser.add_argument(
+        "--scale", default="1", metavar="X", help="a factor on the tokens of language and context"
+    )
     parser.add_argument("--device", default="auto", metavar="X", help="auto, cpu or cuda")
     parser.add_argument("--compile", action="store_true", help="compile all contestants")
     parser.add_argument(
@@ -31,12 +40,13 @@ def main(arguments: list[str]) -> None:
     rounds = parsed(Count, given.rounds, "rounds") if given.rounds else None
     if rounds:
         changes["steps"] = rounds
+    scale = parsed(Annotated[Amount, Field(ge=0.05)], given.scale, "scale")
     ranks = count("ranks", parsed(Count, given.ranks, "ranks"), least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
     import torch
 
-    from revpipe.experiments.bench import overhead, unmodified
+    from revpipe.experiments.bench import overhead, scripts
     from revpipe.experiments.bench.contest import Contest
 
     gpus = torch.cuda.device_count() if changes["device"] != "cpu" and torch.cuda.is_available() else 0
@@ -44,8 +54,9 @@ def main(arguments: list[str]) -> None:
     for name in names:
         if name == "overhead":
             overhead.run(changes["device"], rounds or overhead.ROUNDS, given.out)
-        elif name == "unmodified":
-            unmodified.run(changes["device"], ranks, rounds or unmodified.ROUNDS, given.out)
+        elif name in _SCRIPTS:
+            usual = import_module(f"revpipe.experiments.bench.{name}").ROUNDS
+            scripts.launch(name, changes["device"], ranks, rounds or usual, scale, given.out)
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
 

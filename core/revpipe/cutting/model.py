@@ -21,6 +21,10 @@ class InputKinds(NamedTuple):
 
     is_carried: list[bool]  # it goes on to later layers, so a stage holds it only once
     is_made: list[bool]  # by the layer before, so that rerunning that layer gives it again
+    idle_bytes: int = (
+        0  # of tensors that forward still holds and will not use, if one stage had made them all
+    )
+    mask_bytes: int = 0  # of the whole masks that a pass holds besides the one that the layer uses
 
 
 class LayeredModel(ABC):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError
 
-from revpipe.byte_sizes import Bytes
+from revpipe.byte_sizes import size_reader
 from revpipe.choices import choose, dataset_named, is_auto, suggestion
 from revpipe.errors import ConfigError
 from revpipe.experiments.settings import MEASURES, Settings
@@ -23,7 +23,7 @@ _adapter = cache(TypeAdapter)
 Whole = Annotated[int, BeforeValidator(_adapter(FiniteFloat).validate_python), Field(le=2**40)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[FiniteFloat, Field(ge=0)]
-Size = Annotated[int, Field(ge=1), BeforeValidator(_adapter(Bytes).validate_python)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(size_reader())]
 
 
 def parsed(kind: Any, value: Any, what: str = "") -> Any:

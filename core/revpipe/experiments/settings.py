@@ -264,7 +264,9 @@ class Settings:
             raise ConfigError("dualpipe-v is a schedule of the engine torch only")
         if self.engine == "revpipe":
             if self.activations == "offloaded":
-                raise ConfigError("offloaded is for the engines torch, ddp and fsdp")
+                raise ConfigError(
+                    "offloaded is for the engines torch, ddp and fsdp; revpipe's own is offload"
+                )
         elif self.exp_mode != "profiling":
             raise ConfigError(f"the engine {self.engine} is for profiling only")
         elif not arch:

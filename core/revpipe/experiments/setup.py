@@ -75,12 +75,6 @@ def pipeline(
     task: Task, settings: Settings, device: torch.device, network: nn.Module, plan: Plan | None = None
 ) -> Pipeline:
     assert settings.data_parallel and settings.chunks_per_rank
-    measures = (
-        "auto" in (settings.schedule, settings.activations, settings.num_microbatches)
-        or settings.memory_budget
-        or settings.total_memory
-        or partition(settings) == "time"
-    )
     with autocast(settings, device):
         return Pipeline(
             network,
@@ -96,7 +90,7 @@ def pipeline(
             total_memory=settings.total_memory,
             timeout=settings.timeout,
             partition=partition(settings),
-            sample=sample(task) if measures else None,
+            sample=sample(task) if request(settings).needs_measuring else None,
             plan=plan or settings.plan,
             device=device,
             compile=settings.compile,
@@ -105,11 +99,9 @@ def pipeline(
         )
 
 
-def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Planner:
-    """Return a planner for a pipeline of that many ranks, with a model of its own."""
-    settings, model = task.settings, task.layered(task.model())
+def request(settings: Settings) -> Request:
     assert settings.chunks_per_rank
-    request = Request.checked(
+    return Request.checked(
         settings.schedule,
         settings.asked_microbatches,
         settings.chunks_per_rank,
@@ -118,9 +110,15 @@ def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Pla
         settings.memory_budget,
         settings.total_memory,
     )
-    request.first_plan(model.layers, ranks)  # refuses impossible cuts before anything is measured
+
+
+def planner(task: Task, mesh: Mesh, ranks: int, link: Link | None = None) -> Planner:
+    """Return a planner for a pipeline of that many ranks, with a model of its own."""
+    settings, model = task.settings, task.layered(task.model())
+    asked = request(settings)
+    asked.first_plan(model.layers, ranks)  # refuses impossible cuts before anything is measured
     objective = Objective.checked(task.spec.loss_fn, task.spec.loss_weight, task.spec.loss_over)
-    return Planner(mesh, model, request, objective, settings.compile, initialisers, ranks, link)
+    return Planner(mesh, model, asked, objective, settings.compile, initialisers, ranks, link)
 
 
 def metrics(pipe: Pipeline) -> dict[str, float]:

@@ -104,11 +104,12 @@ def _padded(mesh: Mesh, sizes: Sizes) -> tuple[dict[str, Tensor], Tensor]:
     return {"input_ids": tokens, "attention_mask": mask}, targets
 
 
-def against_transformers(mesh: Mesh, sizes: Sizes) -> Result:
+def against_transformers(mesh: Mesh, sizes: Sizes, words: int, policy: str) -> Result:
+    """With many `words`, the head runs in chunks, and the table gets only its rows' gradients."""
     if not find_spec("transformers"):
         return _NO_TRANSFORMERS
-    model, (inputs, targets) = models.llama(sizes, 2 * mesh.world), _padded(mesh, sizes)
-    found = _step(mesh, model, "checkpoint", "fp32", (inputs, targets))
+    model, (inputs, targets) = models.llama(sizes, 2 * mesh.world, words), _padded(mesh, sizes)
+    found = _step(mesh, model, policy, "fp32", (inputs, targets))
     return _against(mesh, found, model, model.to(mesh.device)(**inputs), targets)
 
 

@@ -63,14 +63,18 @@ def _on(ranks: int) -> list[Case]:
         ("store's bits, in fp32", "same_bits", ("fp32",)),
         ("with torch's default kernels, in bf16", "default_kernels"),
         ("against plain autograd, in fp32", "against_autograd"),
-        ("a Hugging Face Llama against its own forward", "against_transformers"),
+        ("a Hugging Face Llama against its own forward", "against_transformers", (256, "checkpoint")),
+        ("the same with 32,768 words, offloaded", "against_transformers", (2**15, "offload")),
         ("store's bits in a reversible Llama, in bf16", "reversible_llama"),
     ]
     if ranks == 1:
         # It comes first, because torch chooses its attention anew when a process first uses one.
         bits.insert(0, ("a transformer outside a pipeline, in bf16", "lone_transformer"))
         bits.append(("store's bits outside a pipeline, with cudnn.benchmark", "lone_sequence"))
-    memory: list[tuple[Any, ...]] = [("flat in depth", "flat_in_depth")]
+    memory: list[tuple[Any, ...]] = [
+        ("flat in depth", "flat_in_depth"),
+        ("offload flat in depth", "offloaded"),
+    ]
     memory += [(f"{policy} as predicted", "as_predicted", (policy,)) for policy in ACTIVATIONS]
     memory.append(("auto within its budget", "within_budget"))
     contestants = [

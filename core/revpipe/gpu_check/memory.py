@@ -45,6 +45,13 @@ def flat_in_depth(mesh: Mesh, sizes: Sizes) -> Result:
     )
 
 
+def offloaded(mesh: Mesh, sizes: Sizes) -> Result:
+    depths = (2 * sizes.blocks, 6 * sizes.blocks)
+    shallow, deep = (max(_peaks(mesh, sizes, _pipeline(mesh, sizes, n, "offload"))) for n in depths)
+    finding = f"from {depths[0]} to {depths[1]} blocks a rank, it goes from {_mib(shallow)} to {_mib(deep)}"
+    return Result(PASSED if deep <= _FLAT * shallow else FAILED, finding)
+
+
 def _planned(mesh: Mesh, sizes: Sizes, policy: str, budget: int) -> Pipeline:
     sample = models.batch(mesh, sizes)
     return _pipeline(mesh, sizes, 2 * sizes.blocks, policy, memory_budget=budget, sample=sample)

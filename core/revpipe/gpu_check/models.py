@@ -32,11 +32,11 @@ def transformer(sizes: Sizes, depth: int, dropout: bool) -> nn.Sequential:
     return model
 
 
-def llama(sizes: Sizes, depth: int) -> nn.Module:
+def llama(sizes: Sizes, depth: int, words: int = WORDS) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    options: dict[str, Any] = {"vocab_size": WORDS, "num_hidden_layers": depth, "use_cache": False}
+    options: dict[str, Any] = {"vocab_size": words, "num_hidden_layers": depth, "use_cache": False}
     options |= {"num_attention_heads": sizes.heads, "num_key_value_heads": sizes.heads // 2}
     options |= {"hidden_size": sizes.width, "intermediate_size": 3 * sizes.width}
     return LlamaForCausalLM(LlamaConfig(**options))

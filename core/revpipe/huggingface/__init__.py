@@ -4,6 +4,7 @@ Neither is imported unless the user has imported it, since without that no model
 
     models.py       what a transformers model knows of itself: how it starts, and how files name its tensors
     adapters.py     the same for peft
+    configs.py      builds a model from its config for `revpipe plan`, and alone imports them for that
     folders.py      the files of a model's folder, and how they are replaced
     tensors.py      reads those files a tensor at a time
     loading.py      `Pipeline(weights=...)`

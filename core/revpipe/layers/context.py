@@ -100,6 +100,7 @@ class StepContext:
     share: float = 1.0  # the microbatch's part of the samples of all replicas
     dry: bool = False  # a training step's forward pass alone: gradients are on, but no graph is kept
     is_trial: bool = False  # it is a dry run, in either mode
+    is_for_gpu: bool = False  # the planner runs it on a CPU, as a GPU would
     is_side_on_device: bool = False  # a model's own forward has made it, perhaps with packed masks
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
@@ -133,6 +134,10 @@ class StepContext:
         if mask not in self.uploads:
             self.uploads[mask] = mask.unpacked()
         return self.uploads[mask]  # type: ignore[no-any-return]
+
+    def drop_masks(self) -> None:
+        for key in [key for key in self.uploads if isinstance(key, PackedMask)]:
+            del self.uploads[key]
 
     def side_inputs(self, names: frozenset[str]) -> dict[str, Any]:
         """Return those of that name. A pipeline moves each to the device once for a pass."""

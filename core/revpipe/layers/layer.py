@@ -83,6 +83,11 @@ class Layer:
         """Run the module once, within `graph`. Only a LayerRun calls this."""
         raise NotImplementedError
 
+    @property
+    def runs_module(self) -> bool:
+        """It is false for the code that a model's own forward has around its blocks."""
+        return self.nests or self.invertible
+
     def settings(self) -> tuple[Any, ...]:
         """Return what bears on the layer's cost and result besides its module."""
         return type(self).__name__, self.tiled

@@ -22,15 +22,13 @@ from revpipe._torch import within_custom_function
 from revpipe.fingerprints import is_dense
 from revpipe.layers.context import Autocast
 from revpipe.layers.lookups import LARGE
-from revpipe.logits.reductions import Reduction, rows_in_a_chunk
+from revpipe.logits.reductions import ChunkSize, Reduction
 from revpipe.logits.rules import step_for
 from revpipe.logits.steps import Call, Move, Product, RowWise, Step, ancestors, attached, run_whole
 
 # These need no values.
 _PROPERTIES = "shape ndim dtype device layout itemsize nbytes requires_grad grad_fn"
-_METHODS = (
-    "size dim numel __len__ __hash__ is_floating_point is_complex is_inference untyped_storage"
-)
+_METHODS = "size dim numel __len__ __hash__ is_floating_point is_complex is_inference untyped_storage"
 _DESCRIPTIONS = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -79,7 +77,7 @@ class Head:
     parameters: Collection[Tensor]  # of the last layer
     scope: Callable[[], AbstractContextManager[Any]]  # in which that layer's gradients are added
     loss_gradient: float | None  # that of the microbatch's loss, if a backward pass is to follow
-    most_rows: int | None  # in a chunk
+    chunk_size: ChunkSize
     chunks_gradients: bool = True  # if not, whatever needs the logits' gradient makes them whole
     has_postponed: bool = False
     is_over: bool = False  # any backward pass is now the pipeline's own
@@ -103,7 +101,7 @@ class Head:
             call, (*hidden.shape[:-1], len(weight)), like.dtype, like.requires_grad, hidden.dim() - 1
         )
         has_large_gradient = like.requires_grad and weight.requires_grad and weight.numel() >= LARGE
-        if prod(step.positions) <= (0 if has_large_gradient else rows_in_a_chunk(step, self.most_rows)):
+        if prod(step.positions) <= (0 if has_large_gradient else self.chunk_size.rows(step)):
             return None
         copy = hidden.clone(memory_format=torch.contiguous_format)
         step.call = call._replace(args=(copy, weight.view_as(weight), None if bias is None else bias.clone()))
@@ -178,7 +176,7 @@ class Head:
         is_wide = len(step.shape) == first.dim() and (not step.shape or step.shape[step.dim] > _NARROW)
         if is_wide or isinstance(step, Move):
             return self._lazy(step)
-        reduction = Reduction(step, self.most_rows, lambda: self.parameters if self.is_over else ())
+        reduction = Reduction(step, self.chunk_size, lambda: self.parameters if self.is_over else ())
         if step.shape or not (step.requires_grad and self.loss_gradient):
             return reduction.now()
         self._losses[step] = reduction

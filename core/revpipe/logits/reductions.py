@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +18,19 @@ SMALLEST_CHUNK = {"cpu": (64, 2**18), "gpu": (1024, 2**24)}
 _WIDE = 512  # from this width on, a CPU's products are a fifth faster with twice the rows
 
 
-def rows_in_a_chunk(product: Step, most: int | None) -> int:
-    """A chunk is as large as the hidden state, so it is never the larger part of a rank's memory."""
-    hidden, classes = product.call.args[0], product.shape[-1]
-    rows, logits = SMALLEST_CHUNK["cpu" if hidden.is_cpu else "gpu"]
-    rows *= 2 if hidden.is_cpu and hidden.shape[-1] >= _WIDE else 1
-    rows = max(rows, max(logits, hidden.numel()) // classes)
-    return min(rows, most or rows)
+class ChunkSize(NamedTuple):
+    """It depends on no plan, so that neither do the bits. `most` is the user's limit on the rows."""
+
+    on_gpu: bool
+    most: int | None
+
+    def rows(self, product: Step) -> int:
+        """A chunk is as large as the hidden state, unless that would be slow."""
+        hidden, classes = product.call.args[0], product.shape[-1]
+        rows, logits = SMALLEST_CHUNK["gpu" if self.on_gpu else "cpu"]
+        rows *= 2 if hidden.shape[-1] >= _WIDE and not self.on_gpu else 1
+        rows = max(rows, max(logits, hidden.numel()) // classes)
+        return min(rows, self.most or rows)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -72,11 +78,11 @@ class Reduction:
     `direct` returns the parameters in whose `.grad` a backward pass may add at once.
     """
 
-    def __init__(self, step: Step, most_rows: int | None, direct: Callable[[], Collection[Tensor]]) -> None:
+    def __init__(self, step: Step, size: ChunkSize, direct: Callable[[], Collection[Tensor]]) -> None:
         self.step, self._direct = step, direct
         self._count = prod(step.inputs()[0].positions)
         products = [own for own in ancestors([step]) if isinstance(own, Product)]
-        self._size = min(rows_in_a_chunk(product, most_rows) for product in products)
+        self._size = min(map(size.rows, products))
         self._device = products[0].call.args[0].device
 
     def _chunks(self, gradients: Gradients | None) -> Iterator[tuple[Chunks, Tensor]]:

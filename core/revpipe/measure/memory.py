@@ -75,7 +75,7 @@ class Meter:
     def mark(self) -> None:
         if self._device.type != "cuda":
             _torch.profile_operators(True)
-            with record_function(_MARK):
+            with _torch.dispatch_modes_off(), record_function(_MARK):  # under one, it would count twice
                 pass
             _torch.profile_operators(False)
             return

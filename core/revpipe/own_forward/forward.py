@@ -22,6 +22,7 @@ from revpipe.layers.coupling import Coupling, FirstCoupling
 from revpipe.layers.lookups import row_gradients
 from revpipe.layers.side import check_named, side_names
 from revpipe.logits.head import Head, Postponing
+from revpipe.logits.reductions import ChunkSize
 from revpipe.nests import ContextValues, Nest, flatten, unflatten
 from revpipe.own_forward import attributes
 from revpipe.own_forward.blocks import Arguments, Block, FurtherArguments, Residual
@@ -338,6 +339,7 @@ class StageForward:
 
     def _begin_outer(self, index: int) -> InlineGraph:
         ctx, member = self._ctx, self._members[index]
+        ctx.drop_masks()  # the blocks before it were their last users, as a rule
         for generator in ctx.generators:
             generator.manual_seed(ctx.seed(index, 0))
         self._watchers = [partial(row_gradients, True)] if member.layer.has_large_table else []
@@ -345,7 +347,8 @@ class StageForward:
             if not criterion.keeps_output:
                 parameters = set(member.layer.module.parameters())
                 factor = criterion.factor if ctx.has_backward else None
-                self._head = Head(ctx.device, parameters, member.scope, factor, criterion.most_rows)
+                size = ChunkSize(ctx.is_for_gpu or ctx.device.type != "cpu", criterion.most_rows)
+                self._head = Head(ctx.device, parameters, member.scope, factor, size)
                 self._watchers.append(partial(Postponing, self._head))
             self._watchers.append(criterion.tracing)
         self._add_entry(member, Wired(self.tape.gradients))

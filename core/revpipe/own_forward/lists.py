@@ -59,8 +59,9 @@ def is_callable(module: nn.Module) -> bool:
 
 
 def _outermost(module: nn.Module, path: str) -> list[str]:
-    """Return the lists that have weights. A ModuleDict of unlike entries only groups them."""
-    if isinstance(module, _LISTS) and (_is_alike(module) or not isinstance(module, nn.ModuleDict)):
+    """Return the lists that have weights. A ModuleDict of unlike entries, or of one, only groups them."""
+    is_group = isinstance(module, nn.ModuleDict) and not (_is_alike(module) and len(module) > 1)
+    if isinstance(module, _LISTS) and not is_group:
         return [path] if _size(module) else []
     return [
         found for name, child in module.named_children() for found in _outermost(child, joined(path, name))

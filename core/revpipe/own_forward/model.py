@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from math import prod
 
 import torch
 from torch import nn
@@ -101,7 +102,12 @@ class OwnForwardModel(LayeredModel):
             return super().input_kinds(layer, x, output)
         numbers = [*[None] * (len(x.tensors) - len(x.skeleton.sent)), *x.skeleton.sent]  # streams come first
         later = [] if layer.is_last else output.skeleton.sent
-        return InputKinds([n in later for n in numbers], [n in x.skeleton.of_block for n in numbers])
+        log = x.skeleton
+        idle = sum(prod(shape) * dtype.itemsize for shape, dtype, *_ in log.left.values())
+        masks = sorted(prod(form.shape) * form.dtype.itemsize for form in log.forms.values())
+        return InputKinds(
+            [n in later for n in numbers], [n in log.of_block for n in numbers], idle, sum(masks[:-1])
+        )
 
 
 def _layers(model: nn.Module, lists: list[str]) -> tuple[ParentModel, list[Layer]]:

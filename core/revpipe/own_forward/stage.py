@@ -49,6 +49,8 @@ class OwnForwardStage(Stage):
         streams = len(gradient.tensors) - len(tape.outputs)
         tape.gradients.add(tape.outputs, gradient.tensors[streams:])
         del gradient.tensors[streams:]
-        gradient = super().backward(tape, gradient, deferred, send_ahead)
+        handed = [gradient]  # a variable would hold the streams' gradients until the last layer is done
+        del gradient
+        gradient = super().backward(tape, handed.pop(), deferred, send_ahead)
         gradient.tensors = [*(gradient.tensors or [None] * tape.streams), *tape.gradients.take(tape.inputs)]
         return gradient

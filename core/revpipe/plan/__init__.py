@@ -6,6 +6,7 @@ partition.py      the cuts that need no measuring, with the layers' costs from `
 planning.py       from a sample batch to a plan. It goes through the rest in this order:
 sample.py         the microbatch to measure
 measuring.py      which sizes of it all ranks measure, by `probe.py` and `losses.py`
+elsewhere.py      the same for GPUs that are not here, and a model that is too large
 sizes.py          the costs at the other sizes
 links.py          the speed between the ranks
 search.py         tries numbers of microbatches, schedules and cuts in the simulator

@@ -35,7 +35,7 @@ SECONDS = ("F", "B", "I", "W")
 # Peaks count the layer's input or incoming gradient and what the layer itself keeps.
 FIELDS = (*SECONDS, "peak F", "peak B", "peak I", "peak W", "held", "held for W")
 HELD, PEAK = FIELDS.index("held"), FIELDS.index("peak B")
-BYTES = ("output_bytes", "gradient_bytes", "carried_bytes", "made_bytes")  # a LayerCosts' further figures
+BYTES = ("output_bytes", "gradient_bytes", "carried_bytes", "made_bytes", "idle_bytes", "mask_bytes")
 
 
 class Place(NamedTuple):
@@ -57,6 +57,8 @@ class LayerCosts:
     gradient_bytes: np.ndarray  # of the gradient of the output
     carried_bytes: np.ndarray  # of the input, what goes on to later layers. The table leaves that out
     made_bytes: np.ndarray  # of the rest of the input, what the layer before has made
+    idle_bytes: np.ndarray  # what a model's own forward holds for nothing by then
+    mask_bytes: np.ndarray  # the other layers' whole masks
 
     def __len__(self) -> int:
         return len(self.table)
@@ -134,7 +136,12 @@ def stage_options(
     extra = more.extra_input * costs.output_bytes[indices - 1]
     held, held_for_w = np.maximum(column["held"] - more.dropped, 0) + extra, column["held for W"]
     carried = costs.carried_bytes[indices].max()
-    below = carried + held.cumsum(1) - held + extra  # what the earlier layers hold while this one runs
+    # Forward's own code makes the idle tensors. On a later stage they are only placeholders.
+    has_made_them = np.cumsum([False, *(not layer.runs_module for layer in layers[:-1])]) > 0
+    idle = (costs.idle_bytes[indices] - costs.idle_bytes[start]) * has_made_them
+    below = (
+        carried + costs.mask_bytes[indices] + held.cumsum(1) - held + extra
+    )  # what the earlier layers hold while this one runs
     above = (
         held_for_w[:, ::-1].cumsum(1)[:, ::-1] - held_for_w
     )  # and the later ones, for their weights' gradients
@@ -147,7 +154,7 @@ def stage_options(
         "B": column["B"].sum(1) + again,
         "I": column["I"].sum(1) + again,
         "W": column["W"].sum(1),
-        "peak F": (below + column["peak F"]).max(1),
+        "peak F": (below + idle + column["peak F"]).max(1),
         "peak B": (below + more.graphs + column["peak B"]).max(1),
         "peak I": (below + more.graphs + above + column["peak I"]).max(1),
         "peak W": (above + column["peak W"]).max(1),

@@ -50,7 +50,8 @@ def shortfall(proposal: Proposal) -> str:
     name, needs = ("total_memory", proposal.totals) if is_total else ("memory_budget", proposal.peaks)
     rank = int(np.argmax(needs))
     parts = _activations(proposal, rank) | (_state(proposal, rank) if is_total else {})
-    listed = (f"{readable(parts[text])} for {text}" for text in sorted(parts, key=parts.__getitem__)[::-1])
+    largest = sorted((text for text in parts if parts[text] > 0.02 * needs[rank]), key=parts.__getitem__)
+    listed = (f"{readable(parts[text])} for {text}" for text in reversed(largest))
     budget = proposal.budget.total if is_total else proposal.budget.activations
     return (
         f"{name} of {budget} bytes cannot be met; the smallest that can is {needs[rank]} bytes "
@@ -95,4 +96,4 @@ def _activations(proposal: Proposal, rank: int) -> dict[str, float]:
     kept = min(sum(proposal.stages[stage].held * schedule.in_flight[stage] for stage in stages), rest)
     parts[f"what its layers keep for backward (most in {keeping.name})"] = kept
     parts["messages"] = rest - kept
-    return {text: size for text, size in parts.items() if size > 0.01 * proposal.peaks[rank]}
+    return parts

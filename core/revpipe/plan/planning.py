@@ -15,6 +15,7 @@ from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError, is_out_of_memory
 from revpipe.layers.coupling import set_chunks
 from revpipe.plan.capacity import free_device_memory, host_memory_for_offloading
+from revpipe.plan.elsewhere import Gpus, HollowMeasuring
 from revpipe.plan.explanation import explain, shortfall
 from revpipe.plan.footprint import Budget, Footprint
 from revpipe.plan.links import Links, measure_links
@@ -57,10 +58,11 @@ class Planner:
     chunked: bool = True  # whether it may run branches in chunks, if it chooses the microbatches
     whole_batch: Weighting | None = None  # the weighting of a loss that has turned out to need all outputs
     tiles: bool = True  # whether it may choose to tile modules. If not, the layers' tiles stay as they are
+    gpus: Gpus | None = None  # those to plan for, if the model is not to be run on this machine's device
 
     @cached_property
     def footprint(self) -> Footprint:
-        return Footprint(self.model, self.mesh.replicas, self.mesh.device.type == "cuda")
+        return Footprint(self.model, self.mesh.replicas, bool(self.gpus) or self.mesh.device.type == "cuda")
 
     def first_plan(self) -> Plan:
         """Return the plan before anything is measured. Its cut moves if a rank's state alone is too large."""
@@ -143,9 +145,12 @@ class _Planning:
         self._ranks = planner.ranks or self._mesh.pp_size
         self._budget, on_gpu = planner.budget(), self._mesh.device.type == "cuda"
         self._host_bytes = host_memory_for_offloading(self._mesh) if on_gpu else 0
+        measuring: Callable[..., Measuring] = Measuring
+        if planner.gpus:
+            self._host_bytes, measuring = planner.gpus.host_bytes, partial(HollowMeasuring, planner.gpus)
         self._tried = 0
         for_others = self._ranks != self._mesh.pp_size  # which are taken to have a GPU each, if this has one
-        self._nccl = self._mesh.nccl or (for_others and on_gpu)
+        self._nccl = self._mesh.nccl or (for_others and (on_gpu or bool(planner.gpus)))
         # With fewer microbatches than ranks, some would always be idle.
         fewest = self._request.microbatches or self._ranks
         self._sample = Sample.of(self._mesh, given, fewest, planner.model.needs_targets)
@@ -162,7 +167,7 @@ class _Planning:
             splits=known is None or known.splits_backward,
             compile=planner.compile,
         )
-        self._measuring = Measuring(
+        self._measuring = measuring(
             self._mesh, probe, planner.objective, planner.whole_batch, self._sample, self._show
         )
         self._searches: dict[int, Search] = {}

@@ -39,7 +39,7 @@ from revpipe.streams import checks
 
 _PHASES = ("input", "forward", "held", "gradient", "backward", "held for W", "weights")
 _ENOUGH_SECONDS = 3.0  # of timing one layer. A layer that is so slow varies little
-_LEAST_FOR_COPIES = 1.01  # an offloaded layer's time, over a checkpointed one's
+LEAST_FOR_COPIES = 1.01  # an offloaded layer's time, over a checkpointed one's
 
 
 class Microbatch(NamedTuple):
@@ -66,6 +66,8 @@ class Probe:
     optional: bool  # a layer need not work under any but the basic policies
     splits: bool  # whether to measure a split backward too
     compile: bool
+    stopwatch: Callable[[torch.device], Stopwatch] = Stopwatch
+    checks: bool = True  # whether the runs have values, so that a rerun can be checked
 
     def rehearse(self, given: Microbatch, audit: Audit, finds_tiles: bool) -> tuple[str, ...]:
         """Let the model learn what its stages have to send. Return the paths of the modules that can be tiled."""
@@ -80,7 +82,9 @@ class Probe:
                 self._give_values(copy, given.ctx.device)
                 tiling = Tiling(copy.layer.module, None, verdicts)
                 with tiling.applied() if finds_tiles and can_tile(copy.layer) else nullcontext():
-                    if (kind := type(copy.layer.module)) not in kinds or self.model.is_outside_blocks(copy.layer):
+                    if (kind := type(copy.layer.module)) not in kinds or self.model.is_outside_blocks(
+                        copy.layer
+                    ):
                         kinds.add(kind)
                         _output(copy, given, audit)  # forward may fill a cache, and then do otherwise
                     given = _output(copy, given, audit)
@@ -127,13 +131,12 @@ class Probe:
             for own in zip(*figures, strict=True)
         ]
 
-    def _input_bytes(self, layer: Layer, x: Activation, output: Activation) -> tuple[int, int]:
-        """Return the bytes of `x` that are carried on, and those of the rest that the layer before has made."""
-        kinds = list(zip(x.tensors, *self.model.input_kinds(layer, x, output), strict=True))
-        carried = sum(tensor.nbytes for tensor, is_carried, _ in kinds if is_carried)
-        return carried, sum(
-            tensor.nbytes for tensor, is_carried, is_made in kinds if is_made and not is_carried
-        )
+    def _input_bytes(self, layer: Layer, x: Activation, output: Activation) -> tuple[int, int, int, int]:
+        """Return that layer's carried, made, idle and mask bytes, as LayerCosts has them."""
+        kinds = self.model.input_kinds(layer, x, output)
+        sizes = np.array([tensor.nbytes for tensor in x.tensors], np.int64)
+        is_carried, is_made = np.array(kinds.is_carried, bool), np.array(kinds.is_made, bool)
+        return sizes[is_carried].sum(), sizes[is_made & ~is_carried].sum(), kinds.idle_bytes, kinds.mask_bytes
 
     def _give_values(self, copy: Copy, device: torch.device) -> None:
         """Put it on the device. What this rank has no values for gets some."""
@@ -163,7 +166,7 @@ class Probe:
             if number and time.perf_counter() - began > _ENOUGH_SECONDS:
                 break
             for case, split in random.Random(number).sample(turns, len(turns)):
-                case.time(split)
+                case.time(split, self.stopwatch(given[0].ctx.device))
         readings = iter(meter.readings)
         for case, split in turns:
             case.memory[split] = {phase: next(readings) for phase in _PHASES}
@@ -174,7 +177,7 @@ class Probe:
             table = np.array([rows.get(n, rows.get(like, rows[STORE])) for n, like in enumerate(stand_ins)])
             if {OFFLOAD, CHECKPOINT} <= rows.keys():  # noise must not make its copies look free
                 seconds = table[:, : len(SECONDS)]
-                seconds[OFFLOAD] = np.maximum(seconds[OFFLOAD], _LEAST_FOR_COPIES * seconds[CHECKPOINT])
+                seconds[OFFLOAD] = np.maximum(seconds[OFFLOAD], LEAST_FOR_COPIES * seconds[CHECKPOINT])
             found.append(_Measured(table, np.isin(range(len(STRATEGIES)), list(own)), output))
         return found
 
@@ -201,7 +204,8 @@ class Probe:
             # An extra loss, such as a router's balance, may not be a mean over the samples.
             adds_loss = any(is_loss for _, is_loss in given.ctx.collector.values)
             return case if layer.observations.independent and not adds_loss else None
-        return None if optional and checks.read(given.ctx.records.values(), rebuilt=True)[0].fault else case
+        is_checked = optional and self.checks
+        return None if is_checked and checks.read(given.ctx.records.values(), rebuilt=True)[0].fault else case
 
 
 def _switches(module: nn.Module) -> list[Any]:
@@ -280,8 +284,7 @@ class _Case:
         run_jobs(deferred)
         mark()
 
-    def time(self, split: bool) -> None:
-        stopwatch = Stopwatch(self._ctx.device)
+    def time(self, split: bool, stopwatch: Stopwatch) -> None:
         stopwatch.mark()
         self.cycle(split, stopwatch.mark)
         self._times.setdefault(split, []).append(stopwatch)

@@ -9,7 +9,7 @@ from revpipe.layers.parts import joined
 
 def can_tile(layer: Layer) -> bool:
     """The last layer's loss may run it in chunks already, and forward's own code is never rerun."""
-    return not layer.is_last and (layer.nests or layer.invertible)
+    return not layer.is_last and layer.runs_module
 
 
 def tiled_paths(layers: Sequence[Layer]) -> tuple[str, ...]:

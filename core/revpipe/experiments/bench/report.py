@@ -24,7 +24,7 @@ class Score:
 def _rival(name: str, scores: dict[str, Score]) -> str | None:
     """Return the peer that a contestant of ours is there to be compared with."""
     peers = [other for other, score in scores.items() if score.seconds and not other.startswith("revpipe")]
-    if not peers or (name in peers and "offloaded" not in name):
+    if not peers or (name in peers and not name.endswith(("offloaded", "nested"))):
         return None
     return BASELINES["store" not in name] if BASELINES[1] in peers else peers[0]
 

@@ -22,7 +22,7 @@ SETUPS: Entries = {
     },
     "deep-12": {**_DEEP, "depth": 12, "steps": 7},
     "deep-48": {**_DEEP, "depth": 48, "steps": 5},
-    "deep-96": {**_DEEP, "depth": 96},
+    "deep-96": {**_DEEP, "depth": 96, "steps": 5},
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
     "one-gpu": {
         **_TRANSFORMER,
@@ -56,14 +56,21 @@ def like_for_like() -> Entries:
 
 def with_offloading() -> Entries:
     """Only a GPU has somewhere to offload to."""
-    return {**like_for_like(), **_peer("torch", "offloaded")}
+    return {
+        **like_for_like(),
+        **_peer("torch", "offloaded"),
+        "revpipe-offload": {**ORDINARY, "activations": "offload"},
+    }
 
 
 def frugal(deepspeed: bool) -> Entries:
     return {
         **_peer("torch", "store"),
         **_peer("torch", "checkpoint"),
+        **_peer("torch", "nested"),
         **(_peer("deepspeed", "checkpoint") if deepspeed else {}),
+        "revpipe-checkpoint": {**ORDINARY, "activations": "checkpoint"},
+        "revpipe-nested": {**ORDINARY, "activations": "nested"},
         "revpipe-reverse": REVERSIBLE,
         "revpipe-reverse-chunked": {**REVERSIBLE, "branch_chunks": 4},
         "revpipe-restart": {**REVERSIBLE, "activations": "restart"},

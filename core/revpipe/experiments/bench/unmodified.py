@@ -4,11 +4,7 @@ The forward is Hugging Face's, or a plain loop that does just what the Sequentia
 `checkpoint` on the same cut, a step each in turn. torchrun starts this file on each rank.
 """
 
-import subprocess
-import sys
 from copy import deepcopy
-from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,15 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revpipe.distributed.launch import init_distributed
-from revpipe.errors import RevpipeError
-from revpipe.experiments.bench.contest import torchrun
+from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.bench.scripts import Table, on_each_rank
 from revpipe.experiments.bench.setups import LIKE_FOR_LIKE, SETUPS
-from revpipe.experiments.markdown import table
-from revpipe.files import write_atomically
-from revpipe.log import logger
 from revpipe.measure.intervals import paired_ratio
-from revpipe.measure.resident import keep_freed_memory
 from revpipe.measure.timing import now
 from revpipe.pipeline import Pipeline
 
@@ -122,25 +113,9 @@ def _row(name: str, forward: str, device: torch.device, rounds: int) -> dict[str
     }
 
 
-def run(device: str, ranks: int, rounds: int, out: Path) -> None:
-    if not find_spec("transformers"):
-        logger.warning("transformers is not installed, so `unmodified` is left out")
-        return
-    out.mkdir(parents=True, exist_ok=True)
-    if subprocess.call(torchrun(ranks, __name__, device, str(rounds), str(out))):
-        raise RevpipeError("the launch of `unmodified` failed")
-
-
-def _on_each_rank(device: str, rounds: str, out: str) -> None:
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    place = init_distributed(device)
-    rows = [_row(name, forward, place, int(rounds)) for name in LIKE_FOR_LIKE for forward in _FORWARDS]
-    if torch.distributed.get_rank() == 0:
-        text = "\n".join(["## unmodified", "", *table(rows), ""])
-        write_atomically(Path(out) / "unmodified.md", text)
-        print(text, flush=True)
+def table(mesh: Mesh, rounds: int, scale: float) -> Table:
+    return [_row(name, forward, mesh.device, rounds) for name in LIKE_FOR_LIKE for forward in _FORWARDS]
 
 
 if __name__ == "__main__":
-    _on_each_rank(*sys.argv[1:])
+    on_each_rank(table)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from revpipe.errors import ConfigError
 from revpipe.experiments import setup
-from revpipe.experiments.peers.checkpointing import POLICIES, under_policy
+from revpipe.experiments.peers.checkpointing import POLICIES, under_policy, with_loss
 from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
 from revpipe.experiments.peers.loops import plain_loop
 from revpipe.experiments.run import Run
@@ -31,10 +31,10 @@ _SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
 def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
     """Return the schedules that torch can run with those settings.
 
-    It splits neither a compiled backward nor a selective one. Before 2.13, its V schedules send to their own
+    It splits neither a compiled backward nor a selective or nested one. Before 2.13, its V schedules send to their own
     rank, which gloo cannot.
     """
-    unfit = list(_SPLIT_BACKWARD) if compile or policy == "selective" else []
+    unfit = list(_SPLIT_BACKWARD) if compile or policy in ("selective", "nested") else []
     unfit += ["zb-v", "dualpipe-v"] if device == "cpu" and torch.__version__ < "2.13" else []
     return [name for name in _TORCH_SCHEDULES if name not in unfit]
 
@@ -57,20 +57,19 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     )
 
     stages, own = [], []
+    modules, loss_fn = with_loss(run, [layer.module for layer in layers])
     for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places)))):
         if places[index] == mesh.rank:
             prepare(run, model, layers[start:end])
             own += layers[start:end]
             module = nn.Sequential(
-                *(under_policy(layer.module, settings.activations) for layer in layers[start:end])
+                *under_policy(modules[start:end], settings.activations, len(places) - index)
             )
             stages.append(pipelining.PipelineStage(module, index, len(places), run.device))
     single = settings.schedule in ("gpipe", "1f1b")
     try:
         kind = getattr(pipelining, _TORCH_SCHEDULES[settings.schedule])
-        schedule = kind(
-            stages[0] if single else stages, settings.num_microbatches, loss_fn=run.task.spec.loss_fn
-        )
+        schedule = kind(stages[0] if single else stages, settings.num_microbatches, loss_fn=loss_fn)
     except (ValueError, RuntimeError) as error:
         raise ConfigError(f"torch refuses this schedule: {' '.join(str(error).split())}") from None
     optimizer = setup.optimizer(run.task, (named for layer in own for named in layer.named_parameters()))
@@ -104,10 +103,11 @@ def deepspeed_pipeline(run: Run, network: nn.Module) -> Contestant:
     deepspeed = imported("deepspeed")
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     prepare(run, model, layers)
+    modules, loss_fn = with_loss(run, [layer.module for layer in layers])
     module = deepspeed.PipelineModule(
-        [layer.module for layer in layers],
+        modules,
         num_stages=run.mesh.world,
-        loss_fn=run.task.spec.loss_fn,
+        loss_fn=loss_fn,
         partition_method="type:ResidualBlock",
         activation_checkpoint_interval=int(settings.activations == "checkpoint"),
         checkpointable_layers=["ResidualBlock"],

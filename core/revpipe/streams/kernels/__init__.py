@@ -12,8 +12,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from revpipe import _torch
 from revpipe.errors import RevpipeWarning
-from revpipe.streams.kernels import eager
+from revpipe.streams.kernels import eager, idle
 
 _FUSED = {"cpu": "cpu", "cuda": "gpu"}
 _NAMES = {"cpu": "llvm", "cuda": "triton"}
@@ -61,6 +62,8 @@ def kernels_for(first: Tensor, second: Tensor) -> ModuleType:
 
     Fused kernels take addresses, so they get only plain, dense tensors of one size on one device.
     """
+    if getattr(_torch.dispatch_mode(), "skips_arithmetic", False):
+        return idle
     if not (type(first) is type(second) is Tensor and _is_dense(first)):
         return eager
     if second is not first and not (_is_dense(second) and second.numel() == first.numel()):

@@ -1,0 +1,107 @@
+"""The longest context that each way of training fits into one total memory, and its speed there.
+
+The total is the fullest rank's weights, gradients, state of a fused AdamW, and measured peak in a step.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from revpipe.distributed.mesh import Mesh
+from revpipe.experiments.bench import llamas
+from revpipe.experiments.bench.llamas import Trainer
+from revpipe.experiments.bench.scripts import Table, on_each_rank
+from revpipe.measure.memory import peak_bytes
+from revpipe.measure.timing import seconds
+from revpipe.reversing import make_reversible
+
+ROUNDS, DEPTH, TOTAL = 1, 24, 128 * 2**20
+_CHUNK = 32  # positions of a peer's loss. With 64 it would fit less
+_COMMON, _CLOSE = 512, 1.03  # a context at which most fit; how closely the longest is found
+_TILED = ("mlp", "input_layernorm", "post_attention_layernorm")  # what the planner finds in a Llama
+
+
+def _contestants(device: torch.device) -> Iterator[tuple[str, Callable[[], Trainer]]]:
+    model = partial(llamas.llama, DEPTH, tied=True)
+
+    def ours(policy: str, tiled: bool) -> Trainer:
+        def made() -> torch.nn.Module:
+            return make_reversible(model()) if policy == "reverse" else model()  # type: ignore[no-any-return]
+
+        trainer = llamas.ours(made(), device, activations=policy, partition="even")
+        if not tiled:
+            return trainer
+        assert trainer.pipe
+        paths = tuple(f"model.layers.{block}.{name}" for block in range(DEPTH) for name in _TILED)
+        return llamas.ours(made(), device, plan=replace(trainer.pipe.plan, tiled=paths))
+
+    yield "transformers, checkpointed", lambda: llamas.transformers_loop(model(), device, None)
+    yield "the same, loss chunked by hand", lambda: llamas.transformers_loop(model(), device, _CHUNK)
+    for policy in ("checkpoint", "nested"):
+        name = f"torch's pipeline, {policy}, loss chunked by hand"
+        yield name, partial(lambda own: llamas.torch_pipeline(model(), device, own, _CHUNK), policy)
+    leaner = ["nested", *(["offload"] if device.type == "cuda" else []), "reverse"]
+    for policy in ("store", "selective", "checkpoint", *leaner):
+        yield f"revpipe, {policy}", partial(ours, policy, False)
+    for policy in leaner:
+        yield f"revpipe, {policy}, in tiles", partial(ours, policy, True)
+
+
+def _longest(total_at: Callable[[int], int], limit: int) -> tuple[int, int] | None:
+    """Return a context that fits and its total, where 3% more tokens would not by the measured slope."""
+    totals = {16: total_at(16)}
+    if totals[16] > limit:
+        return None
+    tokens = 64
+    while tokens not in totals:
+        totals[tokens] = total_at(tokens)
+        fits = max(own for own in totals if totals[own] <= limit)
+        over = min((own for own in totals if totals[own] > limit), default=None)
+        other = over or max(own for own in totals if own < fits)
+        slope = (totals[other] - totals[fits]) / (other - fits)
+        guess = min(fits + (limit - totals[fits]) / max(slope, 1), 4 * fits)
+        if guess > _CLOSE * fits:
+            tokens = int(0.99 * guess)
+        elif over and over > 1.25 * fits:  # the total may bend between the two
+            tokens = (fits + over) // 2
+    return fits, totals[fits]
+
+
+def _row(mesh: Mesh, name: str, trainer: Trainer, rounds: int, scale: float) -> dict[str, str]:
+    optimizer = torch.optim.AdamW([{"params": trainer.parameters}], fused=True)
+    state = 4 * sum(parameter.nbytes for parameter in trainer.parameters)
+
+    def step(batch: llamas.Batch) -> None:
+        trainer.step(batch)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    def total_at(tokens: int) -> int:
+        return max(mesh.gather(state + peak_bytes(mesh.device, partial(step, llamas.batch(tokens)))))
+
+    def speed(tokens: int, rounds: int) -> str:
+        work = partial(step, llamas.batch(tokens))
+        best = min(max(mesh.gather(seconds(mesh.device, work))) for _ in range(rounds))
+        return f"{mesh.world * tokens / best:,.0f}"
+
+    step(llamas.batch(8))
+    fullest = max(mesh.gather(state))
+    longest = _longest(total_at, round(fullest + scale * (TOTAL - fullest)))
+    return {
+        "Trained with": name,
+        "State, MiB": f"{fullest / 2**20:.0f}",
+        "Longest context": f"{longest[0]:,}" if longest else "none",
+        "Total there, MiB": f"{longest[1] / 2**20:.1f}" if longest else "",
+        "Tokens a second there": speed(longest[0], rounds) if longest else "",
+        f"At {_COMMON} tokens": speed(_COMMON, 4 * rounds),
+    }
+
+
+def table(mesh: Mesh, rounds: int, scale: float) -> Table:
+    return [_row(mesh, name, make(), rounds, scale) for name, make in _contestants(mesh.device)]
+
+
+if __name__ == "__main__":
+    on_each_rank(table)
