@@ -43,7 +43,7 @@ class ChunkedCrossEntropy:
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor):
             raise ConfigError(
-                f"ChunkedCrossEntropy takes logits, or an output with `.logits`, not a {type(output).__name__}"
+                f"ChunkedCrossEntropy takes logits or an output with `.logits`, not a {type(output).__name__}"
             )
         return self._sum(logits.flatten(0, -2), target.flatten()) / self.weight(target)
 

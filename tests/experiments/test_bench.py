@@ -7,6 +7,7 @@ import pytest
 
 from revpipe.cli.main import main
 from revpipe.experiments.bench.contest import Contest
+from revpipe.experiments.bench.context import _longest
 from revpipe.experiments.bench.report import Score
 
 
@@ -37,3 +38,28 @@ def test_an_own_forward_is_set_against_a_sequential_with_the_same_loss(tmp_path)
     rows = [line.split("|") for line in (tmp_path / "unmodified.md").read_text().splitlines()[4:]]
     assert len(rows) == 4
     assert {row[2].strip() for row in rows} == {"Hugging Face's", "a plain loop"}  # it compares their losses
+
+
+def table_of(name, folder, scale):
+    main(["bench", name, "--rounds=1", f"--scale={scale}", "--device=cpu", f"--out={folder}"])
+    head, _, *rows = (
+        line.strip("| ").split(" | ") for line in (folder / f"{name}.md").read_text().splitlines()[2:]
+    )
+    return [dict(zip(head, row, strict=False)) for row in rows]
+
+
+@pytest.mark.slow
+def test_revpipe_and_transformers_are_compared_on_the_same_loss(tmp_path):
+    whole, by_hand, ours, *_ = table_of("language", tmp_path, 0.05)
+    for row in (by_hand, ours):
+        assert float(row["Loss"]) == pytest.approx(float(whole["Loss"]), abs=1e-3)
+
+
+def test_the_longest_context_is_found_where_the_total_bends():
+    def total(tokens):
+        return max(500 + tokens / 10, 2 * tokens)
+
+    assert _longest(total, 400) is None
+    for limit in (510, 600, 20_000):
+        tokens, found = _longest(total, limit)
+        assert found == total(tokens) <= limit < total(1.03 * tokens + 2)

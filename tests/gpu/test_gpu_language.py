@@ -8,7 +8,7 @@ import transformers as hf
 from torch import nn
 
 from families import own_forward, own_loss
-from gpus import NEEDS_A_GPU, device
+from gpus import NEEDS_A_GPU
 from reference import assert_matches, assert_same_bits, gradients, pipeline
 from revpipe.measure.memory import peak_bytes
 
@@ -31,7 +31,7 @@ def stepped(blocks, policy, **options):
         nn.Sequential(*(Block() for _ in range(blocks))),
         (torch.randn(2 * ROWS, WIDTH), torch.arange(2 * ROWS) % 5),
     )
-    pipe = pipeline(model, 2, ("gpipe", 1), activations=policy, device=device(), sample=data, **options)
+    pipe = pipeline(model, 2, ("gpipe", 1), activations=policy, device="cuda", sample=data, **options)
     pipe.step(*data)
     return pipe, peak_bytes(pipe.device, lambda: pipe.step(*data))
 
@@ -69,6 +69,6 @@ def test_a_padded_llama_with_a_large_vocabulary_matches_its_own_forward_in_tiles
     loss, expected = own_forward(model, inputs, None, own_loss)
     plan = pipeline(model, 2, loss_fn=own_loss, activations="offload").plan
     plan = type(plan)(**vars(plan) | {"tiled": ("model.layers.1.mlp",)})
-    pipe = pipeline(model, 2, loss_fn=own_loss, plan=plan, device=device())
+    pipe = pipeline(model, 2, loss_fn=own_loss, plan=plan, device="cuda")
     torch.testing.assert_close(pipe.step(inputs, None), loss)
     assert_matches(pipe, expected, 2e-3)

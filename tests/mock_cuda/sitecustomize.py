@@ -94,7 +94,7 @@ def mock_device():
 
 
 def mock_side_stream():
-    """Its copies happen as late as they may: when the computing stream waits. Until then a target is garbage."""
+    """Its copies happen only when the computing stream waits for them. Until then a target is garbage."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 

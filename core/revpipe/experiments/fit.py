@@ -27,7 +27,7 @@ class LanguageModel:
 
 
 def plan_for_gpus(described: LanguageModel, settings: Settings, ranks: int, link: Link, gpus: Gpus) -> Plan:
-    """Return the fastest plan for a pipeline of that many ranks, or raise an error that says why none fits."""
+    """Return the fastest plan for that many ranks, or raise an error that says why none fits."""
     if not settings.microbatch_size:
         raise ConfigError("nothing is timed with --hf-config, so num-microbatches cannot be auto")
     module = blank_model(described.config, described.dtype, described.lora_rank).train()

@@ -108,7 +108,7 @@ class StepContext:
     step: object = field(default_factory=object)  # stands for it
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
-    # Side inputs on the device by their names, and whole masks by their packed forms. A pass's end empties it.
+    # Side inputs on the device by name, and whole masks by their packed forms. A pass's end empties it.
     uploads: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property

@@ -1,8 +1,8 @@
 """A mask in a few numbers for each position, so that nothing square has to cross a rank or wait in flight.
 
-Along a row, a causal, padded, packed or windowed mask changes its value only a few times. Its code lists those
-changes. A table of relative positions is constant along its diagonals instead, and its code is its first row
-and column. Either code is made from the values, so it is exact however the model has computed them.
+Along a row, a causal, padded, packed or windowed mask changes its value only a few times. Its code lists
+those changes. A table of relative positions is constant along its diagonals instead, and its code is its
+first row and column. Either code is made from the values, so it is exact however the model has computed them.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,8 @@
 """Tries whether a module treats positions independently, and whether tiles would save memory.
 
-The trial runs on a short random input, and leaves no trace. It must not pass by the accident of today's values.
-So weights that are all zero, as a new adapter's are, get random ones. And it also runs on positions that are all
-alike, which fills any capacity that a mixture has for an expert.
+The trial runs on a short random input, and leaves no trace. It must not pass by the accident of today's
+values. So weights that are all zero, as a new adapter's are, get random ones. And it also runs on positions
+that are all alike, which fills any capacity that a mixture has for an expert.
 """
 
 import warnings

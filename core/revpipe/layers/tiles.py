@@ -1,7 +1,8 @@
 """Runs a module within a layer, such as a block's MLP, on a few positions at a time.
 
-A tiled module keeps only its input. Backward runs each tile again and frees it before the next, so the module's
-wide activations never exist for all positions at once. Positions lie along the last dimension but one.
+A tiled module keeps only its input. Backward runs each tile again and frees it before the next, so the
+module's wide activations never exist for all positions at once. Positions lie along the last dimension but
+one.
 """
 
 from collections.abc import Callable, Iterator
@@ -79,7 +80,7 @@ class Tiling:
 
 
 class _Tiled(torch.autograd.Function):
-    """The parameters are its inputs so that the graph leads to them. Each tile adds to their `.grad` itself."""
+    """The parameters are its inputs so that the graph leads to them. Each tile adds to their `.grad`."""
 
     @staticmethod
     def forward(

@@ -25,7 +25,7 @@ class Gradients:
         return self.sums[source]
 
     def watch(self, source: Tensor, part: Tensor, rows: Tensor | None = None) -> Tensor:
-        """Return `part`, which is those rows of `source` or all of it, such that its gradient is collected."""
+        """Return `part`, which is those rows of `source` or all of it, and collect its gradient."""
         if source.requires_grad:
             part.requires_grad_().register_hook(partial(self._add, source, rows))
         return part
@@ -63,7 +63,7 @@ class Gradients:
 
 
 def _parameter_behind(weight: Tensor) -> Tensor | None:
-    """Return the leaf that `weight`, an alias that the product has made, stands for or is the transpose of."""
+    """`weight` is the product's own alias. Return the leaf that it stands for, or is the transpose of."""
     assert weight.grad_fn
     node = weight.grad_fn.next_functions[0][0]
     while node is not None and node.name() in _TRANSPOSES:

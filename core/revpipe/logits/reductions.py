@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from revpipe.logits.gradients import Gradients
 from revpipe.logits.steps import Chunks, Product, Step, ancestors, attached
 
-# The fewest rows and logits in a chunk. With fewer, the device would mostly read the weight or launch kernels.
+# The fewest rows and logits in a chunk. With fewer, a device would mostly read the weight or start kernels.
 SMALLEST_CHUNK = {"cpu": (64, 2**18), "gpu": (1024, 2**24)}
 _WIDE = 512  # from this width on, a CPU's products are a fifth faster with twice the rows
 

@@ -1,8 +1,8 @@
 """Learns which of the tensors that forward holds at a cut are used after it, so that only those travel.
 
 Python keeps a local variable until its function returns. A Llama thus holds its embeddings to the end, and
-sending them would double the traffic. A tensor is known by the operation that made it, so what was learnt also
-holds for batches of other lengths or padding.
+sending them would double the traffic. A tensor is known by the operation that made it, so what was learnt
+also holds for batches of other lengths or padding.
 
 If forward does use a tensor that was left behind, it gets other values, and that attempt is thrown away. The
 tensor travels from then on.

@@ -133,7 +133,8 @@ def stage_options(
         more.add(option, policies, segments(layers, policies, *place))
 
     column = dict(zip(FIELDS, np.moveaxis(costs.table[indices, more.strategies], -1, 0), strict=True))
-    extra = more.extra_input * costs.output_bytes[indices - 1]
+    own_inputs = costs.output_bytes[indices - 1] - costs.carried_bytes[indices]
+    extra = more.extra_input * own_inputs
     held, held_for_w = np.maximum(column["held"] - more.dropped, 0) + extra, column["held for W"]
     carried = costs.carried_bytes[indices].max()
     # Forward's own code makes the idle tensors. On a later stage they are only placeholders.
@@ -148,7 +149,7 @@ def stage_options(
     again = (column["F"] * more.runs_twice).sum(1)
     again_first = (column["F"] * more.runs_twice * more.in_last_segment).sum(1)
     first_reruns = (np.maximum(column["B"] - stored["B"], 0) * more.reruns_first).sum(1)
-    streams_back = costs.output_bytes[start - 1] if place.after_inverted else 0
+    streams_back = own_inputs[0] if place.after_inverted else 0
     return {
         "F": column["F"].sum(1),
         "B": column["B"].sum(1) + again,

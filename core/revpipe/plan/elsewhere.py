@@ -37,7 +37,7 @@ class Gpus:
     def explanation(self) -> tuple[str, ...]:
         *shorter, longest = (f"{length:,}" for length in self.lengths)
         lines = [
-            "memory is that of one block of each kind at its real width, run on this CPU without its arithmetic, "
+            "memory is that of one block of each kind at its real width, run here without its arithmetic, "
             + (
                 f"at {', '.join(shorter)} and {longest} tokens, and extrapolated to {self.tokens:,}"
                 if shorter

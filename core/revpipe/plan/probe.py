@@ -70,7 +70,7 @@ class Probe:
     checks: bool = True  # whether the runs have values, so that a rerun can be checked
 
     def rehearse(self, given: Microbatch, audit: Audit, finds_tiles: bool) -> tuple[str, ...]:
-        """Let the model learn what its stages have to send. Return the paths of the modules that can be tiled."""
+        """Let the model learn what its stages have to send. Return the paths of the modules to tile."""
         if self.model.repeats_outputs and not finds_tiles:  # its stages send all that they make
             return ()
         found: list[str] = []
@@ -209,7 +209,7 @@ class Probe:
 
 
 def _switches(module: nn.Module) -> list[Any]:
-    """Return the settings that its `repr` lacks, such as a kind of attention. Numbers may only count layers."""
+    """Return the settings that its `repr` lacks, such as a kind of attention. A number may be an index."""
     values = (value for inner in module.modules() for name, value in vars(inner).items() if name[0] != "_")
     return [value for value in values if value is None or isinstance(value, bool | str)]
 

@@ -50,23 +50,27 @@ def _contestants(device: torch.device) -> Iterator[tuple[str, Callable[[], Train
 
 
 def _longest(total_at: Callable[[int], int], limit: int) -> tuple[int, int] | None:
-    """Return a context that fits and its total, where 3% more tokens would not by the measured slope."""
-    totals = {16: total_at(16)}
-    if totals[16] > limit:
+    """Return a context that fits and its total, where 3% more tokens would not.
+
+    The total is the largest of several lines. So the line through two contexts that fit reaches the limit no
+    sooner than the total does, and the line to one that does not fit reaches it no later.
+    """
+    totals = {tokens: total_at(tokens) for tokens in (16, 32)}
+    if max(totals.values()) > limit:
         return None
-    tokens = 64
-    while tokens not in totals:
+
+    def at_limit(first: int, second: int) -> float:
+        slope = (totals[second] - totals[first]) / (second - first)
+        return first + (limit - totals[first]) / max(slope, 1e-3)
+
+    while True:
+        *_, before, fits = sorted(tokens for tokens in totals if totals[tokens] <= limit)
+        over = min((tokens for tokens in totals if totals[tokens] > limit), default=None)
+        most = min(at_limit(fits, before), over - 1 if over else 4 * fits)
+        if most < _CLOSE * fits + 1:
+            return fits, totals[fits]
+        tokens = max(int(0.99 * (at_limit(fits, over) if over else most)), int(_CLOSE * fits) + 1)
         totals[tokens] = total_at(tokens)
-        fits = max(own for own in totals if totals[own] <= limit)
-        over = min((own for own in totals if totals[own] > limit), default=None)
-        other = over or max(own for own in totals if own < fits)
-        slope = (totals[other] - totals[fits]) / (other - fits)
-        guess = min(fits + (limit - totals[fits]) / max(slope, 1), 4 * fits)
-        if guess > _CLOSE * fits:
-            tokens = int(0.99 * guess)
-        elif over and over > 1.25 * fits:  # the total may bend between the two
-            tokens = (fits + over) // 2
-    return fits, totals[fits]
 
 
 def _row(mesh: Mesh, name: str, trainer: Trainer, rounds: int, scale: float) -> dict[str, str]:

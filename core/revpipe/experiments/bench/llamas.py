@@ -1,7 +1,7 @@
 """The contestants on a Hugging Face language model: transformers, torch's pipeline and revpipe.
 
-Each is a function that adds a batch's gradients to `.grad`, and the parameters that this rank holds. A batch has
-a microbatch of one sample for each rank. transformers runs them in turn on rank 0, while the others wait.
+Each is a function that adds a batch's gradients to `.grad`, and the parameters that this rank holds. A batch
+has a microbatch of one sample for each rank. transformers runs them in turn on rank 0, while the others wait.
 """
 
 from collections.abc import Callable
@@ -54,7 +54,7 @@ def ours(model: nn.Module, device: torch.device, **options: Any) -> Trainer:
 
 
 def transformers_loop(model: Any, device: torch.device, chunk: int | None) -> Trainer:
-    """It has gradient checkpointing. With `chunk`, the head and the loss run on that many positions at a time."""
+    """It has gradient checkpointing. With `chunk`, its loss runs on that many positions at a time."""
     if dist.get_rank():
         return Trainer(lambda batch: None, [])
     model.to(device).train().gradient_checkpointing_enable({"use_reentrant": False})
@@ -96,7 +96,8 @@ class _TorchStage(nn.Module):
         self.blocks = nn.Sequential(
             *checkpointed([_Block(b, self._tables) for b in own], policy, ranks - rank)
         )
-        self.last, self.head = (body.norm, model.lm_head) if rank == ranks - 1 else (nn.Identity(), None)
+        self.last: nn.Module = body.norm if rank == ranks - 1 else nn.Identity()
+        self.head: nn.Module = model.lm_head if rank == ranks - 1 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)

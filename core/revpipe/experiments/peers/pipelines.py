@@ -31,8 +31,8 @@ _SPLIT_BACKWARD = ("zb-h1", "zb-v", "dualpipe-v")
 def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
     """Return the schedules that torch can run with those settings.
 
-    It splits neither a compiled backward nor a selective or nested one. Before 2.13, its V schedules send to their own
-    rank, which gloo cannot.
+    It splits neither a compiled backward nor a selective or nested one. Before 2.13, its V schedules send to
+    their own rank, which gloo cannot.
     """
     unfit = list(_SPLIT_BACKWARD) if compile or policy in ("selective", "nested") else []
     unfit += ["zb-v", "dualpipe-v"] if device == "cpu" and torch.__version__ < "2.13" else []
