@@ -364,3 +364,17 @@ def test_chunked_cross_entropy_takes_a_model_that_returns_logits():
     torch.testing.assert_close(pipe.evaluate(tokens, labels), loss)
     with pytest.raises(ConfigError, match="takes logits"):
         pipeline(Model(plain), 1, loss_fn=ChunkedCrossEntropy()).step(batch(), labels)
+
+
+def test_evaluation_in_inference_mode_is_right_and_runs_in_chunks():
+    def end(m, x, labels):
+        F.relu(logits := m.head(x).float(), inplace=True)
+        return mean_loss(logits, labels).mean()
+
+    expected, pipe = (
+        own_forward(Model(end), batch(), None, its_loss)[0],
+        pipeline(Model(end), 2, loss_fn=its_loss),
+    )
+    with torch.inference_mode():
+        torch.testing.assert_close(pipe.evaluate(batch(), None), expected)
+        assert peak_bytes(CPU, lambda: pipe.evaluate(batch(), None)) < 0.6 * WHOLE

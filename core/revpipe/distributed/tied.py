@@ -122,7 +122,10 @@ class TiedWeights:
             total = None
             for part, layout, source in parts:
                 total = added(total, broadcast(self._mesh, part, layout, parameter, source, group))
-            parameter.grad = total
+            if total is None or total.is_sparse or parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = total
+            else:
+                parameter.grad.copy_(total)  # it may be a view of the optimizer's own buffer
 
     def _sum_in_slices(
         self, parameter: Tensor, parts: list[tuple[Tensor | None, SparseLayout, int]], group: object

@@ -16,7 +16,7 @@ from revpipe.fingerprints import as_integers, is_dense
 
 _SHORTEST = 32  # positions
 _SAVING = 4  # a code is at most this part of its mask
-_SLAB = 2**22  # elements that are compared at once
+_SLAB = 2**20  # elements that are compared at once
 
 
 class Form(NamedTuple):
@@ -61,7 +61,7 @@ def packed(tensor: Tensor) -> PackedMask | None:
     bits = as_integers(tensor)
     if (code := _changes(bits)) is not None:
         return PackedMask(Form(shape, tensor.dtype, is_diagonal=False), code)
-    if bits[..., 1:, 1:].equal(bits[..., :-1, :-1]):
+    if all(own[..., 1:, 1:].equal(own[..., :-1, :-1]) for own in (bits[..., :2, :], bits)):
         code = torch.cat([tensor[..., 1:, 0].flip(-1), tensor[..., 0, :]], -1)
         return PackedMask(Form(shape, tensor.dtype, is_diagonal=True), code)
     return None

@@ -45,13 +45,23 @@ class TileTrial:
     def is_independent(self) -> bool:
         """Say whether it gives each position the same in a tile as in the whole, and does nothing else."""
         try:
-            with self._without_trace() as is_unchanged, torch.no_grad():
-                inputs = self._x, self._x[..., :1, :].expand_as(self._x)
-                return all(map(self._agrees, inputs)) and is_unchanged()
+            with self._without_trace() as is_unchanged, torch.no_grad(), self._widened() as x:
+                return all(map(self._agrees, (x, x[..., :1, :].expand_as(x)))) and is_unchanged()
         except Exception as error:  # it takes no other shape, say
             if is_out_of_memory(error):
                 raise
             return False
+
+    @contextmanager
+    def _widened(self) -> Iterator[Tensor]:
+        """Switch autocast off, whose rounding would hide a small difference, and yield the input for that."""
+        x, kind = self._x, self._x.device.type
+        if torch.is_autocast_enabled(kind):
+            x = x.to(
+                next((own.dtype for own in self._module.parameters() if own.is_floating_point()), x.dtype)
+            )
+        with torch.autocast(kind, enabled=False):
+            yield x
 
     def _agrees(self, x: Tensor) -> bool:
         given = x.clone(memory_format=torch.contiguous_format)
@@ -63,8 +73,7 @@ class TileTrial:
         tiled = torch.cat(
             [self._forward(part.clone(memory_format=torch.contiguous_format)) for part in parts], -2
         )
-        is_coarse = whole.itemsize < 4 or torch.is_autocast_enabled(x.device.type)
-        tolerance = 2e-2 if is_coarse else 1e-5 if x.is_cpu else 2e-3
+        tolerance = 2e-2 if min(x.itemsize, whole.itemsize) < 4 else 1e-5 if x.is_cpu else 2e-3
         is_telling = bool(whole.any()) and bool(whole.isfinite().all())
         return is_telling and given.equal(x) and bool(distance(whole, tiled) <= tolerance)
 

@@ -104,13 +104,15 @@ class _Tiled(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, is_needed = ctx.saved_tensors[0].detach(), ctx.needs_input_grad[2]
         through = torch.zeros_like(x) if is_needed else None
+        # A layer may take a gradient of its own with `autograd.grad`, which must leave `.grad` alone.
+        accumulates = all(_torch.is_accumulating(node) for node, _ in ctx.next_functions[1:])
         with random_state_kept(x.device), ctx.state.restored():
             ctx.random.restore()
             for number, (part, own) in enumerate(zip(x.chunk(TILES, -2), grad.chunk(TILES, -2), strict=True)):
                 leaf = part.detach().requires_grad_(is_needed)
                 with torch.enable_grad(), ctx.autocast.applied():
                     found = ctx.tile(leaf.clone(memory_format=torch.contiguous_format))
-                found.backward(own)
+                found.backward(own, inputs=None if accumulates else [leaf])
                 if through is not None and leaf.grad is not None:
                     through.chunk(TILES, -2)[number].copy_(leaf.grad)
         return None, None, through, *[None] * (len(ctx.needs_input_grad) - 3)

@@ -171,7 +171,7 @@ class Head:
                 return None
             _torch.swap_objects(first, self._lazy(step))
             return first
-        if isinstance(step, Move) or step.call.function.__name__ in ("detach", "view", "reshape", "__get__"):
+        if step.is_view:
             self._viewed |= {step, first.step}
         is_wide = len(step.shape) == first.dim() and (not step.shape or step.shape[step.dim] > _NARROW)
         if is_wide or isinstance(step, Move):
@@ -241,6 +241,7 @@ class Head:
             self._compute_logits()
         self.is_over = True
         self._viewed.clear()
+        self._losses.clear()  # those that nobody wanted refer back to this object
 
 
 class Postponing(TorchFunctionMode):

@@ -23,7 +23,14 @@ _VIEWS = frozenset(
     {"view", "_unsafe_view", "alias", "slice", "select", "squeeze", "unsqueeze", "transpose", "permute", "t"}
 )
 _COPIES = frozenset({"_to_copy", "detach", "lift_fresh", "scalar_tensor"})  # they lack the tag `pointwise`
-_LINEAR = frozenset({"add", "sub", "rsub", "neg", "mul", "div", "clone", "view", "_to_copy"})
+_LINEAR = frozenset(
+    {"add", "sub", "rsub", "neg", "mul", "div", "clone", "view", "squeeze", "sum", "mean", "_to_copy"}
+)
+# Each of these works on every line along its `dim` by itself.
+_ALONG_A_DIMENSION = frozenset(
+    {"_softmax", "_log_softmax", "logsumexp", "amax", "amin", "argmax", "argmin", "sum", "mean", "var", "std"}
+    | {"linalg_vector_norm", "cumsum", "gather", "scatter", "index_select", "index_fill", "cat"}
+)
 _TRIED_ROWS = 2
 
 Kernel = Callable[[str, Any, Any, dict[str, Any]], Any]  # it gets a name, the operator and its arguments
@@ -49,10 +56,12 @@ def step_for(call: Call, device: torch.device) -> Step | None:
     if not (is_plain and resolve_name(call.function)) or call.kwargs.get("out") is not None:
         return None
     like = next(operand for operand in operands if isinstance(operand, Step))
-    call = call.with_operands(lambda operand: operand if isinstance(operand, Step) else _own_copy(operand))
-    for rule in (_classification, _move, _row_wise) if like.shape else (_linear,):
-        with suppress(_Unfit, RuntimeError, ValueError, TypeError, IndexError):  # a real fault recurs
-            return rule(call, like, device)
+    # Inference mode would show neither a function's kernels nor its writes.
+    with torch.inference_mode(False), torch.set_grad_enabled(call.with_grad):
+        call = call.with_operands(lambda own: own if isinstance(own, Step) else _own_copy(own))
+        for rule in (_classification, _move, _row_wise) if like.shape else (_linear,):
+            with suppress(_Unfit, RuntimeError, ValueError, TypeError, IndexError):  # a real fault recurs
+                return rule(call, like, device)
     return None
 
 
@@ -114,6 +123,7 @@ def _move(call: Call, like: Step, device: torch.device) -> Step:
         like.dtype,
         like.requires_grad and call.with_grad,
         dim,
+        is_view=True,
         origins=result.select(dim, 0).flatten(),
         classes=slice(classes.start, classes.stop, classes.step),
     )
@@ -161,14 +171,15 @@ def _row_wise(call: Call, like: Step, device: torch.device) -> Step:
     def kernel(name: str, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _require(torch.Tag.nondeterministic_seeded not in operator.tags)
         if not _is_pointwise(name, operator):
+            _require(name in _ALONG_A_DIMENSION and tree.tensors_in(args)[0].dim() == ndim)
             dims = tree.items_in(_torch.arguments_of(operator, args, kwargs).get("dim", []))
-            _require(len(dims) == 1 and dims[0] % ndim == like.dim and not operator.is_view)
+            _require(len(dims) == 1 and dims[0] % ndim == like.dim)
             _require(all(own.shape[:-1] == like.shape[:-1] for own in alike))  # it may not broadcast
         return operator(*args, **kwargs)
 
     rows = torch.zeros(_TRIED_ROWS, dtype=torch.int64, device=device)
     tried = call_on_rows(call, like, _StandIns(like), rows)
-    result, in_place = _tried(call, tried, kernel)
+    result, in_place, is_view = _tried(call, tried, kernel)
     if result is None:
         return like
     positions = (_TRIED_ROWS, *[1] * (ndim - 2))
@@ -180,7 +191,14 @@ def _row_wise(call: Call, like: Step, device: torch.device) -> Step:
         _require(result.shape == positions)
     _require(result.device == rows.device)
     return RowWise(
-        call, tuple(shape), result.dtype, result.requires_grad, like.dim, like=like, in_place=in_place
+        call,
+        tuple(shape),
+        result.dtype,
+        result.requires_grad,
+        like.dim,
+        is_view,
+        like=like,
+        in_place=in_place,
     )
 
 
@@ -195,16 +213,16 @@ def _linear(call: Call, like: Step, device: torch.device) -> Step:
         return operator(*args, **kwargs)
 
     tried = call.with_operands(lambda own: stand_ins.get(own, own))
-    result, in_place = _tried(call, tried, kernel)
+    result, in_place, is_view = _tried(call, tried, kernel)
     if result is None:
         return like
     _require(not result.dim() and result.is_floating_point() and result.device == stand_ins[like].device)
     _require(result.requires_grad)
-    return RowWise(call, (), result.dtype, True, like=like, in_place=in_place)
+    return RowWise(call, (), result.dtype, True, is_view=is_view, like=like, in_place=in_place)
 
 
-def _tried(call: Call, tried: Call, kernel: Kernel) -> tuple[Tensor | None, bool]:
-    """Run `tried` in place of `call`. Return its result, and whether it has overwritten its first argument.
+def _tried(call: Call, tried: Call, kernel: Kernel) -> tuple[Tensor | None, bool, bool]:
+    """Run `tried` for `call`. Return its result, and whether that overwrites or views its first argument.
 
     The result is None if it is that argument, as it was.
     """
@@ -216,10 +234,10 @@ def _tried(call: Call, tried: Call, kernel: Kernel) -> tuple[Tensor | None, bool
     _require(isinstance(result, Tensor) and not any(others))
     if result is not given[0]:
         _require(not first and not any(result is own for own in given))
-        return result, False
+        return result, False, tree.storage_id(result) == tree.storage_id(given[0])
     _require(isinstance(call.args[0], Step))
     if first:
         _require(call.with_grad or not call.args[0].requires_grad)
-        return result, True
+        return result, True, False
     _require(not call.function.__name__.endswith("_"))  # such as `requires_grad_`
-    return None, False
+    return None, False, False

@@ -57,6 +57,7 @@ class Step:
     dtype: torch.dtype
     requires_grad: bool
     dim: int = 0
+    is_view: bool = False  # it may share memory with its first operand
     order: int = field(default_factory=_order.__next__, init=False)
 
     @property

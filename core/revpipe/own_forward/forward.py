@@ -116,8 +116,9 @@ class StageForward:
         if not self._ctx.is_trial:  # which could not be repeated
             log.left |= {n: values[n].made for n in held if self._unused_tensors.is_unused(key, makers[n])}
         self.tape.outputs = log.sent = [number for number in held if number not in log.left]
-        log.forms = {number: mask.form for number in log.sent if (mask := values[number].mask)}
-        streams, sent = self._streams or Activation([], []), [values[number] for number in log.sent]
+        sent = [self._tracer.small(values[number], number) for number in log.sent]
+        log.forms = {number: own.mask.form for number, own in zip(log.sent, sent, strict=True) if own.mask}
+        streams = self._streams or Activation([], [])
         return Activation(
             [*streams.tensors, *(value.tensor for value in sent)],
             [*streams.needs_grad, *(value.needs_grad for value in sent)],
@@ -280,8 +281,8 @@ class StageForward:
 
     def _run_block(self, member: Member, operation: Operation, numbers: list[int]) -> tuple[Any, list[Value]]:
         tracer, wired = self._tracer, Wired(self.tape.gradients, inputs=numbers)
-        given = list(map(tracer.value, numbers))
-        given[:1] = map(tracer.whole, given[:1])  # the block may overwrite it
+        given = [tracer.whole(tracer.value(number)) for number in numbers[:1]]  # the block may overwrite it
+        given += [tracer.small(tracer.value(number), number) for number in numbers[1:]]
         skeleton = Arguments(operation.skeleton, [value.mask for value in given])
         x = Activation([v.tensor for v in given], [v.needs_grad for v in given], skeleton)
         output = self._run(member, x, wired)
@@ -302,7 +303,7 @@ class StageForward:
         assert self._streams is not None
         tensors: list[Any] = []  # a mask stands here in its packed form
         for number in numbers[1:]:
-            tensor, needs_grad, mask = tracer.value(number)
+            tensor, needs_grad, mask, _ = tracer.small(tracer.value(number), number)
             if needs_grad:
                 tensor = wired.leaves[number] = tensor.detach().requires_grad_()
             tensors.append(mask or tensor)

@@ -23,6 +23,7 @@ class Value(NamedTuple):
     tensor: Tensor  # detached and contiguous
     needs_grad: bool
     mask: PackedMask | None = None  # if it is one, `tensor` is only its code
+    may_be_mask: bool = True  # no one has yet tried to pack it
 
     @property
     def made(self) -> Made:

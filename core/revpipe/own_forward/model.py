@@ -106,7 +106,10 @@ class OwnForwardModel(LayeredModel):
         idle = sum(prod(shape) * dtype.itemsize for shape, dtype, *_ in log.left.values())
         masks = sorted(prod(form.shape) * form.dtype.itemsize for form in log.forms.values())
         return InputKinds(
-            [n in later for n in numbers], [n in log.of_block for n in numbers], idle, sum(masks[:-1])
+            [n in later for n in numbers],
+            [n in log.of_block and n not in log.forms for n in numbers],
+            idle,
+            sum(masks[:-1]),
         )
 
 

@@ -212,6 +212,14 @@ class Tracer:
             raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS if number in self.log.unmade else _SPARSE)
         return self.values[number]
 
+    def small(self, value: Value, number: int) -> Value:
+        """Return that value of that number, packed if it is a mask, for a block to keep or a stage to send."""
+        if value.may_be_mask and not (value.mask or value.needs_grad):
+            if mask := packed(value.tensor):
+                self._ctx.uploads[mask] = value.tensor
+            value = self.values[number] = Value(mask.code if mask else value.tensor, False, mask, False)
+        return value
+
     def _filler(self, made: Made) -> Value:
         """Return harmless values for a tensor that was left behind. They are the same in every attempt."""
         shape, dtype, is_cpu, needs_grad = made
@@ -266,18 +274,12 @@ class Tracer:
         self._note_aliases({**inline.entered, **made} if made else {})
         outputs |= made
         for number, tensor in outputs.items():
-            self.values[number] = self._value_of(tensor)
+            dense = tensor.layout == torch.strided
+            self.values[number] = Value(
+                tensor.detach().contiguous() if dense else tensor, tensor.requires_grad
+            )
         inline.finish({number: tensor for number, tensor in outputs.items() if tensor.requires_grad})
         return inline
-
-    def _value_of(self, tensor: Tensor) -> Value:
-        if tensor.layout != torch.strided:
-            return Value(tensor, tensor.requires_grad)
-        values = tensor.detach().contiguous()
-        if tensor.requires_grad or not (mask := packed(values)):
-            return Value(values, tensor.requires_grad)
-        self._ctx.uploads[mask] = values
-        return Value(mask.code, False, mask)
 
     def settle(self, inline: InlineGraph) -> None:
         """Forget what forward has dropped, and refuse a write that a tensor still in use should have seen."""

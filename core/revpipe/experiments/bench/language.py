@@ -77,7 +77,7 @@ def _cases(
     options = {"memory_budget": "48MiB", "sample": (long, None)}
     yield (name, "revpipe within 48 MiB"), partial(reversible, **options), long
 
-    full = tokens(2048)
+    full = tokens(2048)  # the even cut gives the last rank blocks, so that it needs the mask
     positions = torch.arange(full["input_ids"].shape[1]).expand_as(full["input_ids"])
     is_real = positions < positions.shape[1] - 5
     padded = full | {"attention_mask": is_real.long(), "labels": full["labels"].where(is_real, -100)}
@@ -88,7 +88,7 @@ def _cases(
     ):
         yield (
             ("Llama 16 × 64", f"revpipe, a {how} batch"),
-            lambda: llamas.ours(llamas.llama(16), device),
+            lambda: llamas.ours(llamas.llama(16), device, partition="even"),
             batch,
         )
 
