@@ -173,6 +173,7 @@ def softly(x: torch.Tensor) -> torch.Tensor:
 
 WHOLE_AFTER_ALL = {
     "mixes positions": lambda m, x, y: mean_loss(m.head(x).cumsum(1) / 20, y),
+    "best position": lambda m, x, y: mean_loss(m.head(x) - m.head(x).max(1, keepdim=True).values, y),
     "softmax over positions": lambda m, x, y: mean_loss(m.head(x).softmax(1), y),
     "soft labels": lambda m, x, y: F.cross_entropy(
         (z := m.head(x)).transpose(1, 2), z.softmax(2).mT.detach()
@@ -378,3 +379,19 @@ def test_evaluation_in_inference_mode_is_right_and_runs_in_chunks():
     with torch.inference_mode():
         torch.testing.assert_close(pipe.evaluate(batch(), None), expected)
         assert peak_bytes(CPU, lambda: pipe.evaluate(batch(), None)) < 0.6 * WHOLE
+
+
+def test_a_metric_that_loss_fn_takes_from_the_logits_is_right_and_leaves_them_in_chunks():
+    def ranked(logits):
+        with torch.no_grad():
+            best, (tops, places) = torch.max(logits, dim=-1), logits.topk(3)
+        return (logits[:, 1:].argmax(-1).sum() + best.indices.sum() + places.sum()) / 1e6 + tops.mean()
+
+    def loss_fn(output, _):
+        log_metric("ranks", ranked(output["logits"]))
+        return output["loss"]
+
+    model = Model(plain)
+    pipe = check_model(model, batch(2), None, loss_fn, microbatches=1)
+    assert pipe.metrics["ranks"] == pytest.approx(ranked(model(**batch(2))["logits"]).item(), rel=1e-4)
+    assert step_peak(pipe, batch(2), None) < 0.6 * WHOLE

@@ -157,6 +157,8 @@ def test_a_llama_of_eight_billion_weights_is_planned_on_this_machine(tmp_path, c
     [
         ("--hf-config=./nowhere --context=64", "./nowhere does not exist"),
         ("--hf-config=. --context=64", "cannot make a causal language model of ."),
+        ("--hf-config=short.json --context=2048", "position 2,047 in a table of 1,024"),
+        ("--hf-config=marked.json --context=64", "UTF-8 BOM"),
         ("--hf-config=.", "needs --context"),
         ("--hf-config=. --context=64 --depth=3", "--depth does not go with --hf-config"),
         ("--lora-rank=8", "--lora-rank needs --hf-config"),
@@ -164,7 +166,10 @@ def test_a_llama_of_eight_billion_weights_is_planned_on_this_machine(tmp_path, c
 )
 def test_a_bad_request_for_a_config_gives_one_line(flags, message, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    short = json.dumps({"model_type": "gpt2", "n_embd": 24, "n_layer": 1})
+    (tmp_path / "short.json").write_text(short)
+    (tmp_path / "marked.json").write_text(short, "utf-8-sig")
     with pytest.raises(SystemExit):
         main(["plan", *flags.split()])
-    (line,) = capsys.readouterr().err.splitlines()
+    line = capsys.readouterr().err.splitlines()[-1]  # a progress bar may come before it
     assert message in line

@@ -1,6 +1,7 @@
 """Builds a causal language model from its config alone, on the meta device, for the planner."""
 
 from importlib import import_module
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def blank_model(source: str, dtype: str | None, lora_rank: int | None) -> nn.Mod
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **types)
     except Exception as error:  # transformers has many kinds for a bad config
         cause = str(error).strip().partition("\n")[0][:300]
+        cause += f" ({error.__context__})" if isinstance(error.__context__, JSONDecodeError) else ""
         raise ConfigError(f"cannot make a causal language model of {source}: {cause}") from None
     if not lora_rank:
         return model  # type: ignore[no-any-return]

@@ -23,7 +23,7 @@ from revpipe.fingerprints import is_dense
 from revpipe.layers.context import Autocast
 from revpipe.layers.lookups import LARGE
 from revpipe.logits.reductions import ChunkSize, Reduction
-from revpipe.logits.rules import step_for
+from revpipe.logits.rules import Item, step_for
 from revpipe.logits.steps import Call, Move, Product, RowWise, Step, ancestors, attached, run_whole
 
 # These need no values.
@@ -43,6 +43,7 @@ _DESCRIPTIONS = frozenset(
 )
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _FACTORIES = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor)
+_RANKINGS = (torch.max, Tensor.max, torch.min, Tensor.min, torch.topk, Tensor.topk)  # values and indices
 _TOTALS = (torch.sum, Tensor.sum, torch.mean, Tensor.mean)
 _NARROW = 64  # a result with at most this many values for each row is computed at once
 
@@ -78,7 +79,7 @@ class Head:
     scope: Callable[[], AbstractContextManager[Any]]  # in which that layer's gradients are added
     loss_gradient: float | None  # that of the microbatch's loss, if a backward pass is to follow
     chunk_size: ChunkSize
-    chunks_gradients: bool = True  # if not, whatever needs the logits' gradient makes them whole
+    chunks_gradients: bool = True  # if not, a result that needs a gradient makes the logits whole
     has_postponed: bool = False
     is_over: bool = False  # any backward pass is now the pipeline's own
     _live: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # the lazy tensors
@@ -141,6 +142,9 @@ class Head:
         """Run the operation as others that keep the rows apart, if it is one of the few that need that."""
         if function in _FACTORIES and isinstance(args[0], Lazy):
             return function(torch.empty(0, dtype=args[0].dtype, device=self.device), *args[1:], **kwargs)
+        if function in _RANKINGS and len(tree.tensors_in([args, kwargs])) == 1 and (args[1:] or kwargs):
+            parts = [Item(function, place)(*args, **kwargs) for place in (0, 1)]
+            return getattr(torch.return_types, function.__name__)(parts)
         if not (args and isinstance(args[0], Lazy) and args[0].dim()) or kwargs:
             return NotImplemented
         logits, dim = args[0], args[0].step.dim
@@ -164,8 +168,6 @@ class Head:
         """Return the step's result, lazy or not. Return None if it has to run whole after all."""
         if step is first.step:
             return first
-        if step.requires_grad and first.step.shape and not self.chunks_gradients:
-            return None
         if isinstance(step, RowWise) and step.in_place:
             if first.step in self._viewed:
                 return None
@@ -176,6 +178,8 @@ class Head:
         is_wide = len(step.shape) == first.dim() and (not step.shape or step.shape[step.dim] > _NARROW)
         if is_wide or isinstance(step, Move):
             return self._lazy(step)
+        if step.requires_grad and not self.chunks_gradients:
+            return None
         reduction = Reduction(step, self.chunk_size, lambda: self.parameters if self.is_over else ())
         if step.shape or not (step.requires_grad and self.loss_gradient):
             return reduction.now()

@@ -7,11 +7,11 @@ hold for every function that is made of those kernels, whatever its name.
 from collections.abc import Callable
 from contextlib import suppress
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import resolve_name
+from torch.overrides import handle_torch_function, resolve_name
 
 from revpipe import _torch, tree
 from revpipe._torch import TorchDispatchMode, version
@@ -29,7 +29,18 @@ _LINEAR = frozenset(
 # Each of these works on every line along its `dim` by itself.
 _ALONG_A_DIMENSION = frozenset(
     {"_softmax", "_log_softmax", "logsumexp", "amax", "amin", "argmax", "argmin", "sum", "mean", "var", "std"}
-    | {"linalg_vector_norm", "cumsum", "gather", "scatter", "index_select", "index_fill", "cat"}
+    | {
+        "linalg_vector_norm",
+        "cumsum",
+        "gather",
+        "scatter",
+        "index_select",
+        "index_fill",
+        "cat",
+        "max",
+        "min",
+        "topk",
+    }
 )
 _TRIED_ROWS = 2
 
@@ -38,6 +49,18 @@ Kernel = Callable[[str, Any, Any, dict[str, Any]], Any]  # it gets a name, the o
 
 class _Unfit(Exception):
     pass
+
+
+class Item(NamedTuple):
+    """A function that gives one of the results of one of torch's, since a step has only one."""
+
+    function: Callable[..., Any]
+    place: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if type(args[0]) is not Tensor:
+            return handle_torch_function(self, args[:1], *args, **kwargs)  # type: ignore[arg-type]
+        return self.function(*args, **kwargs)[self.place]
 
 
 class _Watching(TorchDispatchMode):
@@ -53,7 +76,8 @@ def step_for(call: Call, device: torch.device) -> Step | None:
     """Return None if the operation needs its lazy operands whole, and the operand if it changes nothing."""
     operands = call.operands()
     is_plain = all(isinstance(operand, Step) or is_dense(operand) for operand in operands)
-    if not (is_plain and resolve_name(call.function)) or call.kwargs.get("out") is not None:
+    is_torchs = isinstance(call.function, Item) or resolve_name(call.function)  # others may do anything
+    if not (is_plain and is_torchs) or call.kwargs.get("out") is not None:
         return None
     like = next(operand for operand in operands if isinstance(operand, Step))
     # Inference mode would show neither a function's kernels nor its writes.
@@ -172,7 +196,9 @@ def _row_wise(call: Call, like: Step, device: torch.device) -> Step:
         _require(torch.Tag.nondeterministic_seeded not in operator.tags)
         if not _is_pointwise(name, operator):
             _require(name in _ALONG_A_DIMENSION and tree.tensors_in(args)[0].dim() == ndim)
-            dims = tree.items_in(_torch.arguments_of(operator, args, kwargs).get("dim", []))
+            dims = tree.items_in(
+                _torch.arguments_of(operator, args, kwargs).get("dim", -1 if name == "topk" else [])
+            )
             _require(len(dims) == 1 and dims[0] % ndim == like.dim)
             _require(all(own.shape[:-1] == like.shape[:-1] for own in alike))  # it may not broadcast
         return operator(*args, **kwargs)

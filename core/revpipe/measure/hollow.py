@@ -15,6 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from revpipe import _torch, tree
 from revpipe._torch import TorchDispatchMode
+from revpipe.errors import ConfigError
 from revpipe.measure.timing import Stopwatch
 
 _LARGE = 2**14  # elements
@@ -39,6 +40,10 @@ class Hollow(TorchDispatchMode):
             return operator(*args, **kwargs)
         if given and max(tensor.numel() for tensor in given) < _LARGE and not any(map(_is_shape, args)):
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten.embedding.default and (last := int(args[1].max())) >= len(args[0]):
+            raise ConfigError(
+                f"the model looks up position {last:,} in a table of {len(args[0]):,}; use a shorter context"
+            )
         blanks = tree.map_tensors([args, kwargs], _on_meta)
         try:
             shapes = operator(*blanks[0], **blanks[1] | ({"device": "meta"} if "device" in kwargs else {}))

@@ -213,7 +213,7 @@ class Tracer:
         return self.values[number]
 
     def small(self, value: Value, number: int) -> Value:
-        """Return that value of that number, packed if it is a mask, for a block to keep or a stage to send."""
+        """Return that number's value, packed if it is a mask, for a block to keep or a stage to send."""
         if value.may_be_mask and not (value.mask or value.needs_grad):
             if mask := packed(value.tensor):
                 self._ctx.uploads[mask] = value.tensor

@@ -45,7 +45,9 @@ class Gpus:
             ),
             f"seconds are counted work at an assumed {self.flops / 1e12:g} TFLOP/s; nothing was timed",
         ]
-        offloading = "offloading is modelled" if self.host_bytes else "offloading was not considered"
+        offloading = "offloading is modelled" + (
+            "" if self.host_bytes else ", and chosen only with --host-memory"
+        )
         return (*lines, f"{offloading}; the GPU's own needs, such as NCCL's buffers, come on top")
 
 

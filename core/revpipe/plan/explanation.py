@@ -10,6 +10,7 @@ from revpipe.plan.search import Proposal
 from revpipe.schedule.transfers import Link
 
 _NOTICEABLE = 0.03  # of a step
+_JITTER = 256  # bytes, for the few small tensors by which two measurements may differ
 _WAITS = (
     ". The loss needs the whole batch's outputs at once; pass a smaller batch, or loss_weight if a weighted "
     "mean of the microbatches' losses is meant"
@@ -54,7 +55,7 @@ def shortfall(proposal: Proposal) -> str:
     listed = (f"{readable(parts[text])} for {text}" for text in reversed(largest))
     budget = proposal.budget.total if is_total else proposal.budget.activations
     return (
-        f"{name} of {budget} bytes cannot be met; the smallest that can is {needs[rank]} bytes "
+        f"{name} of {budget} bytes cannot be met; the smallest that can is {needs[rank] + _JITTER} bytes "
         f"({readable(needs[rank])}). Rank {rank} needs about {', '.join(listed)}"
         + (_WAITS if proposal.search.waits else "")
     )
