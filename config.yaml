@@ -43,7 +43,6 @@ methods:
   auto: {activations: auto, schedule: auto}
   torch-store: {ordinary: true, activations: store, engine: torch}
   torch-checkpoint: {ordinary: true, activations: checkpoint, engine: torch}
-  torch-nested: {ordinary: true, activations: nested, engine: torch}
   torch-selective: {ordinary: true, activations: selective, engine: torch}
   deepspeed: {ordinary: true, activations: checkpoint, engine: deepspeed}  # after `make install-peers`
   data-parallel: {ordinary: true, activations: store, par_mode: dp}

@@ -14,11 +14,11 @@ from revpipe.experiments.bench.setups import ONE_RANK, SETUPS
 from revpipe.experiments.parsing import Amount, Count, parsed
 from revpipe.log import logger
 
-_SCRIPTS = ("unmodified", "language", "context")
+_ON_CPUS = ("language", "context")  # their models and budgets are too small for a GPU
 
 
 def main(arguments: list[str]) -> None:
-    known = ["overhead", *_SCRIPTS, *SETUPS]
+    known = ["overhead", "unmodified", *SETUPS, *_ON_CPUS]
     parser = Parser(
         "revpipe bench", f"{COMMANDS['bench']}. It starts its own ranks; nothing else should run meanwhile."
     )
@@ -54,9 +54,10 @@ def main(arguments: list[str]) -> None:
     for name in names:
         if name == "overhead":
             overhead.run(changes["device"], rounds or overhead.ROUNDS, given.out)
-        elif name in _SCRIPTS:
+        elif name not in SETUPS:
             usual = import_module(f"revpipe.experiments.bench.{name}").ROUNDS
-            scripts.launch(name, changes["device"], ranks, rounds or usual, scale, given.out)
+            device = "cpu" if name in _ON_CPUS else changes["device"]
+            scripts.launch(name, device, ranks, rounds or usual, scale, given.out)
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
 
@@ -68,7 +69,7 @@ def _possible(names: list[str], named: bool, gpus: int, ranks: int) -> list[str]
     """
     if not gpus:
         return [name for name in names if named or name != "one-gpu"]
-    unfit = [name for name in names if gpus < ranks and name not in ("overhead", *ONE_RANK)]
+    unfit = [name for name in names if gpus < ranks and name not in ("overhead", *ONE_RANK, *_ON_CPUS)]
     if unfit:
         reason = f"{ranks} ranks need {ranks} GPUs, and this machine has {gpus}"
         if named:

@@ -42,7 +42,7 @@ def _contestants(device: torch.device) -> Iterator[tuple[str, Callable[[], Train
     for policy in ("checkpoint", "nested"):
         name = f"torch's pipeline, {policy}, loss chunked by hand"
         yield name, partial(lambda own: llamas.torch_pipeline(model(), device, own, _CHUNK), policy)
-    leaner = ["nested", *(["offload"] if device.type == "cuda" else []), "reverse"]
+    leaner = ("nested", "reverse")
     for policy in ("store", "selective", "checkpoint", *leaner):
         yield f"revpipe, {policy}", partial(ours, policy, False)
     for policy in leaner:
