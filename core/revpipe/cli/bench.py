@@ -69,6 +69,7 @@ def _possible(names: list[str], named: bool, gpus: int, ranks: int) -> list[str]
     """
     if not gpus:
         return [name for name in names if named or name != "one-gpu"]
+    names = [name for name in names if named or name not in _ON_CPUS]
     unfit = [name for name in names if gpus < ranks and name not in ("overhead", *ONE_RANK, *_ON_CPUS)]
     if unfit:
         reason = f"{ranks} ranks need {ranks} GPUs, and this machine has {gpus}"
