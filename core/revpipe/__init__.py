@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from revpipe.checkpoint.load import load_checkpoint
     from revpipe.checkpoint.save import save_checkpoint
     from revpipe.distributed.launch import init_distributed
+    from revpipe.launching import launch
     from revpipe.layers.extras import add_loss, log_metric
     from revpipe.loss import ChunkedCrossEntropy
     from revpipe.pipeline import Pipeline
@@ -39,6 +40,7 @@ _HOMES = {
     "ReversibleSequence": "reversible.modules",
     "add_loss": "layers.extras",
     "init_distributed": "distributed.launch",
+    "launch": "launching",
     "load_checkpoint": "checkpoint.load",
     "log_metric": "layers.extras",
     "make_reversible": "reversing",
@@ -61,6 +63,7 @@ __all__ = [
     "StreamError",
     "add_loss",
     "init_distributed",
+    "launch",
     "load_checkpoint",
     "log_metric",
     "make_reversible",

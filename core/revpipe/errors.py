@@ -1,5 +1,7 @@
 """What revpipe raises. Each message is one line that names the cause."""
 
+_IN_LAYER = "in the layer "
+
 
 class RevpipeError(Exception):
     """All errors below derive from it."""
@@ -47,6 +49,18 @@ class DriftWarning(RevpipeWarning):
 
 class PrecisionWarning(RevpipeWarning):
     """An exact stream's values are too small for its grid."""
+
+
+def note_layer(error: BaseException, name: str) -> None:
+    """Say in its traceback in which layer it was raised. The innermost layer that says so counts."""
+    if not any(note.startswith(_IN_LAYER) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{_IN_LAYER}{name}")
+
+
+def described(error: BaseException) -> str:
+    """Return its class, its message and its notes, as another rank should report them."""
+    notes = getattr(error, "__notes__", ())
+    return f"{type(error).__name__}: {error}" + (f" ({', '.join(notes)})" if notes else "")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

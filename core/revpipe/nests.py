@@ -44,13 +44,17 @@ class _Opaque:
         return hash(type(self.item))
 
 
+class Unopened:
+    """An object of this class is passed on as it is, whatever it holds."""
+
+
 @cache
 def _is_mutable(kind: type) -> bool:
     """Say whether its contents are looked into.
 
     Objects of Python's or torch's own may hold files and threads.
     """
-    if issubclass(kind, nn.Module | Enum | type):
+    if issubclass(kind, nn.Module | Enum | type | Unopened):
         return False
     if issubclass(kind, dict | list | SimpleNamespace) or is_dataclass(kind):
         return True

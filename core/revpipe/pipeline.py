@@ -19,6 +19,7 @@ from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.norm import grad_norm, multiply_gradients
 from revpipe.errors import ConfigError
 from revpipe.huggingface import adapters
+from revpipe.huggingface.generation import generate
 from revpipe.huggingface.loading import Pretrained
 from revpipe.huggingface.models import initialisers
 from revpipe.huggingface.reversible import refuse_unreversed
@@ -27,6 +28,7 @@ from revpipe.layers.layer import Layer
 from revpipe.own_forward.model import layered
 from revpipe.own_forward.reversed_list import is_made_reversible
 from revpipe.plan.current import CurrentPlan, ReplanNeeded
+from revpipe.plan.overview import overview
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.request import Request
@@ -177,6 +179,9 @@ class Pipeline:
         if pretrained:
             worker.other_ranks.give_up(with_meta=False)
 
+    def __repr__(self) -> str:
+        return overview(self.mesh, self._model.layers, self.weights, self.plan, self.schedule)
+
     def _follow_plan(self) -> None:
         self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations)
 
@@ -264,6 +269,14 @@ class Pipeline:
     def predict(self, inputs: Any, **side: Any) -> Any:
         """Return the model's outputs in eval mode on the rank with the last stage, and None on the others."""
         return self._infer(PREDICT, inputs, None, side)[1]
+
+    @torch.compiler.disable
+    def generate(self, inputs: Any, **options: Any) -> Any:
+        """Run the model's own `generate` with those options, and return its tokens on every rank.
+
+        Each stage keeps the cache of its layers. The first rank's options, streamer and random numbers count.
+        """
+        return generate(self._worker, self.steps, inputs, options)
 
     @torch.compiler.disable
     def _infer(self, purpose: Purpose, inputs: Any, targets: Any, side: dict[str, Any]) -> tuple[Tensor, Any]:

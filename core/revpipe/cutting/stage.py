@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from revpipe.errors import note_layer
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred
@@ -133,10 +134,14 @@ class Stage:
                 elif send_ahead and entry.streams_back:
                     send_ahead(entry.streams_back)
                 jobs: Deferred | None = [] if deferred is not None and member.can_defer else None
-                with member.scope():
-                    gradient = entry.saved.backward(gradient, jobs)
+                try:
+                    with member.scope():
+                        gradient = entry.saved.backward(gradient, jobs)
+                except Exception as error:
+                    note_layer(error, member.layer.name)
+                    raise
                 if jobs and deferred is not None:
-                    deferred.append(partial(run_jobs, jobs, member.scope))
+                    deferred.append(partial(_run_deferred, jobs, member))
                 if entry.streams_back is not REBUILT_STREAMS:
                     gradient.streams = entry.streams_back
                 del entry
@@ -168,8 +173,16 @@ def backward_now(saved: Saved, gradient: Gradient, member: Member, ctx: StepCont
         return saved.backward(gradient, None)
 
 
-def run_jobs(jobs: Deferred, scope: Scope = nullcontext) -> None:
+def run_jobs(jobs: Deferred) -> None:
     """Run them in turn, and let each free its memory before the next."""
-    with scope():
-        while jobs:
-            jobs.pop(0)()
+    while jobs:
+        jobs.pop(0)()
+
+
+def _run_deferred(jobs: Deferred, member: Member) -> None:
+    try:
+        with member.scope():
+            run_jobs(jobs)
+    except Exception as error:
+        note_layer(error, member.layer.name)
+        raise

@@ -22,7 +22,7 @@ from revpipe.distributed.frames import (
 )
 from revpipe.distributed.launch import new_group
 from revpipe.distributed.watchdog import Watchdog
-from revpipe.errors import ConfigError, RankError, RevpipeError
+from revpipe.errors import ConfigError, RankError, RevpipeError, described
 
 T = TypeVar("T")
 _MOST_RANKS_PAIRWISE = 8
@@ -142,7 +142,7 @@ class ControlPlane:
         """Return the error as the other ranks should raise it."""
         if isinstance(error, RevpipeError):
             return error
-        return RankError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
+        return RankError(f"rank {self.rank} failed: {described(error)}")
 
 
 ALONE = ControlPlane(0, [0], timeout=1)  # for work that one process does by itself

@@ -26,6 +26,11 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
     The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise. The device
     becomes the default of every Pipeline in this process.
     """
+    return join_ranks(device, timeout)
+
+
+def join_ranks(device: str, timeout: float = 600.0, rendezvous: str = "env://") -> torch.device:
+    """`rendezvous` is the address at which the ranks meet, as for torch's `init_method`."""
     global _chosen
     device = choose("device", device, DEVICES)
     # Slurm sets CUDA_VISIBLE_DEVICES even where there is no GPU, so only torch is asked.
@@ -39,12 +44,14 @@ def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.devi
     )
     if gpus:
         torch.cuda.set_device(chosen)
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+    world = int(os.environ.get("WORLD_SIZE", "1"))
+    if (world > 1 or rendezvous != "env://") and not dist.is_initialized():
         own_gpu = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if gpus and not own_gpu and os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
             # The other nodes would wait for this one on NCCL.
             raise ConfigError(f"this node has {gpus} GPUs for {os.environ['LOCAL_WORLD_SIZE']} ranks")
-        dist.init_process_group("nccl" if own_gpu else "gloo", timeout=timedelta(seconds=max(timeout, 60)))
+        patience, rank = timedelta(seconds=max(timeout, 60)), int(os.environ.get("RANK", "-1"))
+        dist.init_process_group("nccl" if own_gpu else "gloo", rendezvous, patience, world, rank)
     _chosen = chosen
     return chosen
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from revpipe.distributed.roll_call import EVERYONE, RollCall
-from revpipe.errors import RankError
+from revpipe.errors import RankError, described
 from revpipe.spans import span
 
 _NEVER_SENT = 2**20  # a tag
@@ -100,7 +100,7 @@ class Watchdog:
 
     def _announce(self, error: BaseException) -> None:
         if self._roll_call and not self.failure.text:
-            self.failure.text = f"{type(error).__name__}: {error}"
+            self.failure.text = described(error)
             self._roll_call.report(self.failure.text)
             self._hang_up()
 

@@ -21,6 +21,7 @@ import torch
 
 from revpipe import tree
 from revpipe._torch import next_node_number
+from revpipe.errors import note_layer
 from revpipe.fingerprints import is_dense, projection
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation
@@ -90,15 +91,21 @@ class LayerRun:
         finally:
             extras.current.site = outer
 
+    def _call_layer(self, x: Activation, graph: Graph, side: dict[str, Any]) -> Activation:
+        try:
+            with self.layer.tiling():
+                return self.layer.compute(x, graph, self.ctx, side)
+        except Exception as error:
+            note_layer(error, self.layer.name)
+            raise
+
     def _compute(self, x: Activation, graph: Graph, repeated: bool) -> Activation:
         ctx, layer = self.ctx, self.layer
         side = layer.side_inputs(ctx, self._chunk)
         if not (side or ctx.audit):
-            with layer.tiling():
-                return layer.compute(x, graph, ctx, side)
+            return self._call_layer(x, graph, side)
         given, first_node = Unchanged(side), next_node_number()
-        with layer.tiling():
-            output = layer.compute(x, graph, ctx, side)
+        output = self._call_layer(x, graph, side)
         given.check(layer.name, lambda name: not repeated and self._is_shared_in_place(name))
         if ctx.audit:
             ctx.audit.note(layer.name, graph, first_node)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from revpipe import _torch, tree
 from revpipe._torch import within_custom_function
 from revpipe.cutting.stage import Finished, Member, Stage, backward_now
-from revpipe.errors import ConfigError
+from revpipe.errors import ConfigError, note_layer
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import Autocast, StepContext, as_it_is
@@ -58,6 +58,7 @@ class StageForward:
         self._members = stage.members
         self._start, self._end = min(self._members), max(self._members) + 1
         self._last = self._parent.calls[-1].layers.stop  # the index of the model's last layer
+        self._running = self._start  # the layer that has begun last
         self._calls_made, self._undo = 0, ExitStack()
         self._streams: Activation | None = None
         self._outside = dict(copy_context())
@@ -71,13 +72,16 @@ class StageForward:
             try:
                 args, kwargs = self._read_input(x)
                 with intercepted(self, [*parent.others, *(c.module for c in parent.calls)], self._ctx.device):
-                    output = parent.model(*args, **kwargs)
+                    output = parent.call(args, kwargs)
                 result = self._finish(output)
                 del output
                 self._finish_backward(result)
                 return result
             except _StageFinished:
                 return self._make_output()
+            except Exception as error:
+                note_layer(error, self._members[self._running].layer.name)
+                raise
             finally:
                 self._tracer.end()
 
@@ -239,7 +243,7 @@ class StageForward:
         for index in range(max(call.layers.start, self._start), call.layers.stop):
             if index == self._end:
                 raise _StageFinished
-            member = self._members[index]
+            self._running, member = index, self._members[index]
             if isinstance(member.layer, Block):
                 outcome, values = self._run_block(member, operation, numbers)
             elif isinstance(member.layer, Coupling):
@@ -340,6 +344,7 @@ class StageForward:
 
     def _begin_outer(self, index: int) -> InlineGraph:
         ctx, member = self._ctx, self._members[index]
+        self._running = index
         ctx.drop_masks()  # the blocks before it were their last users, as a rule
         for generator in ctx.generators:
             generator.manual_seed(ctx.seed(index, 0))

@@ -40,6 +40,11 @@ class _Listening(threading.local):
 _listening = _Listening()
 
 
+def is_within_call() -> bool:
+    """Say whether a module that forward has called is running, and not forward's own code."""
+    return _listening.busy
+
+
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     mode = _listening.mode
     if mode is None or _listening.busy:

@@ -1,7 +1,9 @@
 """A model that is cut while its own forward still says what happens, and in which order."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
@@ -9,6 +11,21 @@ from typing import Any, NamedTuple, get_args
 from torch import nn
 
 from revpipe.layers.side import NUM_ITEMS, keywords_of
+
+_caller: ContextVar[Callable[..., Any] | None] = ContextVar("caller of the model", default=None)
+
+
+@contextmanager
+def called_through(caller: Callable[..., Any]) -> Iterator[None]:
+    """Let each stage call `caller(model, *args, **kwargs)` in place of the model. All ranks have to.
+
+    It counts as a part of the model's forward, and so has to call the model once.
+    """
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
 
 
 class BlockCall(NamedTuple):
@@ -45,6 +62,10 @@ class ParentModel:
             if hasattr(type(module), "loss_function"):
                 names.add(NUM_ITEMS)
         return frozenset(names)
+
+    def call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        caller = _caller.get()
+        return caller(self.model, *args, **kwargs) if caller else self.model(*args, **kwargs)
 
     def arguments(self, inputs: Any, side: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return forward's arguments. As under Hugging Face's Trainer, it keeps no keys and values."""

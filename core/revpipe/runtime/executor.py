@@ -5,6 +5,7 @@ from functools import partial
 
 from revpipe.cutting.stage import Stage, run_jobs
 from revpipe.distributed.transport import Transport
+from revpipe.errors import RankError
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.graph import Deferred
 from revpipe.policies.segments import Tape
@@ -38,8 +39,22 @@ class Executor:
         for action in self._program:
             if isinstance(action, Transfer):
                 self._mailbox.transfer(action)
-            else:
+                continue
+            try:
                 self._compute(action)
+            except RankError:
+                raise  # it is another rank's, and says where that one was
+            except Exception as error:
+                error.add_note(self._place_of(action))
+                raise
+
+    def _place_of(self, action: Pass) -> str:
+        direction, sizes = "forward" if action.kind == "F" else "backward", self._microbatches.work.sizes
+        place = f"in the {direction} pass of microbatch {action.microbatch}"
+        if self._microbatches.work.is_trial:  # its microbatches need not be the batch's
+            return place
+        start = sum(sizes[: action.microbatch])
+        return f"{place}, which has the samples [{start}:{start + sizes[action.microbatch]}]"
 
     def _compute(self, action: Pass) -> None:
         self._transport.await_device()

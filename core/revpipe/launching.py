@@ -1,0 +1,158 @@
+"""Runs a function on local ranks, from a script or a notebook.
+
+Each rank is a new Python, since a forked one can use neither CUDA nor torch's threads. It gets the function
+by value, so the caller's script is not run again, and a notebook's cells need not be importable. The ranks
+meet in a file that only this user can read.
+"""
+
+import linecache
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import cloudpickle
+
+from revpipe.choices import count
+from revpipe.errors import ConfigError, RankError
+from revpipe.files import write_atomically
+
+T = TypeVar("T")
+_MOST_RANKS = 256
+_CALL, _RESULT = "call", "result"
+
+
+class _Failure(NamedTuple):
+    is_echo: bool  # of another rank's failure
+    time: float
+    rank: int
+    traceback: str
+    pickled: bytes  # the error, if it can be pickled
+
+
+def launch(function: Callable[[], T], ranks: int) -> T:
+    """Call `function()` on that many ranks of this machine, and return what it returns on rank 0.
+
+    The ranks have joined as by `init_distributed()`. Each gets copies of the variables that the function
+    uses, so the caller's own stay as they are.
+
+    Example:
+        >>> launch(lambda: torch.distributed.get_world_size(), ranks=2)
+        2
+
+    Args:
+        function: It takes no arguments. Bind any with `functools.partial`.
+        ranks: The number of processes. With that many GPUs, each has its own.
+
+    Raises:
+        ConfigError: If the function cannot be copied, or this process is a rank already.
+        RankError: If a rank ends without an answer. An error that a rank raises is raised here as it is.
+    """
+    ranks = count("ranks", ranks, _MOST_RANKS)
+    if not callable(function):
+        raise ConfigError(f"launch takes the function itself, not a {type(function).__name__}; leave out ()")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ConfigError("this process is one of several ranks already; call the function, not launch")
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise ConfigError(
+            f"the function uses something that cannot be copied to the ranks ({error}); make that within it"
+        ) from error
+    # A model's forward is cut by its source, which a notebook has only in memory.
+    cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
+    with tempfile.TemporaryDirectory(prefix="revpipe-") as name, ExitStack() as running:
+        folder, processes = Path(name), []
+        (folder / _CALL).write_bytes(pickle.dumps((sys.argv, cells, pickled)))
+        for rank in range(ranks):
+            command = [sys.executable, "-P", "-u", "-m", __name__, name]
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(rank, ranks))
+            processes.append(running.enter_context(process))
+            running.callback(process.kill)
+        _wait_for(processes, folder)
+        return pickle.loads((folder / _RESULT).read_bytes())  # type: ignore[no-any-return]
+
+
+def _environment(rank: int, ranks: int) -> dict[str, str]:
+    """Return torchrun's variables, which other libraries read too."""
+    from revpipe.measure.timing import usable_cores
+
+    defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // ranks, 1))}
+    if "lo" in dict(socket.if_nameindex()).values():  # so that no other machine can reach the ranks
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return defaults | dict(os.environ) | {name: str(n) for name, n in own.items()} | {"PYTHONPATH": path}
+
+
+def _wait_for(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
+    """Return when all have succeeded, or raise the error that came first."""
+    while not any(statuses := [process.poll() for process in processes]) and None in statuses:
+        time.sleep(0.05)
+    failures: list[_Failure] = [
+        _Failure(*pickle.loads(file.read_bytes())) for file in folder.glob("*.failed")
+    ]
+    for rank, status in enumerate(statuses):
+        if status and rank not in {failure.rank for failure in failures}:
+            hint = "; the system may have run out of memory" if status == -9 else ""
+            raise RankError(f"rank {rank} ended with status {status}{hint}")
+    if not failures:
+        return
+    first = min(failures)
+    error: BaseException = RankError(f"rank {first.rank} failed: {first.traceback.splitlines()[-1]}")
+    with suppress(Exception):  # some errors cannot be built again from their pickle
+        error = pickle.loads(first.pickled)
+    raise error from RankError(f"on rank {first.rank}:\n{first.traceback}")
+
+
+def _end_with_the_caller() -> None:
+    os.read(0, 1)  # it returns when the caller's end of the pipe closes
+    os._exit(1)
+
+
+def _serve(folder: Path) -> None:
+    """Be one rank."""
+    threading.Thread(target=_end_with_the_caller, daemon=True).start()
+    rank = int(os.environ["RANK"])
+    try:
+        import torch.distributed as dist
+
+        from revpipe.distributed.launch import join_ranks
+
+        join_ranks("auto", rendezvous=(folder / "store").as_uri())
+        sys.argv, cells, pickled = pickle.loads((folder / _CALL).read_bytes())
+        linecache.cache.update(cells)
+        result = _adopted(pickle.loads(pickled))()
+        if rank == 0:
+            (folder / _RESULT).write_bytes(cloudpickle.dumps(result))
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    except BaseException as error:
+        pickled = b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        failure = isinstance(error, RankError), time.time(), rank, traceback.format_exc(), pickled
+        write_atomically(folder / f"{rank}.failed", pickle.dumps(failure))
+        os._exit(1)  # tearing down process groups could wait for a rank that is gone
+
+
+def _adopted(function: Any) -> Any:
+    """Put the caller's classes where pickle looks for them, since their objects may cross a cut."""
+    inner = getattr(function, "func", function)
+    if getattr(inner, "__module__", None) == "__main__":
+        sys.modules["__main__"] = type(sys)("__main__")
+        vars(sys.modules["__main__"]).update(getattr(inner, "__globals__", {}))
+    return function
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))
