@@ -72,10 +72,9 @@ def test_only_the_policies_know_those_that_rerun():
     assert set(map(part_of, users_of(*classes))) == {"policies"}
 
 
-def test_only_one_package_of_the_library_imports_transformers():
-    assert set(map(part_of, users_of("transformers", "peft"))) - {"experiments", "gpu_check"} == {
-        "huggingface"
-    }
+def test_only_two_packages_of_the_library_import_hugging_faces():
+    users = set(map(part_of, users_of("transformers", "peft", "accelerate", "trl")))
+    assert users - {"experiments", "gpu_check"} == {"huggingface", "trainer"}
 
 
 def test_only_one_module_has_torchs_private_names():

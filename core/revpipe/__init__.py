@@ -72,6 +72,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "huggingface":
+        return import_module("revpipe.huggingface")
     if name not in _HOMES:
         raise AttributeError(f"module 'revpipe' has no attribute {name!r}")
     return getattr(import_module(f"revpipe.{_HOMES[name]}"), name)

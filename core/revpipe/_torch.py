@@ -173,6 +173,17 @@ def call_of(module: nn.Module) -> Callable[..., Any]:
     return module._compiled_call_impl or module._call_impl
 
 
+@contextmanager
+def called_as(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """Let each call of the module go to `function`, which takes the place of its hooks and its forward."""
+    earlier = getattr(module, OUTER_CALL)
+    setattr(module, OUTER_CALL, function)
+    try:
+        yield
+    finally:
+        setattr(module, OUTER_CALL, earlier)
+
+
 def hooks_and_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Call the module as its class would, whatever has been put in the place of that."""
     return type(module)._call_impl(module, *args, **kwargs)

@@ -1,6 +1,6 @@
 """What revpipe raises. Each message is one line that names the cause."""
 
-_IN_LAYER = "in the layer "
+_IN_LAYER = "in layer "
 
 
 class RevpipeError(Exception):

@@ -43,6 +43,7 @@ from revpipe.runtime.training import train_step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.table import to_csv
+from revpipe.shards import sharded_like
 from revpipe.spans import span
 from revpipe.streams.checks import warn_of_drift
 
@@ -136,6 +137,7 @@ class Pipeline:
         self.steps = 0  # calls of `step` so far; part of the key to the random numbers
         self.drift = 0.0  # the last step's largest relative error of a rebuilt float stream
         self.metrics: dict[str, float] = {}  # of the last call, from `add_loss` and `log_metric`
+        self.is_loss_unsplit = False  # in the last call, it took all of a replica's outputs at once
         self.loss_scale: float | None = None  # set by a LossScaler
 
         with mesh.control.together():
@@ -251,7 +253,7 @@ class Pipeline:
             self._follow_plan()
             return self.step(inputs, targets, **side)
         self.steps += 1
-        self.drift, self.metrics = result.drift, result.metrics
+        self.drift, self.metrics, self.is_loss_unsplit = result.drift, result.metrics, result.is_unsplit
         warn_of_drift(self.drift)
         return result.loss
 
@@ -282,7 +284,7 @@ class Pipeline:
     def _infer(self, purpose: Purpose, inputs: Any, targets: Any, side: dict[str, Any]) -> tuple[Tensor, Any]:
         with self._worker.in_eval_mode(), self._worker.other_ranks.absent(for_good=False):
             result, outputs = infer(Call(self._worker, purpose, self.steps, inputs, targets, side))
-        self.metrics = result.metrics
+        self.metrics, self.is_loss_unsplit = result.metrics, result.is_unsplit
         return result.loss, outputs
 
     def loss_shares(self, batches: Sequence[tuple[Any, Any]], training: bool = True) -> list[float]:
@@ -320,6 +322,16 @@ class Pipeline:
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a Hugging Face or peft model for `from_pretrained`. Every rank must call this."""
         save_pretrained(Path(folder), self._model.module, self)
+
+    def load_weights(self, folder: str | Path) -> None:
+        """Read this rank's tensors from a folder, as `weights` does. Every rank must call this."""
+        with self.mesh.control.together("load_weights"):
+            pretrained = Pretrained(folder, self._model)
+        with self.mesh.control.together(), torch.no_grad():
+            for tensor in (self.weights[usage] for usage in self.weights.own):
+                if tensor in pretrained:
+                    tensor.copy_(sharded_like(tensor, pretrained.read(tensor, self.device)))
+        self._worker.other_ranks.give_up(with_meta=False)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():

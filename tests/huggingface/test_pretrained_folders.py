@@ -140,7 +140,7 @@ def test_nor_a_reversible_models_into_an_ordinary_one(ranks, tmp_path):
     make_reversible(build("llama")).save_pretrained(tmp_path / "by itself")
     export(tmp_path / "saved", tmp_path / "export.safetensors")
     for folder in (tmp_path / "folder", tmp_path / "by itself"):
-        with pytest.raises(OSError, match=r"REVERSIBLE.*make_reversible"):
+        with pytest.raises(OSError, match=r"REVERSIBLE.*trust_remote_code=True"):
             LOAD(folder)
         for attempt in (
             lambda folder: piped(blank(folder), weights=folder),

@@ -16,7 +16,7 @@ COMMANDS = {
     "fork": "make a run on several ranks of this machine's CPUs; they start sooner than under torchrun",
     "simulate": "predict a schedule's step time, idle share and memory",
     "plan": "measure a model and choose schedule, cut and modes for a memory budget",
-    "export": "write a checkpoint's weights as safetensors",
+    "export": "write a checkpoint's weights as safetensors, or as a Hugging Face model's folder",
     "bench": "compare revpipe with its peers on this machine",
     "gpu-check": "try revpipe's bits, memory and speed on this machine's GPUs, and write a report",
     "data": "put Fashion-MNIST, a built-in text or stand-in images into a folder or file",

@@ -41,9 +41,9 @@ class Task:
         self._control, self._given = control, settings
         with control.together():
             self._loaded = specs.load(settings)
-            self.spec = self._loaded.spec
+            self.spec, self.code_digest = self._loaded.spec, self._loaded.code_digest
             self.settings = settings.with_dataset(self._dataset_name())
-        control.agree({"the spec's code": self._loaded.code_digest, "dataset": self.settings.dataset})
+        control.agree({"the spec's code": self.code_digest, "dataset": self.settings.dataset})
         self.data: Data = datasets.opened(self.settings, self.spec, control, listings)
         control.agree({"data": self.data.digest[:12]})
 
@@ -94,11 +94,11 @@ class Task:
         architecture = {**found, **self.spec.sizes, "parameters": parameters}
         with blamed("writing the spec's sizes"):
             json.dumps(architecture)
-        if not self._loaded.code_digest:
+        if not self.code_digest:
             return Description(architecture, self._samples_digest())
         shapes = [(name, tuple(p.shape), p.dtype, p.requires_grad) for name, p in network.named_parameters()]
         identity = {
-            "spec_code": self._loaded.code_digest,
+            "spec_code": self.code_digest,
             "spec_parameters": sha256(repr(shapes).encode()),
             "spec_files": self._files_digest(),
         }

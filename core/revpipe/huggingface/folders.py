@@ -18,13 +18,15 @@ VARIANT = "reversible"  # in the names of such a model's files, so that a plain 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _REVERSIBLE_INDEX, _PASSING_INDEX = f"model.safetensors.index.{VARIANT}.json", f"new.{INDEX}"
+_REVERSIBLE_WEIGHTS = f"model.{VARIANT}.safetensors"  # as the modelling file saves them
+MODELLING_FILE, STREAMS = "modeling_reversible.py", "revpipe_streams"  # and its key in config.json
 _NAMED = "transformers_weights"  # a key in config.json that overrules those names
 _SHARD = re.compile(rf"model(\.{VARIANT})?(-\d+)?-\d{{5}}-of-\d{{5}}\.safetensors")
 _CUT_OFF = re.compile(r"\.(config|(new\.)?model\.safetensors\.index.*)\.json\.\d+\.partial")  # by a kill
 # A plain `from_pretrained` fails on this file, and so shows its name.
-_NOTICE = (
-    f"THIS MODEL IS REVERSIBLE: pass variant='{VARIANT}', and then call revpipe.make_reversible.safetensors"
-)
+_NOTICE = "THIS MODEL IS REVERSIBLE: {}.safetensors"
+_FOR_ANYONE = "load it with an Auto class and trust_remote_code=True"
+_FOR_REVPIPE = f"pass variant='{VARIANT}', and then call revpipe.make_reversible"
 
 
 def config_in(folder: Path) -> dict[str, Any] | None:
@@ -41,7 +43,7 @@ def weight_files(folder: Path) -> list[Path]:
             "huggingface_hub.snapshot_download(name) returns"
         )
     config = config_in(folder) or {}
-    usual = [_REVERSIBLE_INDEX, WEIGHTS, INDEX] if config.get(MARK) else [WEIGHTS, INDEX]
+    usual = [*([_REVERSIBLE_WEIGHTS, _REVERSIBLE_INDEX] if config.get(MARK) else []), WEIGHTS, INDEX]
     if name := config.get(_NAMED) or next((name for name in usual if (folder / name).exists()), None):
         return [_within(folder, own) for own in _indexed(folder, str(name))]
     found = sorted(file for file in folder.glob("[!.]*.safetensors") if file.stem != "adapter_model")
@@ -79,7 +81,11 @@ def refuse_adapters(folder: Path) -> None:
 def replace_model(folder: Path, staged: Path, is_reversible: bool) -> None:
     """Move a whole model from `staged` into `folder`, and delete the weights of the one that was there."""
     config = {key: value for key, value in (config_in(staged) or {}).items() if key not in (MARK, _NAMED)}
-    config |= {MARK: True} if is_reversible else {}
+    config = config | {MARK: True} if is_reversible else config
+    if is_reversible and STREAMS in config:
+        _move(staged / MODELLING_FILE, folder / MODELLING_FILE)
+    else:
+        config = _without_modelling_file(config)
     shards, earlier = sorted(staged.glob("*.safetensors")), config_in(folder)
     has_weights = any((folder / name).exists() for name in (WEIGHTS, INDEX))
     changes_config = has_weights and earlier not in (None, config)
@@ -98,18 +104,30 @@ def replace_model(folder: Path, staged: Path, is_reversible: bool) -> None:
             _write_config(folder, config | {_NAMED: _PASSING_INDEX})
         write_json(folder / name, index)
         if is_reversible:
+            notice = _NOTICE.format(_FOR_ANYONE if STREAMS in config else _FOR_REVPIPE)
             write_json(
-                folder / INDEX, {"metadata": {}, "weight_map": dict.fromkeys(index["weight_map"], _NOTICE)}
+                folder / INDEX, {"metadata": {}, "weight_map": dict.fromkeys(index["weight_map"], notice)}
             )
-        (folder / WEIGHTS).unlink(missing_ok=True)
+        for single in (WEIGHTS, _REVERSIBLE_WEIGHTS):
+            (folder / single).unlink(missing_ok=True)
         _write_config(folder, config)
     for file in list(staged.iterdir()):
         if file.name not in (CONFIG, INDEX):
             _move(file, folder / file.name)
+    ours = {INDEX, _REVERSIBLE_INDEX, _REVERSIBLE_WEIGHTS, _PASSING_INDEX}
+    ours |= set() if STREAMS in config else {MODELLING_FILE}
     for file in list(folder.iterdir()):
-        is_ours = file.name in (INDEX, _REVERSIBLE_INDEX, _PASSING_INDEX) or _SHARD.fullmatch(file.name)
+        is_ours = file.name in ours or _SHARD.fullmatch(file.name)
         if (is_ours and file.name not in kept) or _CUT_OFF.fullmatch(file.name):
             file.unlink()
+
+
+def _without_modelling_file(config: dict[str, Any]) -> dict[str, Any]:
+    """The config may have come from a reversible model's folder."""
+    ours = f"{Path(MODELLING_FILE).stem}."
+    auto_map = {key: own for key, own in config.get("auto_map", {}).items() if ours not in own}
+    rest = {key: value for key, value in config.items() if key not in (STREAMS, "auto_map")}
+    return rest | ({"auto_map": auto_map} if auto_map else {})
 
 
 def _write_config(folder: Path, config: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """`pipe.generate`: the model's own `generate`, whose calls of the model go to the pipeline."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,7 +59,8 @@ def _generate(worker: Worker, step: int, inputs: Any, options: dict[str, Any]) -
             raise ConfigError(f"generate runs on rank {first}, so pass the streamer there")
 
     def lead(forward: Callable[[Any], Any]) -> Any:
-        with _calls_sent_to(inner, forward):
+        names = list(inspect.signature(inner.forward).parameters)
+        with _torch.called_as(inner, lambda *args, **kwargs: forward(_as_inputs(names, args, kwargs))):
             return _generated(model, inputs, options | ({"cache": cache} if cache else {}), mesh.device)
 
     def on_a_stage(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,17 +139,6 @@ def _generated(model: Any, inputs: Any, options: dict[str, Any], device: torch.d
     return result
 
 
-@contextmanager
-def _calls_sent_to(model: nn.Module, forward: Callable[[Any], Any]) -> Iterator[None]:
-    names = list(inspect.signature(model.forward).parameters)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_alone = len(args) == 1 and not kwargs
-        return forward(args[0] if is_alone else dict(zip(names, args, strict=False)) | kwargs)
-
-    earlier = getattr(model, _torch.OUTER_CALL)
-    setattr(model, _torch.OUTER_CALL, call)
-    try:
-        yield
-    finally:
-        setattr(model, _torch.OUTER_CALL, earlier)
+def _as_inputs(names: list[str], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return a call's arguments as the pipeline takes them. `names` are those of forward's."""
+    return args[0] if len(args) == 1 and not kwargs else dict(zip(names, args, strict=False)) | kwargs

@@ -10,6 +10,7 @@ from revpipe.cutting.kinds import MARK, WAS_ORDINARY, WAS_REVERSIBLE
 from revpipe.errors import ConfigError
 from revpipe.files import staging
 from revpipe.huggingface import folders
+from revpipe.huggingface.exports import add_modelling_file, is_exported, ordinary_class
 from revpipe.huggingface.models import models_within
 from revpipe.own_forward.reversed_list import is_made_reversible
 
@@ -21,7 +22,8 @@ def _loaded_kind(model: nn.Module) -> bool | None:
 
 
 def refuse_unreversed(model: nn.Module) -> None:
-    if _loaded_kind(model) and not is_made_reversible(model):
+    is_on_two_streams = _loaded_kind(model) or any(is_exported(own) for _, own in models_within(model))
+    if is_on_two_streams and not is_made_reversible(model):
         raise ConfigError(f"this model's weights {WAS_REVERSIBLE}")
 
 
@@ -39,6 +41,9 @@ def was_loaded(parameter: Tensor) -> bool:
 def adapt(model: nn.Module) -> None:
     """Stop it from keeping keys and values in training, and let it mark the folders that it saves."""
     for _, inner in models_within(model):
+        if is_exported(inner):  # its blocks are on revpipe's streams now, and not on the modelling file's
+            while inner.stream_hooks:
+                inner.stream_hooks.pop().remove()
         if getattr(inner.config, "use_cache", False):
             inner.config.use_cache = False
         if is_made_reversible(inner):
@@ -47,7 +52,7 @@ def adapt(model: nn.Module) -> None:
 
 def _save_pretrained(model: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
     """Save as the model's class does, and mark the folder as a reversible model's."""
-    save, folder = partial(type(model).save_pretrained, model), Path(save_directory)
+    save, folder = partial(ordinary_class(model).save_pretrained, model), Path(save_directory)
     if kwargs.get("push_to_hub") or kwargs.get("variant"):
         raise ConfigError("a reversible model's save_pretrained takes no variant or push_to_hub")
     with staging(folder / ".partial") as staged:
@@ -56,4 +61,5 @@ def _save_pretrained(model: Any, save_directory: str | Path, *args: Any, **kwarg
             folders.replace_adapters(folder, staged)
         elif any(staged.glob("*.safetensors")):  # under torch.distributed only the first rank writes
             folders.refuse_adapters(folder)
+            add_modelling_file(staged, model)
             folders.replace_model(folder, staged, is_reversible=True)

@@ -20,16 +20,25 @@ from revpipe.cutting import absent, kinds
 from revpipe.errors import ConfigError
 from revpipe.files import staging
 from revpipe.huggingface import adapters, folders
+from revpipe.huggingface.exports import add_modelling_file
 from revpipe.huggingface.models import is_model
+
+
+def _is_adapted(model: nn.Module) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "save_pretrained")
+
+
+def can_save(model: nn.Module) -> bool:
+    return _is_adapted(model) or is_model(model)
 
 
 def save_pretrained(folder: Path, model: nn.Module, pipe: Trained) -> None:
     """All goes into a subfolder first, so a save that fails leaves an earlier one as it is."""
     control, folder, staged = pipe.mesh.control, folder.expanduser(), folder
-    adapted = hasattr(model, "peft_config") and hasattr(model, "save_pretrained")
+    adapted = _is_adapted(model)
     with ExitStack() as stack:
         with control.together("save_pretrained"):
-            if not (adapted or is_model(model)):
+            if not can_save(model):
                 raise ConfigError(
                     f"save_pretrained is for Hugging Face and peft models, not a {type(model).__name__}; use "
                     "pipe.full_state_dict() or save_checkpoint"
@@ -107,6 +116,8 @@ def _write_model(folder: Path, model: Any, pipe: Trained) -> None:
             save_file(tensors, folder / f"{mesh.rank:05}.safetensors", metadata)
         if mesh.rank == 0:
             _write_description(folder, model)
+            if pipe.model_state.made_reversible:
+                add_modelling_file(folder, model)
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

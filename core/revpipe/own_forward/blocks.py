@@ -19,6 +19,7 @@ from revpipe.layers.masks import PackedMask
 from revpipe.layers.ordinary import Ordinary
 from revpipe.layers.parts import Part
 from revpipe.nests import Nest, invoke
+from revpipe.streams.formats import StreamFormat
 
 
 @dataclass(eq=False)
@@ -103,6 +104,7 @@ class FurtherArguments:
 
     skeleton: Any
     tensors: list[Any]  # a mask may be packed
+    is_inference: bool = False  # so the block's hidden state may be collected
     outcome: Any = None  # once the block has run
     specs: Spec = field(default_factory=list)  # of the tensors that it made; the first is the hidden state
     made: list[Tensor] | None = None  # a list to keep the others in, if the block will not be rerun
@@ -125,11 +127,13 @@ class Residual(Coupling):
         further.outcome = invoke(partial(self.apply, self.module), further.skeleton, nest)
         _refuse_writes(self.name, given[1:], versions[1:])
         made = nest.tensors[len(given) :]
-        if (changes := further.outcome[1]) and further.made is None:
+        may_add = further.made is not None or (further.is_inference and len(made) == 1)
+        if (changes := further.outcome[1]) and not may_add:
             raise ConfigError(
                 f"{self.name} is reversible, so it cannot add to the "
                 f"{type(nest.containers[changes[0][0]]).__name__} that it is given; pass use_cache=False, "
-                "ask for no hidden states, attentions or router logits, and give an extra loss to add_loss"
+                "ask for no attentions or router logits, and for hidden states only in inference; give an "
+                "extra loss to add_loss"
             )
         if version(value) != versions[0] or not made:
             raise ConfigError(
@@ -148,6 +152,12 @@ class Residual(Coupling):
 @dataclass(eq=False)
 class FirstResidual(Residual, FirstCoupling):
     """The first branch of a list of blocks."""
+
+
+def mean_of(streams: Activation, stream: StreamFormat) -> Tensor:
+    """Return the hidden state that is collected after a reversed block. It is in no graph."""
+    assert streams.working_dtype is not None
+    return torch.add(*(stream.decode(state, streams.working_dtype) for state in streams.tensors)) / 2
 
 
 class Mean(nn.Module):

@@ -25,7 +25,7 @@ from revpipe.logits.head import Head, Postponing
 from revpipe.logits.reductions import ChunkSize
 from revpipe.nests import ContextValues, Nest, flatten, unflatten
 from revpipe.own_forward import attributes
-from revpipe.own_forward.blocks import Arguments, Block, FurtherArguments, Residual
+from revpipe.own_forward.blocks import Arguments, Block, FurtherArguments, Residual, mean_of
 from revpipe.own_forward.inline import InlineGraph
 from revpipe.own_forward.intercept import intercepted
 from revpipe.own_forward.log import Log, StageEnd, Value
@@ -249,14 +249,18 @@ class StageForward:
             elif isinstance(member.layer, Coupling):
                 self._run_branch(member, call, operation, numbers)
                 (outcome, specs), values = tracer.log.returned, []
+                if outcome[1] and not call.ends_list:  # forward collects the hidden states
+                    assert self._streams is not None
+                    values = [Value(mean_of(self._streams, member.layer.stream), False)]
             else:
                 (outcome, specs), values = tracer.log.returned, [self._run_join(member)]
 
         following = call.layers.stop if call.ends_list else None
         inline = self._open(member.layer.name if following in (None, self._end) else None, following)
+        first = tracer.next_numbers(1)[0]
         handles = [tracer.receive(value, inline) for value in values]
         if not isinstance(member.layer, Block):
-            tracer.log.hidden = tracer.next_numbers(1)[0]
+            tracer.log.hidden = first if isinstance(member.layer, Coupling) else None
             handles += [tracer.unmade(*spec) for spec in specs[len(values) :]]
         result = tracer.record(operation, outcome, handles)
         if following == self._end:
@@ -315,7 +319,9 @@ class StageForward:
             self._ctx.audit.accounted.update(wired.leaves.values())
         x, self._streams = self._streams, None
         if isinstance(layer, Residual):
-            further = FurtherArguments(operation.skeleton, tensors)
+            further = FurtherArguments(
+                operation.skeleton, tensors, not (self._ctx.has_backward or self._ctx.dry)
+            )
             self._streams = self._run(member, x, wired, {"arguments": further})
             tracer.log.returned = further.outcome, further.specs
             return

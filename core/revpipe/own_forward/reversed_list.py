@@ -10,6 +10,7 @@ from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from revpipe.layers.context import Autocast, StepContext
 from revpipe.layers.coupling import check_stream_input
 from revpipe.layers.snapshot import Snapshot, Snapshots
 from revpipe.nests import Nest
-from revpipe.own_forward.blocks import FirstResidual, FurtherArguments, Mean, Residual
+from revpipe.own_forward.blocks import FirstResidual, FurtherArguments, Mean, Residual, mean_of
 from revpipe.own_forward.placeholder import BETWEEN_REVERSIBLE_BLOCKS, Placeholder
 from revpipe.policies.standalone import StandalonePass
 from revpipe.streams.formats import StreamFormat
@@ -36,7 +37,9 @@ class _Running:
     snapshot: Snapshot
     retract: Callable[[], None]
     calls: list[FurtherArguments] = field(default_factory=list)  # so far
-    returned: Tensor | None = None
+    returned: Any = None  # by the latest block
+    version: int = 0  # of that
+    means: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)  # by number of calls
 
 
 class ReversedList:
@@ -85,6 +88,8 @@ class ReversedList:
                 "the model's forward has to call its reversible blocks in turn, each on what the last "
                 "returned, and outside torch's checkpoint"
             )
+        elif _torch.version(running.returned) != running.version:
+            raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS)
         further = FurtherArguments(skeleton, nest.tensors[1:])
         with running.ctx.autocast.applied():
             self._advance(running, further)
@@ -95,7 +100,10 @@ class ReversedList:
             if len(running.calls) == len(self.blocks):
                 made[0] = Mean()(self._end(running))
             else:
-                running.returned, self._running = made[0], running
+                if further.outcome[1]:  # forward collects the hidden states, or fills a cache
+                    made[0] = running.means[len(running.calls)] = self._mean(running)
+                running.returned, running.version = made[0], _torch.version(made[0])
+                self._running = running
         nest.tensors += [made[0], *(further.made or made[1:])]
         return nest.receive(further.outcome)
 
@@ -115,6 +123,9 @@ class ReversedList:
         running.streams.advance(layer, replace(running.ctx, side={"arguments": further}))
         running.calls.append(further)
 
+    def _mean(self, running: _Running) -> Tensor:
+        return mean_of(running.streams.latest, self._layers[0].stream)
+
     def _end(self, running: _Running) -> Tensor:
         """Return the streams. If their grid was poor, all calls are first repeated on a better one."""
         for _ in range(MOST_TRIES):
@@ -132,9 +143,12 @@ class ReversedList:
                 )
             running.snapshot.restore()
             running.retract()
-            calls, running = running.calls, self._begin(running.hidden)
-            for further in calls:
+            calls = running.calls
+            running = replace(self._begin(running.hidden), means=running.means)
+            for number, further in enumerate(calls, start=1):
                 self._advance(running, further)
+                if (collected := running.means.get(number)) is not None:
+                    collected.copy_(self._mean(running))
         raise StreamError(NO_GRID)
 
 

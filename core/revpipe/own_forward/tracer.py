@@ -305,6 +305,8 @@ class Tracer:
     def _refuse_lost_write(self, written: int, used: Iterable[int], layer: str) -> None:
         aliases = self.log.aliases
         same = [n for n in used if n != written and aliases.get(n, n) == aliases.get(written)]
+        if written == self.log.hidden:
+            raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS)
         if same or written in self.log.borrowed:
             raise ConfigError(
                 f"at {layer}, a tensor is changed in place that shares its memory with another, which the "

@@ -168,6 +168,11 @@ class StandalonePass:
         self._x = step.add(x, in_place=False)
         self._handles = handle_b, *_Sum.apply(self._dtype, handle_a, layer.join(updates))
 
+    @property
+    def latest(self) -> Activation:
+        """The streams after the half steps so far."""
+        return self._x
+
     def check(self) -> tuple[StreamFormat, bool]:
         """After the last half step, return the stream for the next pass, and whether this one is good."""
         stream, (fault, _, extents) = self._stream, checks.read(self._ctx.records.values(), rebuilt=False)[0]

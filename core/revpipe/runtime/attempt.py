@@ -32,6 +32,7 @@ class Result(NamedTuple):
     loss: Tensor
     drift: float
     metrics: dict[str, float]
+    is_unsplit: bool  # the loss was called on all of a replica's outputs at once
 
 
 class Report(NamedTuple):
@@ -162,4 +163,5 @@ class Attempt:
             torch.tensor(loss, dtype=torch.float64 if is_wide else torch.float32),
             max(report.findings.drift for report in self.reports),
             self._extra_losses | self._metrics,
+            bool(self.weighting and (self.weighting.waits or self.weighting.merges)),
         )
