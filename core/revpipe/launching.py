@@ -5,7 +5,9 @@ by value, so the caller's script is not run again, and a notebook's cells need n
 meet in a file that only this user can read.
 """
 
+import io
 import linecache
+import marshal
 import os
 import pickle
 import socket
@@ -18,7 +20,8 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
@@ -37,6 +40,16 @@ class _Failure(NamedTuple):
     rank: int
     traceback: str
     pickled: bytes  # the error, if it can be pickled
+
+
+class _Copier(cloudpickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CodeType):  # cloudpickle would drop its file's name, and with that its source
+            return marshal.loads, (marshal.dumps(item),)
+        pipeline = sys.modules.get("revpipe.pipeline")
+        if pipeline and isinstance(item, pipeline.Pipeline):
+            raise TypeError("a Pipeline or a pipelined Trainer, which was cut for one rank")
+        return super().reducer_override(item)
 
 
 def launch(function: Callable[[], T], ranks: int) -> T:
@@ -63,7 +76,7 @@ def launch(function: Callable[[], T], ranks: int) -> T:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ConfigError("this process is one of several ranks already; call the function, not launch")
     try:
-        pickled = cloudpickle.dumps(function)
+        _Copier(pickled := io.BytesIO()).dump(function)
     except Exception as error:
         raise ConfigError(
             f"the function uses something that cannot be copied to the ranks ({error}); make that within it"
@@ -72,9 +85,9 @@ def launch(function: Callable[[], T], ranks: int) -> T:
     cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
     with tempfile.TemporaryDirectory(prefix="revpipe-") as name, ExitStack() as running:
         folder, processes = Path(name), []
-        (folder / _CALL).write_bytes(pickle.dumps((sys.argv, cells, pickled)))
+        (folder / _CALL).write_bytes(pickle.dumps((sys.argv, cells, pickled.getvalue())))
         for rank in range(ranks):
-            command = [sys.executable, "-P", "-u", "-m", __name__, name]
+            command = [sys.executable, "-P", "-m", __name__, name]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(rank, ranks))
             processes.append(running.enter_context(process))
             running.callback(process.kill)
@@ -122,7 +135,8 @@ def _end_with_the_caller() -> None:
 def _serve(folder: Path) -> None:
     """Be one rank."""
     threading.Thread(target=_end_with_the_caller, daemon=True).start()
-    rank = int(os.environ["RANK"])
+    rank, output = int(os.environ["RANK"]), cast(io.TextIOWrapper, sys.stdout)
+    output.reconfigure(line_buffering=True, write_through=False)  # so that the ranks' lines stay whole
     try:
         import torch.distributed as dist
 

@@ -55,6 +55,13 @@ def test_revpipe_and_transformers_are_compared_on_the_same_loss(tmp_path):
         assert float(row["Loss"]) == pytest.approx(float(whole["Loss"]), abs=1e-3)
 
 
+@pytest.mark.slow
+def test_so_are_trl_and_its_pipeline_which_keeps_the_logits_small(tmp_path):
+    whole, by_sample, ours = table_of("sft", tmp_path, 0.125)
+    assert float(ours["Last loss"]) == pytest.approx(float(whole["Last loss"]), abs=1e-4)
+    assert float(ours["Peak MiB"]) < float(by_sample["Peak MiB"]) / 2
+
+
 def test_the_longest_context_is_found_where_the_total_bends():
     def total(tokens):
         return max(500 + tokens / 10, 2 * tokens)

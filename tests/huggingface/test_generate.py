@@ -253,7 +253,7 @@ def refusals():
 
     prying = made("llama")
     prying.model.layers[3].register_forward_pre_hook(
-        lambda block, args, kwargs: kwargs["cache"].get_seq_length(0) and None or None, with_kwargs=True
+        lambda block, args, kwargs: (kwargs["cache"].get_seq_length(0) and None) or None, with_kwargs=True
     )
     with pytest.raises(ConfigError, match="two ranks use layer 0"):
         piped(prying).generate(prompts(), max_new_tokens=2)

@@ -11,7 +11,7 @@ import revpipe
 from families import LABELS, QUIET, SIZES, WORDS, build
 from revpipe import ConfigError, RankError, make_reversible
 from revpipe.huggingface import pipelined
-from trainers import assert_same_logs, logged, sentences, tokenizer, tokens, trainer
+from trainers import USUAL, assert_same_logs, logged, sentences, tokenizer, tokens, trainer
 
 LORA = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"}
 SHORT = {"max_steps": 6, "eval_steps": 3}
@@ -180,6 +180,24 @@ def test_bf16_differs_from_fp32_and_follows_one_process(ranks, tmp_path):
 def test_a_random_collator_in_workers_gives_every_rank_the_same_batch(tmp_path):
     found = revpipe.launch(lambda: run(tmp_path, "masked, with workers", {}), 2)
     assert_same_logs([found], run(tmp_path, "masked, with workers"))
+
+
+@pytest.mark.slow
+def test_launch_may_copy_a_model_and_arguments_that_were_made_before_it(tmp_path):
+    model, given = build("llama"), {"args": hf.TrainingArguments(tmp_path, **USUAL | SHORT)}
+
+    def train():
+        made = pipelined(hf.Trainer)(
+            model, **given, train_dataset=tokens(46, 0), eval_dataset=tokens(13, 1), data_collator=collator
+        )
+        made.train()
+        return logged(made), made.pipe.mesh.gather(made.args.should_save)
+
+    collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    logs, saving = revpipe.launch(train, 2)
+    assert saving == [True, False]
+    (expected := trainer(tmp_path, **SHORT)).train()
+    assert_same_logs([logs], logged(expected))
 
 
 def from_the_meta_device(folder, pipeline):

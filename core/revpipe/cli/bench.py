@@ -14,7 +14,7 @@ from revpipe.experiments.bench.setups import ONE_RANK, SETUPS
 from revpipe.experiments.parsing import Amount, Count, parsed
 from revpipe.log import logger
 
-_ON_CPUS = ("language", "context")  # their models and budgets are too small for a GPU
+_ON_CPUS = ("language", "sft", "generation", "context")  # their models and budgets are too small for a GPU
 
 
 def main(arguments: list[str]) -> None:
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--ranks", default="2", metavar="X", help="default: 2")
     parser.add_argument("--rounds", metavar="X", help="timed steps of each contestant")
     parser.add_argument(
-        "--scale", default="1", metavar="X", help="a factor on the tokens of language and context"
+        "--scale", default="1", metavar="X", help="a factor on the tokens of the language models"
     )
     parser.add_argument("--device", default="auto", metavar="X", help="auto, cpu or cuda")
     parser.add_argument("--compile", action="store_true", help="compile all contestants")

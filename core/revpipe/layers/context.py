@@ -100,6 +100,7 @@ class StepContext:
     share: float = 1.0  # the microbatch's part of the samples of all replicas
     dry: bool = False  # a training step's forward pass alone: gradients are on, but no graph is kept
     is_trial: bool = False  # it is a dry run, in either mode
+    is_familiar: bool = False  # earlier calls like it have shown which attributes the modules set
     is_for_gpu: bool = False  # the planner runs it on a CPU, as a GPU would
     is_side_on_device: bool = False  # a model's own forward has made it, perhaps with packed masks
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given

@@ -210,7 +210,7 @@ class StageForward:
         """Return the context for a call. A module that this stage holds too keeps its own attributes."""
         parent, ctx = self._parent, self._ctx
         if not self._tracer.replaying:
-            if ctx.has_backward and not ctx.audit:
+            if ctx.is_familiar or (ctx.has_backward and not ctx.audit):
                 return nullcontext()
             watched = [*parent.parents.items(), *module.named_modules(prefix=path)]
             stack = ExitStack()

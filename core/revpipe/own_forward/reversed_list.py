@@ -37,7 +37,7 @@ class _Running:
     snapshot: Snapshot
     retract: Callable[[], None]
     calls: list[FurtherArguments] = field(default_factory=list)  # so far
-    returned: Any = None  # by the latest block
+    returned: Tensor | None = None  # by the latest block
     version: int = 0  # of that
     means: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)  # by number of calls
 
@@ -88,7 +88,7 @@ class ReversedList:
                 "the model's forward has to call its reversible blocks in turn, each on what the last "
                 "returned, and outside torch's checkpoint"
             )
-        elif _torch.version(running.returned) != running.version:
+        elif hidden is not None and _torch.version(hidden) != running.version:
             raise ConfigError(BETWEEN_REVERSIBLE_BLOCKS)
         further = FurtherArguments(skeleton, nest.tensors[1:])
         with running.ctx.autocast.applied():

@@ -19,9 +19,8 @@ def overview(mesh: Mesh, layers: Sequence[Layer], weights: Weights, plan: Plan, 
     copies = [_counted(mesh.replicas, "replica")] if mesh.replicas > 1 else []
     copies += [_counted(mesh.tp_size, "tensor-parallel shard")] if mesh.tp_size > 1 else []
     microbatches = _counted(schedule.microbatches, "microbatch", "microbatches")
-    lines = [
-        f"Pipeline on {' × '.join([*copies, _counted(mesh.pp_size, 'rank')])}: {schedule.name}, {microbatches}"
-    ]
+    ranks = " × ".join([*copies, _counted(mesh.pp_size, "rank")])
+    lines = [f"Pipeline on {ranks}: {schedule.name}, {microbatches}"]
 
     parameters = {
         usage: getattr(*holder(layers[usage.layers[0]], usage))

@@ -97,9 +97,10 @@ class Decoding:
 
     def _next_pass(self, call: _Call | None, inputs: Any) -> tuple[bool, Any]:
         """Say whether any leader has made a call, and return the model's output on that leader."""
-        everyone = self._mesh.gather(call)
-        if failure := next((own for own in everyone if isinstance(own, RevpipeError)), None):
-            raise failure
+        everyone: list[Any] = self._mesh.gather(call)
+        for own in everyone:
+            if isinstance(own, RevpipeError):
+                raise own
         if not any(everyone):
             return False, None
         call = everyone[self._mesh.rank_of(self._first)]
@@ -120,7 +121,8 @@ class Decoding:
         batch = Batch(sizes, True, [inputs] if worker.is_first else None, None, {})
         key = (torch.initial_seed(), self._step, mesh.replica, self._calls)
         # Like a trial, a pass that fills a cache cannot be repeated for a tensor that a stage left behind.
-        work = Work(batch, sizes, call.rows, key, Autocast.for_layers(mesh.device), is_trial=True)
+        autocast, is_familiar = Autocast.for_layers(mesh.device), self._calls > 1  # the prompt, and a token
+        work = Work(batch, sizes, call.rows, key, autocast, is_trial=True, is_familiar=is_familiar)
         predictions = Predictions()
         if self._cache:
             with mesh.watchdog.reporting_errors():

@@ -30,6 +30,7 @@ class Work:
     has_backward: bool = False
     dry: bool = False  # gradients are on as in training, but no backward pass follows
     is_trial: bool = False  # it is a dry run, in either mode
+    is_familiar: bool = False  # earlier calls like it have shown which attributes the modules set
     waits: bool = False  # no backward pass may begin before the last forward pass is over
     gain: float = 1.0  # a factor on all gradients
     audit: Audit | None = None
@@ -88,6 +89,7 @@ class Microbatches:
             share=work.sizes[microbatch] / (work.samples or 1),
             dry=work.dry,
             is_trial=work.is_trial,
+            is_familiar=work.is_familiar,
             step=self._token,
             records=self.records,
             collector=self.collector,

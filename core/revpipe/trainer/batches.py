@@ -1,4 +1,4 @@
-"""Runs the Trainer's batches through a pipeline. Every rank has them whole, and each replica takes its part."""
+"""Runs the Trainer's batches through a pipeline. Every rank has them, and each replica takes a part."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Makes the Trainer's `compute_loss` a part of the model's forward, so that any that calls the model once works.
+"""Makes the Trainer's `compute_loss` a part of the model's forward, so that a subclass may override it.
 
 Each stage runs it up to its own end, once for each microbatch and again in trials. So it works on a copy of
 the trainer, and what TRL notes there is reported as the pipeline's metrics.

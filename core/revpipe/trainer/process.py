@@ -17,6 +17,8 @@ from revpipe.distributed.launch import init_distributed
 
 def join_as_one_process(args: Any) -> None:
     """accelerate's state is global, so this holds until the next TrainingArguments are made."""
+    if args.distributed_state is None or vars(args.distributed_state) is not PartialState._shared_state:
+        del args._setup_devices  # `launch` has copied them from a process that had no rank
     is_on_gpu = args.device.type == "cuda"
     if not dist.is_initialized():  # accelerate joins the ranks only on GPUs, or under `use_cpu`
         init_distributed("cuda" if is_on_gpu else "cpu", args.ddp_timeout)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.utils import AutocastKwargs
@@ -35,7 +35,8 @@ def pipelined(trainer_class: Kind) -> Kind:
             f"pipelined takes a Trainer class, as in pipelined(Trainer)(...), not {trainer_class!r}"
         )
     arguments.refuse_overrides(trainer_class)
-    return trainer_class if issubclass(trainer_class, _Above) else _subclass(trainer_class)  # type: ignore[return-value]
+    kind: Any = trainer_class
+    return cast(Kind, kind if issubclass(kind, _Above) else _subclass(kind))
 
 
 @cache

@@ -23,7 +23,8 @@ _TIMEOUT = 3600.0  # seconds, since the other ranks wait while rank 0 runs trans
 
 def launch(name: str, device: str, ranks: int, rounds: int, scale: float, out: Path) -> None:
     """`scale` is a factor on its numbers of tokens, or on the memory that they may take."""
-    if lacking := [package for package in ("transformers", "peft") if not find_spec(package)]:
+    needed = ("transformers", "trl" if name == "sft" else "peft")
+    if lacking := [package for package in needed if not find_spec(package)]:
         logger.warning("%s is not installed, so `%s` is left out", lacking[0], name)
         return
     out.mkdir(parents=True, exist_ok=True)
