@@ -1,9 +1,12 @@
+import os
+
 import pytest
 import torch
 
 from ranks import Ranks
 
 torch.set_num_threads(1)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 
 
 @pytest.fixture(scope="session")

@@ -141,6 +141,8 @@ def test_it_can_be_trained_further_and_saved_again(tmp_path, checkpointed):
     torch.testing.assert_close(gradients(model), gradients(pipe), rtol=1e-3, atol=1e-4)
     with pytest.raises(ConfigError, match="make_reversible"):
         piped(model)
+    with pytest.raises(ConfigError, match="make_reversible"):
+        piped(hf.AutoModelForCausalLM.from_config(model.config, trust_remote_code=True))
 
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     model.save_pretrained(tmp_path)  # over revpipe's own files

@@ -32,6 +32,7 @@ def _serve(rank, world, store, backend, connection):
 
 # The ranks are forked from a server that has imported these once.
 _SLOW_IMPORTS = ["torch._dynamo", "revpipe.pipeline", "revpipe.experiments.launch", "pytest", "peft"]
+_SLOW_IMPORTS += ["revpipe.trainer.subclass", "trl.trainer.sft_trainer"]
 
 
 class Ranks:

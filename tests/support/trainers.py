@@ -1,7 +1,5 @@
 """A script for Hugging Face's Trainer or TRL's, which runs in one process or on a pipeline."""
 
-import os
-
 import pytest
 import torch
 import transformers as hf
@@ -10,7 +8,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from families import WORDS, build
 from revpipe.huggingface import pipelined
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["CI"] = "1"  # TRL reports each trainer that is built
 USUAL = {
     **{"max_steps": 20, "per_device_train_batch_size": 5, "gradient_accumulation_steps": 2},
     **{"learning_rate": 3e-3, "warmup_steps": 3, "lr_scheduler_type": "cosine", "weight_decay": 0.1},

@@ -18,8 +18,7 @@ EXAMPLES, NAME = ROOT / "examples", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(autouse=True)
-def quiet(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+def modules_in_a_temporary_folder(monkeypatch, tmp_path):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
 
 

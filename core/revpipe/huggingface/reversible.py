@@ -22,8 +22,8 @@ def _loaded_kind(model: nn.Module) -> bool | None:
 
 
 def refuse_unreversed(model: nn.Module) -> None:
-    is_on_two_streams = _loaded_kind(model) or any(is_exported(own) for _, own in models_within(model))
-    if is_on_two_streams and not is_made_reversible(model):
+    exported = (own for _, own in models_within(model) if is_exported(own))
+    if not all(map(is_made_reversible, [*exported, *([model] if _loaded_kind(model) else [])])):
         raise ConfigError(f"this model's weights {WAS_REVERSIBLE}")
 
 
@@ -41,13 +41,12 @@ def was_loaded(parameter: Tensor) -> bool:
 def adapt(model: nn.Module) -> None:
     """Stop it from keeping keys and values in training, and let it mark the folders that it saves."""
     for _, inner in models_within(model):
-        if is_exported(inner):  # its blocks are on revpipe's streams now, and not on the modelling file's
-            while inner.stream_hooks:
-                inner.stream_hooks.pop().remove()
         if getattr(inner.config, "use_cache", False):
             inner.config.use_cache = False
         if is_made_reversible(inner):
             inner.save_pretrained = partial(_save_pretrained, inner)
+            while is_exported(inner) and inner.stream_hooks:  # revpipe's streams replace the modelling file's
+                inner.stream_hooks.pop().remove()
 
 
 def _save_pretrained(model: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:

@@ -50,7 +50,7 @@ def _steps(mesh: Mesh, is_pipelined: bool, accumulation: int, rounds: int, token
 
 
 def table(mesh: Mesh, rounds: int, scale: float) -> Table:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["CI"] = "1"  # TRL reports each trainer that is built
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
     rows, steps = [], partial(_steps, mesh, rounds=rounds, tokens=round(_TOKENS * scale))
     for name, is_pipelined, accumulation in (
         ("SFTTrainer", False, 1),
