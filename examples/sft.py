@@ -15,7 +15,8 @@ chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] f
 data, tokenizer = Dataset.from_dict({"messages": chats}), AutoTokenizer.from_pretrained(NAME)
 
 lora = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
-args = SFTConfig("tuned", max_steps=8, learning_rate=2e-3, logging_steps=1, bf16=torch.cuda.is_available())
+gpu = torch.cuda.is_available()
+args = SFTConfig("tuned", max_steps=8, learning_rate=2e-3, logging_steps=1, bf16=gpu, use_cpu=not gpu)
 trainer = pipelined(SFTTrainer)(NAME, args, train_dataset=data, peft_config=lora)
 trainer.train()
 trainer.save_model()  # for peft.AutoPeftModelForCausalLM.from_pretrained("tuned")

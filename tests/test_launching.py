@@ -90,6 +90,11 @@ def test_a_ranks_error_is_raised_with_its_traceback_and_ends_the_others():
 
 
 @pytest.mark.slow
+def test_a_rank_may_exit_early_with_status_0():
+    assert revpipe.launch(lambda: sys.exit(0) if dist.get_rank() else time.sleep(1) or "done", 2) == "done"
+
+
+@pytest.mark.slow
 def test_a_rank_that_dies_is_named():
     with pytest.raises(RankError, match="rank 1 ended with status 3"):
         revpipe.launch(lambda: os._exit(3) if dist.get_rank() else time.sleep(500), 2)
@@ -111,7 +116,7 @@ def test_bad_arguments_are_refused_before_any_rank_starts(monkeypatch):
         (print, 0, "ranks"),
         (None, 2, "the function itself"),
         (lambda: lock, 2, "cannot be copied"),
-        (lambda: pipe, 2, "cut for one rank"),
+        (lambda: pipe, 2, "belongs to the process that built it"),
     ):
         with pytest.raises(ConfigError, match=cause):
             revpipe.launch(function, ranks)

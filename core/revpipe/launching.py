@@ -20,7 +20,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
@@ -43,13 +43,30 @@ class _Failure(NamedTuple):
 
 
 class _Copier(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.callers_own: dict[str, Any] = {}  # the classes and functions of its script or notebook
+
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, CodeType):  # cloudpickle would drop its file's name, and with that its source
             return marshal.loads, (marshal.dumps(item),)
         pipeline = sys.modules.get("revpipe.pipeline")
         if pipeline and isinstance(item, pipeline.Pipeline):
-            raise TypeError("a Pipeline or a pipelined Trainer, which was cut for one rank")
+            raise TypeError("a Pipeline or a pipelined Trainer belongs to the process that built it")
+        if isinstance(item, type | FunctionType) and item.__module__ == "__main__":
+            self.callers_own[item.__qualname__] = item
         return super().reducer_override(item)
+
+
+def _copied(item: Any, what: str, remedy: str) -> bytes:
+    """Return two pickles: of the item, and of the caller's own classes and functions in it."""
+    copier = _Copier(pickled := io.BytesIO())
+    try:
+        copier.dump(item)
+        copier.dump(dict(copier.callers_own))
+    except Exception as error:
+        raise ConfigError(f"{what} cannot be copied to another process ({error}); {remedy}") from error
+    return pickled.getvalue()
 
 
 def launch(function: Callable[[], T], ranks: int) -> T:
@@ -75,17 +92,12 @@ def launch(function: Callable[[], T], ranks: int) -> T:
         raise ConfigError(f"launch takes the function itself, not a {type(function).__name__}; leave out ()")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ConfigError("this process is one of several ranks already; call the function, not launch")
-    try:
-        _Copier(pickled := io.BytesIO()).dump(function)
-    except Exception as error:
-        raise ConfigError(
-            f"the function uses something that cannot be copied to the ranks ({error}); make that within it"
-        ) from error
+    pickled = _copied(function, "something that the function uses", "make that within the function")
     # A model's forward is cut by its source, which a notebook has only in memory.
     cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
     with tempfile.TemporaryDirectory(prefix="revpipe-") as name, ExitStack() as running:
         folder, processes = Path(name), []
-        (folder / _CALL).write_bytes(pickle.dumps((sys.argv, cells, pickled.getvalue())))
+        (folder / _CALL).write_bytes(pickle.dumps((sys.argv, cells, pickled)))
         for rank in range(ranks):
             command = [sys.executable, "-P", "-m", __name__, name]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, env=_environment(rank, ranks))
@@ -142,12 +154,15 @@ def _serve(folder: Path) -> None:
 
         from revpipe.distributed.launch import join_ranks
 
-        join_ranks("auto", rendezvous=(folder / "store").as_uri())
+        if join_ranks("auto", rendezvous=(folder / "store").as_uri()).type == "cpu":
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or accelerate would not see the ranks
         sys.argv, cells, pickled = pickle.loads((folder / _CALL).read_bytes())
         linecache.cache.update(cells)
-        result = _adopted(pickle.loads(pickled))()
+        result = _called(pickled)
         if rank == 0:
-            (folder / _RESULT).write_bytes(cloudpickle.dumps(result))
+            (folder / _RESULT).write_bytes(
+                _copied(result, "the function's result", "return plain data or tensors")
+            )
         if dist.is_initialized():
             dist.destroy_process_group()
     except BaseException as error:
@@ -159,13 +174,17 @@ def _serve(folder: Path) -> None:
         os._exit(1)  # tearing down process groups could wait for a rank that is gone
 
 
-def _adopted(function: Any) -> Any:
-    """Put the caller's classes where pickle looks for them, since their objects may cross a cut."""
-    inner = getattr(function, "func", function)
-    if getattr(inner, "__module__", None) == "__main__":
-        sys.modules["__main__"] = type(sys)("__main__")
-        vars(sys.modules["__main__"]).update(getattr(inner, "__globals__", {}))
-    return function
+def _called(pickled: bytes) -> Any:
+    """Call the function, with the caller's classes where pickle looks for them when it saves an object."""
+    reader, sys.modules["__main__"] = pickle.Unpickler(io.BytesIO(pickled)), ModuleType("__main__")
+    function = reader.load()
+    vars(sys.modules["__main__"]).update(reader.load())
+    try:
+        return function()
+    except SystemExit as end:
+        if end.code:
+            raise
+        return None
 
 
 if __name__ == "__main__":

@@ -273,7 +273,7 @@ class Pipeline:
         return self._infer(PREDICT, inputs, None, side)[1]
 
     @torch.compiler.disable
-    def generate(self, inputs: Any, **options: Any) -> Any:
+    def generate(self, inputs: Any = None, **options: Any) -> Any:
         """Run the model's own `generate` with those options, and return its tokens on every rank.
 
         Each stage keeps the cache of its layers. The first rank's options, streamer and random numbers count.

@@ -113,6 +113,7 @@ def with_options():
         {"generation_config": config},
     ):
         assert torch.equal(*both(pipe, twin, {"input_ids": one.input_ids.repeat(1, 2)}, **options)), options
+    assert pipe.generate(**one, max_new_tokens=8)[0].equal(free)
     listed = pipe.generate([one.input_ids, prompts()], max_new_tokens=3)
     assert listed[0].equal(free[None, :9]) and listed[1].equal(twin.generate(**prompts(), max_new_tokens=3))
 

@@ -76,6 +76,17 @@ def test_fine_tuning_takes_25_lines_and_follows_trl_in_one_process(tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
 
 
+def test_the_readmes_script_learns_and_leaves_an_adapter_for_transformers(tmp_path):
+    script = re.search(r"`tune.py`:\n\n```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    (tmp_path / "tune.py").write_text(script)
+    assert "Locker 500 belongs to Ada." in torchrun(2, "tune.py", cwd=tmp_path).stdout
+    tokenizer, model = (
+        kind.from_pretrained(tmp_path / "adapter") for kind in (hf.AutoTokenizer, hf.AutoModelForCausalLM)
+    )
+    tokens = model.generate(**tokenizer("Locker 500", return_tensors="pt"), max_new_tokens=4)
+    assert tokenizer.decode(tokens[0]) == "Locker 500 belongs to Ada."
+
+
 def test_dpo_follows_a_plain_loop_with_a_separate_reference_model(tmp_path):
     found = list(map(float, re.findall(r"loss (\S+)", torchrun(2, EXAMPLES / "dpo.py", cwd=tmp_path).stdout)))
 

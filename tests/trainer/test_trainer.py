@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as hf
 import trl
@@ -36,6 +37,20 @@ class Contrastive(hf.Trainer):
         outputs = model(**inputs)
         loss = F.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(outputs.logits)))
         return (loss, outputs) if return_outputs else loss
+
+
+class Penalised(hf.Trainer):
+    """Its two terms count the microbatches differently: by their labels, and by their samples."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = loss + outputs.logits.logsumexp(-1).square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+def by_items(output, labels, num_items_in_batch=None):
+    logits = output.logits[:, :-1].flatten(0, 1)
+    return F.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") / num_items_in_batch
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -98,6 +113,12 @@ SCRIPTS = {
     "reversible": lambda: {"model": make_reversible(build("llama"), stream="fp64"), **SHORT},
     "smoothing": lambda: {"label_smoothing_factor": 0.1, "activation_checkpointing": True, **SHORT},
     "classifier": lambda: classifier(compute_metrics=lambda own: {"mean": own.predictions.mean()}),
+    "two terms": lambda: {"kind": Penalised, **SHORT},
+    "loss function": lambda: {
+        "given": {"compute_loss_func": by_items, **METRICS},
+        "include_for_metrics": ["loss"],
+        **SHORT,
+    },
     "class weights": lambda: classifier(Weighted),
     "contrastive": lambda: classifier(Contrastive),
     "streamed": lambda: {
@@ -139,7 +160,7 @@ def test_twenty_steps_log_what_one_process_logs(ranks, tmp_path, script):
         assert_same_logs(ranks(world).run(run, tmp_path, script, {}), expected)
 
 
-QUICK = ["sft, whole batches", "reversible", "class weights", "partly unlabelled"]
+QUICK = ["sft, whole batches", "reversible", "class weights", "two terms", "partly unlabelled"]
 OTHERS = [name for name in SCRIPTS if name not in ("trainer", "sft", "bf16", "masked, with workers")]
 
 
@@ -158,13 +179,33 @@ def test_replicas_share_each_batch(ranks, tmp_path, script):
 
 
 def mixing_on_replicas(folder):
-    with pytest.raises(ConfigError, match="needs all of a batch's samples"):
+    with pytest.raises(ConfigError, match="may need all of a batch's samples"):
         run(folder, "contrastive", {"data_parallel": 2})
     return run(folder, "contrastive", {"data_parallel": 2, "num_microbatches": 1})
 
 
 def test_replicas_do_not_split_a_batch_whose_loss_mixes_its_samples(ranks, tmp_path):
     assert_same_logs(ranks(2).run(mixing_on_replicas, tmp_path), run(tmp_path, "contrastive"))
+
+
+def with_other_data(folder):
+    with pytest.raises(ConfigError, match="rank 0 and rank 1 have read different batches"):
+        trainer(folder, {}, given={"eval_dataset": tokens(13, dist.get_rank())}).evaluate()
+
+
+class StoppingOnRank1(hf.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = control.should_training_stop = state.global_step == 2 and dist.get_rank() == 1
+
+
+def stopped_on_one_rank(folder):
+    return trainer(folder, {}, given={"callbacks": [StoppingOnRank1]}).train().global_step
+
+
+def test_ranks_need_the_same_data_and_all_do_what_one_ranks_callback_asks(ranks, tmp_path):
+    ranks(2).run(with_other_data, tmp_path)
+    assert ranks(2).run(stopped_on_one_rank, tmp_path) == [2, 2]
+    assert (tmp_path / "checkpoint-2/trainer_state.json").exists()
 
 
 def test_bf16_differs_from_fp32_and_follows_one_process(ranks, tmp_path):
@@ -312,6 +353,7 @@ def test_so_is_an_overridden_method(ranks, tmp_path):
     ):
         with pytest.raises(ConfigError, match=cause):
             attempt()
-    ranks(2).run(overriding, tmp_path, "self.calls = 1", "compute_loss sets self.calls")
+    ranks(2).run(overriding, tmp_path, "self.calls = 1", "compute_loss changes self.calls")
+    ranks(2).run(overriding, tmp_path, "self.label_names.append(1)", "changes self.label_names")
     ranks(2).run(overriding, tmp_path, "self.log({})", "compute_loss calls self.log")
     ranks(2).run(overriding, tmp_path, "model(**inputs)", "calls the model twice")

@@ -86,7 +86,7 @@ def refusal(tensor: Any) -> ConfigError:
             "from pipe.parameters() after the step"
         )
     return ConfigError(
-        f"rank {rank} has only its own layers of the model, and not {name}; use pipe.predict, "
+        f"rank {rank} has only its own layers of the model, and not {name}; use pipe.predict, pipe.generate, "
         "pipe.parameters() or pipe.save_pretrained, or load pipe.full_state_dict() into a whole model"
     )
 

@@ -61,7 +61,12 @@ class ControlPlane:
             return [item]
         # Most items are small, and then one round does where all_gather_object takes two.
         message = framed((call, item))
-        parts = self._gather_bytes(message[:FRAME_BYTES])
+        try:
+            parts = self._gather_bytes(message[:FRAME_BYTES])
+        except RankError as error:
+            if call:  # the others may have skipped it, and ended
+                error.add_note(f"in {call}, which every rank must call")
+            raise
         if longest := max(map(overflow, parts)):
             rests = self._gather_bytes(message[FRAME_BYTES:].ljust(longest, b"\0"))
             parts = [part + rest for part, rest in zip(parts, rests, strict=True)]

@@ -34,6 +34,8 @@ _REFUSED = {
 def generate(worker: Worker, step: int, inputs: Any, options: dict[str, Any]) -> Any:
     """Return what the model's `generate` returns for `inputs`, on every rank. `step` counts the steps."""
     mesh = worker.mesh
+    if inputs is None:  # as in generate(**tokenizer(text))
+        inputs = {name: value for name, value in options.items() if isinstance(value, Tensor)} or None
     # Each of a list's batches has a cache of its own. Replicas keep in step, so they need as many.
     is_list = isinstance(inputs, list) and all(isinstance(own, Tensor | Mapping) for own in inputs)
     given = mesh.control.gather((worker.is_first, len(inputs) if is_list else None), "generate")

@@ -10,6 +10,8 @@ from revpipe.byte_sizes import readable
 from revpipe.cutting.weights import Weights, holder
 from revpipe.distributed.mesh import Mesh
 from revpipe.layers.layer import Layer
+from revpipe.layers.ordinary import Join
+from revpipe.own_forward.blocks import Outer
 from revpipe.plan.plan import Plan
 from revpipe.schedule.actions import Schedule
 
@@ -36,16 +38,20 @@ def overview(mesh: Mesh, layers: Sequence[Layer], weights: Weights, plan: Plan, 
         for stage, (start, end) in enumerate(pairwise(plan.bounds)):
             if schedule.placement[stage] == rank:
                 names = " to ".join(dict.fromkeys([layers[start].name, layers[end - 1].name]))
-                policies = ", ".join(
-                    f"{n} {name}" for name, n in Counter(plan.activations[start:end]).items()
-                )
-                lines.append(f"    stage {stage}: {names}; {policies}")
+                chosen = Counter(plan.activations[own.index] for own in layers[start:end] if _has_policy(own))
+                policies = ", ".join(f"{number} {policy}" for policy, number in chosen.items())
+                lines.append(f"    stage {stage}: {names}{policies and f'; {policies}'}")
     if shared := [usage.name for usage in parameters if len(weights.ranks_of(usage)) > 1]:
         more = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
         lines.append(f"  on several ranks: {shared[0]}{more}")
     if plan.tiled:
         lines.append(f"  in tiles: {_counted(len(plan.tiled), 'module')}, such as {plan.tiled[0]}")
     return "\n".join(lines)
+
+
+def _has_policy(layer: Layer) -> bool:
+    """Forward's own code is always stored, and to join the streams alone keeps nothing."""
+    return not (isinstance(layer, Outer) or (isinstance(layer, Join) and not any(layer.named_parameters())))
 
 
 def _share(parameters: Sequence[Tensor], total: int) -> str:

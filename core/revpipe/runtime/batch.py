@@ -111,6 +111,11 @@ def _length(name: str, value: Any) -> int | None:
     return lengths.pop() if lengths else None
 
 
+def rows_of(value: Any) -> int:
+    """Return the number of samples in one microbatch."""
+    return next((len(tensor) for tensor in tree.tensors_in(value) if tensor.dim()), 1)
+
+
 def _has_sequences(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(_has_sequences, value.values()))
@@ -152,7 +157,7 @@ def split(
             raise ConfigError(f"the lists differ in length: { {name: len(v) for name, v in lists.items()} }")
         count("the number of microbatches", counts.pop(), MAX_MICROBATCHES, least=0)
         first, ready_made = next(iter(lists)), True
-        sizes = tuple(next((len(t) for t in tree.tensors_in(item) if t.dim()), 1) for item in lists[first])
+        sizes = tuple(map(rows_of, lists[first]))
         totals = {first: sum(sizes), **totals}
     if len(set(totals.values())) > 1:
         hint = "; a side input has a row for each sample, so expand one that all share" if side else ""

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from revpipe import tree
 from revpipe.errors import RevpipeError, StreamError
 from revpipe.layers.activation import Activation
 from revpipe.layers.context import Autocast
 from revpipe.layers.random_state import generators
 from revpipe.nests import flatten, unflatten
-from revpipe.runtime.batch import Batch
+from revpipe.runtime.batch import Batch, rows_of
 from revpipe.runtime.loss.criteria import Predictions
 from revpipe.runtime.microbatches import Work
 from revpipe.runtime.worker import Worker
@@ -88,7 +87,7 @@ class Decoding:
             raise
 
     def _forward(self, inputs: Any) -> Any:
-        rows = next((len(tensor) for tensor in tree.tensors_in(inputs) if tensor.dim()), 1)
+        rows = rows_of(inputs)
         try:
             return self._next_pass(_Call(rows, self._cache.pop_edits() if self._cache else ()), inputs)[1]
         except Exception:

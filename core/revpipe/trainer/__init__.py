@@ -8,5 +8,6 @@ that touch the model are replaced.
     process.py       shows the ranks to accelerate as one process
     batches.py       runs the Trainer's batches through the pipeline
     losses.py        makes `compute_loss` a part of the model's forward
+    trl_metrics.py   carries TRL's metrics from the last rank to all
     checkpoints.py   saves and resumes, on any number of ranks
 """

@@ -1,6 +1,7 @@
 """Refuses what a pipeline cannot honour, and makes the Pipeline's arguments of the Trainer's."""
 
 import inspect
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,7 @@ _REFUSED = {
     "use_liger_kernel": "it changes the model after the pipeline has cut it; apply Liger to the model first",
     "auto_find_batch_size": "pass a total_memory, a sample and num_microbatches='auto' in pipeline",
     "save_on_each_node": "each rank saves its own layers, so output_dir has to be shared",
+    "enable_jit_checkpoint": "each rank would save at another moment; set control.should_save in a callback",
     "use_cache": "training keeps no keys and values",
     "debug": "its hooks would see only one rank's layers",
     "activation_offloading": _POLICY,
@@ -39,18 +41,13 @@ _SET_BY_THE_TRAINER = ("model", "loss_fn", "loss_weight", "loss_over", "device",
 
 # These run the model or differentiate it. TRL's and Seq2SeqTrainer's own are known to add nothing else.
 _RUN_THE_MODEL = ("training_step", "prediction_step", "_inner_training_loop", "_run_epoch", "_wrap_model")
-_KNOWN = (
-    "transformers.trainer",
-    "transformers.trainer_seq2seq",
-    "trl.trainer.sft_trainer",
-    "revpipe.trainer",
-)
+_KNOWN = ("transformers.trainer", "transformers.trainer_seq2seq", "trl.trainer.sft_trainer")
 _USUAL_MICROBATCHES = 8  # for up to 4 stages alike, so that dropout stays as it is on other ranks
 
 
 def refuse_overrides(kind: type) -> None:
     for owner in kind.__mro__:
-        is_known = owner.__module__ in _KNOWN or owner.__module__.startswith(f"{_KNOWN[-1]}.")
+        is_known = owner.__module__ in _KNOWN or owner.__module__.startswith("revpipe.")
         if not is_known and (names := [name for name in _RUN_THE_MODEL if name in vars(owner)]):
             raise ConfigError(
                 f"{owner.__name__} overrides {names[0]}, which a pipeline has to do itself; override "
@@ -107,8 +104,8 @@ def microbatching(args: Any, options: Mapping[str, Any], is_packed: bool) -> tup
     """
     replicas, given = count("data_parallel", options.get("data_parallel", 1)), options.get("num_microbatches")
     stages = max((dist.get_world_size() if dist.is_initialized() else 1) // replicas, 1)
-    whole = -(-args.gradient_accumulation_steps // replicas)
-    rows = 1 if is_packed else -(-args.per_device_train_batch_size // replicas)
+    whole = math.ceil(args.gradient_accumulation_steps / replicas)
+    rows = 1 if is_packed else math.ceil(args.per_device_train_batch_size / replicas)
     parts = min(rows, max(_USUAL_MICROBATCHES, 2 * stages))
     if given not in (None, 1) or "plan" in options:
         return True, given or "auto"

@@ -1,10 +1,14 @@
-"""Runs the Trainer's batches through a pipeline. Every rank has them, and each replica takes a part."""
+"""Runs the Trainer's batches through a pipeline. Every rank has them, and each replica takes a part.
+
+An optimizer's step has n batches, and a pipeline gives the mean of their losses. If the Trainer adds those up
+instead, as it does when each is divided by all the step's labels, each is first multiplied by n.
+"""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +20,11 @@ from revpipe.errors import ConfigError
 from revpipe.layers.side import NUM_ITEMS
 from revpipe.own_forward.parent import called_through
 from revpipe.pipeline import Pipeline
-from revpipe.runtime.batch import joined
+from revpipe.runtime.batch import joined, rows_of
 from revpipe.runtime.loss.counts import IGNORED
+from revpipe.trainer import trl_metrics
 from revpipe.trainer.arguments import microbatching
-from revpipe.trainer.losses import ComputeLoss, note_trl_metrics, outputs_for_metrics, rows_of, the_loss
+from revpipe.trainer.losses import ComputeLoss, Predictions, has_stock_loss, the_loss
 
 Batch = dict[str, Any]
 
@@ -30,8 +35,11 @@ class Batches:
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self._trainer, args = trainer, trainer.args
         self._is_split, microbatches = microbatching(args, options, getattr(trainer, "padding_free", False))
+        self._waiting: list[Batch] = []  # for the last batch of their step
         self.metrics: dict[str, list[float]] = defaultdict(list)  # of the training steps since the last log
-        with self._through(ComputeLoss(trainer, 1, has_items=False, is_split=self._is_split)):
+        sampled = list(options.get("sample") or ())[:1]
+        items = None if has_stock_loss(trainer) else trainer._get_num_items_in_batch(sampled, args.device)
+        with self._through(ComputeLoss(trainer, items, 1, self._is_split)):
             self.pipe = Pipeline(
                 trainer.model,
                 loss_fn=the_loss,
@@ -40,66 +48,87 @@ class Batches:
                 **{"timeout": args.ddp_timeout, **options, "num_microbatches": microbatches},
             )
 
+    def checked(self, inputs: Any) -> Batch:
+        """Return the batch on the device, unless the ranks have read different ones."""
+        tensors = tree.tensors_in(dict(inputs))
+        own = [zlib.crc32(tree.as_bytes(tensor.cpu().contiguous()).numpy().data) for tensor in tensors]
+        for rank, theirs in enumerate(everyone := self.pipe.mesh.gather(own)):
+            if theirs != everyone[0]:
+                raise ConfigError(
+                    f"rank 0 and rank {rank} have read different batches; give every rank the same data, "
+                    "with a seed for each shuffle or split, as in train_test_split(seed=0)"
+                )
+        return dict(self._trainer._prepare_inputs(inputs))
+
+    def train(self, batch: Batch, items: Any, is_summed: bool) -> float:
+        """Take the next batch of an optimizer's step, and return what it adds to that step's loss."""
+        trainer = self._trainer
+        count, is_last = trainer.current_gradient_accumulation_steps, trainer.accelerator.sync_gradients
+        factor = count if is_summed else 1
+        if self._is_split:
+            loss = self._loss(self.pipe.step, [batch], items, factor)
+            if is_last and count > 1:
+                divide_gradients(self.pipe.parameters(), count)
+            return loss / count
+        self._waiting.append(batch)
+        if not is_last:
+            return 0.0
+        batches, self._waiting = self._waiting[-count:], []
+        return self._loss(self.pipe.step, batches, items, factor)
+
+    def evaluate(self, batch: Batch, items: Any) -> float:
+        return self._loss(self.pipe.evaluate, [batch], items, 1)
+
+    def predict(self, batch: Batch, predictions: Predictions, preprocess: Callable[[Any, Batch], Any]) -> Any:
+        """Return the batch's predictions on every rank. `preprocess` shrinks them before they travel."""
+        pipe, own, found = self.pipe, self._own_part([batch]), None
+        with self._through(predictions):
+            outputs = pipe.predict(own)
+        with pipe.mesh.control.together(), torch.no_grad():
+            if outputs is not None:
+                rows = own[0] if isinstance(own, list) else own
+                shrunk = preprocess(outputs[0] if isinstance(own, list) else outputs, rows)
+                found = tree.map_tensors(shrunk, Tensor.cpu), rows_of(rows)
+        parts, sizes = zip(*filter(None, pipe.mesh.gather(found)), strict=True)
+        return tree.to_device(parts[0] if len(parts) == 1 else joined(parts, sizes), pipe.device)
+
     @contextmanager
     def _through(self, caller: Callable[..., Any]) -> Iterator[None]:
         with called_through(caller), self._trainer.accelerator.autocast():
             yield
 
-    def _rows(self, batch: Batch) -> Batch | list[Batch]:
-        """Return this replica's. A batch with a tensor that has no row for each sample stays in one piece."""
-        lengths = {len(tensor) for tensor in tree.tensors_in(batch) if tensor.dim()}
+    def _own_part(self, batches: list[Batch]) -> Batch | list[Batch]:
+        """Return this replica's rows of the one batch that is split, or else its whole batches."""
         replica, replicas = self.pipe.replica, self.pipe.mesh.replicas
-        if len(lengths) != 1:
-            return [batch][replica:]
-        rows = lengths.pop()
-        start, end = (-(-rows * number // replicas) for number in (replica, replica + 1))
-        return tree.rows(batch, slice(start, end), rows) if start < end else []  # type: ignore[no-any-return]
+        if not (self._is_split and _can_be_split(batches[0])):
+            return batches[replica::replicas]
+        rows = rows_of(batches[0])
+        start, end = (math.ceil(rows * number / replicas) for number in (replica, replica + 1))
+        return tree.rows(batches[0], slice(start, end), rows) if start < end else []  # type: ignore[no-any-return]
 
     def _loss(self, call: Callable[..., Tensor], batches: list[Batch], items: Any, factor: int) -> float:
-        """Return the mean of the batches' losses, each times `factor`. If they are split, there is one."""
-        batches = [batch if items is None else {**batch, NUM_ITEMS: items} for batch in batches]
-        own = (
-            self._rows(*batches) if self._is_split else batches[self.pipe.replica :: self.pipe.mesh.replicas]
-        )
-        with self._through(ComputeLoss(self._trainer, factor, items is not None, self._is_split)):
-            loss = call(own, None).item()
+        """Return the mean of the batches' losses, each times `factor`."""
+        if items is not None and has_stock_loss(self._trainer):
+            batches = [{**batch, NUM_ITEMS: items} for batch in batches]
+        with self._through(ComputeLoss(self._trainer, items, factor, self._is_split)):
+            loss = call(self._own_part(batches), None).item()
         if self.pipe.is_loss_unsplit and self.pipe.mesh.replicas > 1:
             self.pipe.zero_grad()
             raise ConfigError(
-                "this loss needs all of a batch's samples, so replicas cannot share a batch; give each whole "
-                "ones, with gradient_accumulation_steps and pipeline={'num_microbatches': 1}"
+                "this loss may need all of a batch's samples, so replicas cannot share a batch; give each "
+                "whole ones, with gradient_accumulation_steps and pipeline={'num_microbatches': 1}"
             )
-        others = note_trl_metrics(self._trainer, self.pipe.metrics, batches)
+        others = trl_metrics.note(self._trainer, self.pipe.metrics, batches)
         if self._trainer.model.training:
             for name, value in others.items():
                 self.metrics[name].append(value)
-        if math.isnan(loss) and items and all((own["labels"][..., 1:] == IGNORED).all() for own in batches):
-            return 0.0  # the others of its step have all the labels
         return loss
 
-    def train(self, batches: list[Batch], items: Any, are_parts: bool) -> float:
-        """Compute the gradients of an optimizer's step, and return its loss.
 
-        With `are_parts` that is the sum of the batches' losses, and otherwise their mean.
-        """
-        calls = [[batch] for batch in batches] if self._is_split else [batches]
-        losses = [self._loss(self.pipe.step, own, items, len(batches) if are_parts else 1) for own in calls]
-        if len(calls) > 1:
-            divide_gradients(self.pipe.parameters(), len(calls))
-        return sum(losses) / len(calls)
-
-    def evaluate(self, batch: Batch, items: Any) -> float:
-        return self._loss(self.pipe.evaluate, [batch], items, 1)
-
-    def predict(self, batch: Batch, has_loss: bool, ignored: list[str], preprocess: Any) -> Any:
-        """Return the batch's predictions on every rank. `preprocess` shrinks them before they travel."""
-        pipe, own, found = self.pipe, self._rows(batch), None
-        with self._through(partial(outputs_for_metrics, self._trainer, has_loss, ignored)):
-            outputs = pipe.predict(own)
-        with pipe.mesh.control.together(), torch.no_grad():
-            if outputs is not None:
-                (own, outputs) = (own[0], outputs[0]) if isinstance(own, list) else (own, outputs)
-                outputs = outputs[0] if isinstance(outputs, tuple) and len(outputs) == 1 else outputs
-                found = tree.map_tensors(preprocess(outputs, own), Tensor.cpu), rows_of(own)
-        parts, sizes = zip(*filter(None, pipe.mesh.gather(found)), strict=True)
-        return tree.to_device(parts[0] if len(parts) == 1 else joined(parts, sizes), pipe.device)
+def _can_be_split(batch: Batch) -> bool:
+    """Each tensor needs a row for each sample. Without labels to weigh by, only the loss knows its value."""
+    lengths = {len(tensor) for tensor in tree.tensors_in(batch) if tensor.dim()}
+    labels = batch.get("labels")
+    if isinstance(labels, Tensor) and labels.dim() > 1 and (labels[..., 1:] == IGNORED).all():
+        return False
+    return len(lengths) == 1

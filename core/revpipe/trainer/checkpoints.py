@@ -127,4 +127,4 @@ class Checkpointing(Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+        self._load_from_checkpoint(str(self.pipe.mesh.gather(self.state.best_model_checkpoint)[0]))

@@ -13,25 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revpipe import _torch, tree
+from revpipe import _torch
 from revpipe.errors import ConfigError
-from revpipe.layers.extras import log_metric
 from revpipe.layers.side import NUM_ITEMS
-from revpipe.runtime.loss.counts import IGNORED
+from revpipe.trainer import trl_metrics
+from revpipe.trainer.trl_metrics import is_trl
 
-# The names of metrics that are sums over the microbatches, for `note_trl_metrics`.
-_TRL, _WEIGHT, _TOKENS = "trl/", "trl weight", "trl tokens"
 # TRL's tile of logits is to be as large as this many positions' are. On a CPU it makes about 8 such tensors.
 _ROWS = {"cpu": 16, "gpu": 1024}
-_OF_TRL = ("_metrics", "_total_train_tokens")
-
-
-def is_trl(trainer: Any) -> bool:
-    return all(hasattr(trainer, name) for name in _OF_TRL)
-
-
-def rows_of(batch: Any) -> int:
-    return next((len(tensor) for tensor in tree.tensors_in(batch) if tensor.dim()), 1)
+_STOCK = ("transformers.trainer", "trl.trainer.sft_trainer")
 
 
 def the_loss(output: Any, _: None) -> Tensor:
@@ -39,49 +29,60 @@ def the_loss(output: Any, _: None) -> Tensor:
     return output["loss"]  # type: ignore[no-any-return]
 
 
-class ComputeLoss:
-    """The pipeline calls it in place of the model. It returns the trainer's loss times `factor`."""
+def has_stock_loss(trainer: Any) -> bool:
+    """Say whether its loss is the model's own or TRL's, whose use of `num_items_in_batch` is known."""
+    return trainer.compute_loss.__module__ in _STOCK and trainer.compute_loss_func is None
 
-    def __init__(self, trainer: Any, factor: int, has_items: bool, is_split: bool) -> None:
-        self._trainer, self._factor, self._has_items, self._is_split = trainer, factor, has_items, is_split
+
+class ComputeLoss:
+    """The pipeline calls it in place of the model. It returns the trainer's loss times `factor`.
+
+    `items` is the Trainer's `num_items_in_batch`. A stock loss gets the pipeline's share of that instead,
+    which spares it a proof. Any other has to prove how it adds up, or else gets the batch in one piece.
+    """
+
+    def __init__(self, trainer: Any, items: Any, factor: int, is_split: bool) -> None:
+        self._trainer, self._items, self._factor, self._is_split = trainer, items, factor, is_split
 
     def __call__(self, model: nn.Module, /, **inputs: Any) -> dict[str, Tensor]:
-        items, labels, rows = inputs.pop(NUM_ITEMS, None), inputs.get("labels"), rows_of(inputs)
-        twin = _twin_of(self._trainer)
-        if not self._has_items:  # the number is the pipeline's own, and counts only this batch's labels
+        twin, share, given = _twin_of(self._trainer), inputs.pop(NUM_ITEMS, None), dict(inputs)
+        if self._items is None:  # a share counts only this batch's labels
             twin.current_gradient_accumulation_steps = 1
         with _small_tiles(model, inputs) if is_trl(twin) else nullcontext():
-            loss = _computed(twin, model, inputs, {NUM_ITEMS: items})
+            loss = _computed(twin, model, inputs, {NUM_ITEMS: share if has_stock_loss(twin) else self._items})
         if is_trl(twin):
-            weight = int((labels[..., 1:] != IGNORED).sum()) if self._is_split and labels is not None else 1
-            for name, values in twin._metrics["train" if model.training else "eval"].items():
-                log_metric(_TRL + name, sum(values) / len(values) * weight / rows)
-            log_metric(_WEIGHT, weight / rows)
-            log_metric(_TOKENS, twin._total_train_tokens / rows)
+            trl_metrics.report(twin, given, self._is_split)
         return {"loss": loss * self._factor}
 
 
-def outputs_for_metrics(
-    trainer: Any, has_loss: bool, ignored: list[str], model: nn.Module, /, **inputs: Any
-) -> Any:
-    """Return what `compute_metrics` gets as predictions."""
-    if is_trl(trainer):  # its `compute_loss` would call the model twice
-        with torch.autocast(trainer.args.device.type, enabled=False):
-            return (model(**{key: value for key, value in inputs.items() if key != "labels"}).logits,)
-    if not has_loss:
-        with torch.autocast(trainer.args.device.type, enabled=False):
-            output = model(**inputs)
-    else:
-        _, output = _computed(_twin_of(trainer), model, inputs, {NUM_ITEMS: None, "return_outputs": True})
-    if isinstance(output, dict):
-        return tuple(value for key, value in output.items() if key not in (*ignored, "loss"))
-    return output[1:] if has_loss else output
+class Predictions:
+    """The pipeline calls it in place of the model. It returns what `compute_metrics` gets as predictions."""
+
+    def __init__(self, trainer: Any, items: Any, has_loss: bool, ignored: list[str]) -> None:
+        self._trainer, self._items, self._has_loss, self._ignored = trainer, items, has_loss, ignored
+
+    def __call__(self, model: nn.Module, /, **inputs: Any) -> Any:
+        trainer = self._trainer
+        # TRL's `compute_loss` would call the model a second time for the logits.
+        if not self._has_loss or (is_trl(trainer) and has_stock_loss(trainer)):
+            inputs.pop("labels", None)
+            with torch.autocast(trainer.args.device.type, enabled=False):
+                output = model(**inputs)
+        else:
+            options = {NUM_ITEMS: self._items, "return_outputs": True}
+            output = _computed(_twin_of(trainer), model, inputs, options)[1]
+            output = output if isinstance(output, dict) else output[1:]  # a tuple begins with the loss
+        if is_trl(trainer):
+            return output.logits
+        if isinstance(output, dict):
+            output = tuple(value for key, value in output.items() if key not in (*self._ignored, "loss"))
+        return output[0] if isinstance(output, tuple) and len(output) == 1 else output
 
 
 def _twin_of(trainer: Any) -> Any:
     twin = copy(trainer)
     twin.log = _refuse_log
-    if is_trl(trainer):
+    if is_trl(twin):
         twin._metrics, twin._total_train_tokens = defaultdict(lambda: defaultdict(list)), 0
     return twin
 
@@ -92,10 +93,8 @@ def _small_tiles(model: Any, inputs: dict[str, Any]) -> Iterator[None]:
     import trl.trainer.utils as fused
 
     tokens, usual = inputs["input_ids"], fused._CHUNKED_LOGPROB_CHUNK_SIZE
-    words = (
-        model.config.get_text_config().vocab_size * _ROWS["cpu" if tokens.is_cpu else "gpu"] // tokens.numel()
-    )
-    fused._CHUNKED_LOGPROB_CHUNK_SIZE = min(usual, max(words // 1024, 1) * 1024)
+    logits = model.config.get_text_config().vocab_size * _ROWS["cpu" if tokens.is_cpu else "gpu"]
+    fused._CHUNKED_LOGPROB_CHUNK_SIZE = min(usual, max(logits // tokens.numel() // 1024, 1) * 1024)
     try:
         yield
     finally:
@@ -104,7 +103,7 @@ def _small_tiles(model: Any, inputs: dict[str, Any]) -> Iterator[None]:
 
 def _computed(twin: Any, model: nn.Module, inputs: dict[str, Any], options: dict[str, Any]) -> Any:
     """Return what `compute_loss` returns on that copy of the trainer."""
-    before = dict(vars(twin))
+    before = _attributes(twin)
     # As in one process, autocast covers only the model's forward, which accelerate has wrapped.
     with (
         torch.autocast(twin.args.device.type, enabled=False),
@@ -112,13 +111,24 @@ def _computed(twin: Any, model: nn.Module, inputs: dict[str, Any], options: dict
         _torch.called_as(model, _only_once(_torch.call_of(model))),
     ):
         result = twin.compute_loss(model, inputs, **options)
-    for name, value in vars(twin).items():
-        if name not in _OF_TRL and value is not before.get(name):
+    for name, contents in _attributes(twin).items():
+        if list(map(id, contents)) != list(map(id, before.get(name, ()))):
             raise ConfigError(
-                f"compute_loss sets self.{name}, but it runs once for each microbatch, and to its end on one "
-                "rank; set that in a callback, and report values with revpipe.log_metric"
+                f"compute_loss changes self.{name}, but it runs once for each microbatch, and to its end on "
+                "one rank; change that in a callback, and report values with revpipe.log_metric"
             )
     return result
+
+
+def _attributes(twin: Any) -> dict[str, list[Any]]:
+    """Return each one's value with all that it holds, less the data sets and what TRL notes."""
+
+    def contents(value: Any) -> list[Any]:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return [value, *(inner for item in items for inner in contents(item))]
+
+    passed_over = ("train_dataset", "eval_dataset", *(trl_metrics.ATTRIBUTES if is_trl(twin) else ()))
+    return {name: contents(value) for name, value in vars(twin).items() if name not in passed_over}
 
 
 def _only_once(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,7 +138,7 @@ def _only_once(call: Callable[..., Any]) -> Callable[..., Any]:
         if not calls:
             raise ConfigError(
                 "compute_loss calls the model twice, and a pipeline runs it once; put both batches into one "
-                "call. TRL's does so for label_smoothing_factor and compute_loss_func"
+                "call. TRL's does so for label_smoothing_factor, compute_loss_func and return_outputs"
             )
         return calls.pop()(*args, **kwargs)
 
@@ -137,15 +147,3 @@ def _only_once(call: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refuse_log(*args: Any, **kwargs: Any) -> None:
     raise ConfigError("compute_loss calls self.log, which only one rank would see; call revpipe.log_metric")
-
-
-def note_trl_metrics(trainer: Any, metrics: dict[str, float], batches: list[Any]) -> dict[str, float]:
-    """Note those of the batches as TRL would have, and return the other metrics."""
-    if _WEIGHT in metrics:
-        noted = trainer._metrics["train" if trainer.model.training else "eval"]
-        for name in (name for name in metrics if name.startswith(_TRL)):
-            mean = metrics[name] / metrics[_WEIGHT] if metrics[_WEIGHT] else 0.0
-            noted[name.removeprefix(_TRL)] += [mean] * len(batches)
-        trainer._total_train_tokens += round(metrics[_TOKENS] * sum(map(rows_of, batches)))
-        noted["num_tokens"] = [trainer._total_train_tokens]
-    return {name: own for name, own in metrics.items() if not name.startswith((_TRL, _WEIGHT, _TOKENS))}

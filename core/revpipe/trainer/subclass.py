@@ -1,4 +1,7 @@
-"""`pipelined`, and the Trainer's methods that it replaces."""
+"""`pipelined`, and the Trainer's methods that it replaces.
+
+For a class such as TRL's, Python looks for a method in this order: `_Above`, that class, `_Below`, `Trainer`.
+"""
 
 from collections.abc import Mapping
 from functools import cache
@@ -13,9 +16,11 @@ from revpipe.errors import ConfigError
 from revpipe.trainer import arguments, process
 from revpipe.trainer.batches import Batch, Batches
 from revpipe.trainer.checkpoints import Checkpointing, newest_whole
-from revpipe.trainer.losses import is_trl
+from revpipe.trainer.losses import Predictions
+from revpipe.trainer.trl_metrics import is_trl
 
 Kind = TypeVar("Kind", bound=type)
+_REQUESTS = ("should_save", "should_evaluate", "should_training_stop", "should_epoch_stop")
 
 
 def pipelined(trainer_class: Kind) -> Kind:
@@ -69,7 +74,6 @@ class _Below(Checkpointing):
         if resume_from_checkpoint is True:
             control = self.pipe.mesh.control
             resume_from_checkpoint = control.on_rank_0(lambda: newest_whole(self.args.output_dir))
-        self._accumulated: list[Batch] = []
         # The pipeline checkpoints or reverses each block by itself.
         asked, self.args.activation_checkpointing = self.args.activation_checkpointing, False
         try:
@@ -78,22 +82,23 @@ class _Below(Checkpointing):
             self.args.activation_checkpointing = asked
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The last batch of an optimizer's step runs them all, so that they can fill the pipeline."""
-        self._accumulated.append(dict(self._prepare_inputs(inputs)))
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        batches, self._accumulated = self._accumulated[-self.current_gradient_accumulation_steps :], []
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
-        are_parts = self.loss_is_scaled_for_ga
-        if are_parts is None:
+        is_summed = self.loss_is_scaled_for_ga
+        if is_summed is None:
             is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
-            are_parts = is_counted or self.compute_loss_func is not None
-        loss = self._batches.train(batches, num_items_in_batch, are_parts)
+            is_summed = is_counted or self.compute_loss_func is not None
+        loss = self._batches.train(self._batches.checked(inputs), num_items_in_batch, is_summed)
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             torch.cuda.empty_cache()
         return torch.tensor(loss, device=self.args.device)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """What a callback asks for on one rank, as after a signal or by the clock, all ranks do."""
+        for flags in self.pipe.mesh.gather({name: getattr(self.control, name) for name in _REQUESTS}):
+            vars(self.control).update({name: True for name, is_set in flags.items() if is_set})
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _clip_grad_norm(self, model: Any) -> Tensor:
         return self.pipe.clip_grad_norm_(self.args.max_grad_norm)
@@ -102,10 +107,11 @@ class _Below(Checkpointing):
         return self.pipe.clip_grad_norm_(float("inf")) if grad_norm is None else grad_norm
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """`prediction_step` preprocesses the logits, on the rank that has them."""
+        """`prediction_step` preprocesses the logits, on the rank that has them. Rank 0's metrics count."""
         self._preprocess, self.preprocess_logits_for_metrics = self.preprocess_logits_for_metrics, None
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            output = super().evaluation_loop(*args, **kwargs)
+            return output._replace(metrics=self.pipe.mesh.gather(output.metrics)[0])
         finally:
             self.preprocess_logits_for_metrics, self._preprocess = self._preprocess, None
 
@@ -128,17 +134,21 @@ class _Above:
         if getattr(self.model, "is_activation_checkpointing", False):
             self.model.activation_checkpointing_disable()
         self.accelerator.prepare_model(self.model, evaluation_mode=True)  # it puts autocast around forward
-        self._batches = Batches(self, options)
+        try:
+            self._batches = Batches(self, options)
+        except ConfigError as error:
+            error.add_note("in building the Pipeline, whose arguments you pass as pipeline={...}")
+            raise
         self.pipe = self._batches.pipe
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor | None, Any, Any]:
-        batch, loss = dict(self._prepare_inputs(inputs)), None
+        batch, loss = self._batches.checked(inputs), None
         has_loss = all(batch.get(name) is not None for name in self.label_names)
         has_loss = has_loss and bool(self.label_names or batch.get("return_loss", self.can_return_loss))
+        items = None if is_trl(self) else self._get_num_items_in_batch([batch], self.args.device)
         if has_loss:
-            items = None if is_trl(self) else self._get_num_items_in_batch([batch], self.args.device)
             loss = torch.tensor(self._batches.evaluate(batch, items), device=self.args.device)
         if prediction_loss_only:
             return loss, None, None
@@ -152,4 +162,5 @@ class _Above:
 
         if ignore_keys is None:
             ignore_keys = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ["cache"])
-        return loss, self._batches.predict(batch, has_loss, ignore_keys, preprocess), labels_of(batch)
+        predictions = Predictions(self, items, has_loss, ignore_keys)
+        return loss, self._batches.predict(batch, predictions, preprocess), labels_of(batch)
