@@ -1,5 +1,6 @@
 """`pipelined(Trainer)` and `pipelined(SFTTrainer)` beside the same script in one process."""
 
+import datasets
 import pytest
 import torch
 import torch.distributed as dist
@@ -85,6 +86,19 @@ def partly_unlabelled():
     }
 
 
+def few_labels():
+    """A batch has fewer labels than microbatches, or none."""
+    rows = enumerate(sentences(30, 0))
+    data = datasets.Dataset.from_list(
+        [{"input_ids": own[:3], "labels": [-100, -100, own[2] if n % 7 == 6 else -100]} for n, own in rows]
+    )
+    script = {"kind": trl.SFTTrainer, "dataset_kwargs": {"skip_prepare_dataset": True}, **SHORT}
+    return script | {
+        "given": {"train_dataset": data, "eval_dataset": data},
+        "train_sampling_strategy": "sequential",
+    }
+
+
 METRICS = {"compute_metrics": accuracy, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
 SCRIPTS = {
     "trainer": lambda: {"given": METRICS, "include_for_metrics": ["loss"]},
@@ -126,6 +140,7 @@ SCRIPTS = {
         "include_num_input_tokens_seen": "non_padding",
         **SHORT,
     },
+    "sft, few labels": few_labels,
     "partly unlabelled": partly_unlabelled,
     "masked, with workers": lambda: {
         "model": build("bert"),
@@ -160,7 +175,14 @@ def test_twenty_steps_log_what_one_process_logs(ranks, tmp_path, script):
         assert_same_logs(ranks(world).run(run, tmp_path, script, {}), expected)
 
 
-QUICK = ["sft, whole batches", "reversible", "class weights", "two terms", "partly unlabelled"]
+QUICK = [
+    "sft, whole batches",
+    "sft, few labels",
+    "reversible",
+    "class weights",
+    "two terms",
+    "partly unlabelled",
+]
 OTHERS = [name for name in SCRIPTS if name not in ("trainer", "sft", "bf16", "masked, with workers")]
 
 

@@ -21,6 +21,7 @@ from revpipe.trainer.trl_metrics import is_trl
 
 # TRL's tile of logits is to be as large as this many positions' are. On a CPU it makes about 8 such tensors.
 _ROWS = {"cpu": 16, "gpu": 1024}
+_LARGE = 2.0**20  # a power of two, so that scaling by it is exact
 _STOCK = ("transformers.trainer", "trl.trainer.sft_trainer")
 
 
@@ -48,11 +49,16 @@ class ComputeLoss:
         twin, share, given = _twin_of(self._trainer), inputs.pop(NUM_ITEMS, None), dict(inputs)
         if self._items is None:  # a share counts only this batch's labels
             twin.current_gradient_accumulation_steps = 1
+        items, factor = share if has_stock_loss(twin) else self._items, self._factor
+        if is_trl(twin) and has_stock_loss(twin) and share is not None:
+            # TRL divides by at least 1, and a share may be less. So its terms are scaled down, and up again.
+            items, factor = items * _LARGE, factor * _LARGE
+            twin.router_aux_loss_coef /= _LARGE
         with _small_tiles(model, inputs) if is_trl(twin) else nullcontext():
-            loss = _computed(twin, model, inputs, {NUM_ITEMS: share if has_stock_loss(twin) else self._items})
+            loss = _computed(twin, model, inputs, {NUM_ITEMS: items})
         if is_trl(twin):
             trl_metrics.report(twin, given, self._is_split)
-        return {"loss": loss * self._factor}
+        return {"loss": loss * factor}
 
 
 class Predictions:
