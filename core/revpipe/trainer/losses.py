@@ -21,7 +21,7 @@ from revpipe.trainer.trl_metrics import is_trl
 
 # TRL's tile of logits is to be as large as this many positions' are. On a CPU it makes about 8 such tensors.
 _ROWS = {"cpu": 16, "gpu": 1024}
-_LARGE = 2.0**20  # a power of two, so that scaling by it is exact
+_LARGE = 2**20  # a power of two, so that scaling by it is exact
 _STOCK = ("transformers.trainer", "trl.trainer.sft_trainer")
 
 
