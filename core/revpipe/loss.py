@@ -10,6 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from revpipe.choices import count
 from revpipe.errors import ConfigError
+from revpipe.layers import extras
+from revpipe.layers.context import Autocast
+from revpipe.logits.reductions import SMALLEST_CHUNK
+
+_USUAL_TOKENS = 1024
 
 
 class ChunkedCrossEntropy:
@@ -25,15 +30,17 @@ class ChunkedCrossEntropy:
         >>> loss = pipe.step(torch.randint(1000, (4, 32)), torch.randint(1000, (4, 32)))
 
     Args:
-        tokens: The most positions whose logits are alive at once.
+        tokens: The most positions whose logits are alive at once. By default 1,024, or on a GPU more if
+            that many would leave it idle.
         ignore_index: Targets of this value do not count.
 
     Raises:
         ConfigError: If `tokens` is not a positive whole number.
     """
 
-    def __init__(self, tokens: int = 1024, ignore_index: int = -100) -> None:
-        self.tokens = count("tokens", tokens)
+    def __init__(self, tokens: int | None = None, ignore_index: int = -100) -> None:
+        self.tokens = _USUAL_TOKENS if tokens is None else count("tokens", tokens)
+        self._may_grow = tokens is None
         self.ignore_index = ignore_index
 
     def weight(self, target: Tensor) -> Tensor:
@@ -56,9 +63,19 @@ class ChunkedCrossEntropy:
         def part(chunk: Tensor, chunk_labels: Tensor) -> Tensor:
             return self._sum(head(chunk), chunk_labels)
 
-        chunks = zip(rows.split(self.tokens), labels.split(self.tokens), strict=True)
+        size = self._chunk_size(head, rows)
+        chunks = zip(rows.split(size), labels.split(size), strict=True)
         sums = [checkpoint(part, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.stack(sums).sum() / self.weight(target)
+
+    def _chunk_size(self, head: Callable[[Tensor], Tensor], rows: Tensor) -> int:
+        """A chunk's kernels take a GPU less time than Python takes to launch them, unless they are large."""
+        if rows.is_cpu or not self._may_grow:
+            return self.tokens
+        # Autocast's cache would keep a copy of the weights that leads to no gradient.
+        with torch.no_grad(), Autocast.for_layers(rows.device).applied(), extras.part(0):
+            classes = head(rows[:2]).shape[-1]
+        return max(self.tokens, SMALLEST_CHUNK["gpu"][1] // max(classes, rows.shape[-1]))
 
     def _sum(self, logits: Tensor, labels: Tensor) -> Tensor:
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -10,6 +10,7 @@ from torch import nn
 from families import own_forward, own_loss
 from gpus import NEEDS_A_GPU
 from reference import assert_matches, assert_same_bits, gradients, pipeline
+from revpipe import ChunkedCrossEntropy
 from revpipe.measure.memory import peak_bytes
 
 pytestmark = NEEDS_A_GPU
@@ -72,3 +73,20 @@ def test_a_padded_llama_with_a_large_vocabulary_matches_its_own_forward_in_tiles
     pipe = pipeline(model, 2, loss_fn=own_loss, plan=plan, device="cuda")
     torch.testing.assert_close(pipe.step(inputs, None), loss)
     assert_matches(pipe, expected, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "classes", "rows"), [(None, 256, 3000), (None, 2**14, 1024), (500, 256, 500)]
+)
+def test_a_chunked_loss_takes_more_positions_of_a_small_vocabulary_unless_it_is_told(tokens, classes, rows):
+    torch.manual_seed(0)
+    head, hidden, seen = nn.Linear(4, classes).cuda(), torch.randn(3000, 4).cuda(), []
+    target = torch.randint(classes, (3000,)).cuda()
+    expected = nn.functional.cross_entropy(head(hidden), target)
+    head.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    torch.testing.assert_close(ChunkedCrossEntropy(tokens).with_head(head, hidden, target), expected)
+    assert max(seen) == rows
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = ChunkedCrossEntropy(tokens).with_head(head, hidden, target)
+    found, wanted = (torch.autograd.grad(own, head.weight) for own in (loss, expected))
+    torch.testing.assert_close(found, wanted, rtol=0.05, atol=1e-4)
