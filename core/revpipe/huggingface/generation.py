@@ -89,9 +89,7 @@ def _generating(model: Any) -> nn.Module:
 def _check_call(worker: Worker, inputs: Any) -> None:
     if worker.mesh.tp_size > 1:
         raise ConfigError("generate does not run under tensor parallelism; save the model, and load it whole")
-    if change := worker.weights.change():
-        raise ConfigError(change)
-    worker.refuse_unloaded()
+    worker.refuse_unfit_model()
     if worker.is_first and inputs is None:
         raise ConfigError(f"rank {worker.mesh.rank} has the first stage, so its inputs cannot be None")
     if worker.is_first and not (isinstance(inputs, Tensor | Mapping) and tree.tensors_in(_plain(inputs))):

@@ -61,9 +61,7 @@ def agree(
     mesh = worker.mesh
     try:
         check_named(side, worker.input_names | worker.later_names)
-        if change := worker.weights.change():
-            raise ConfigError(change)
-        worker.refuse_unloaded()
+        worker.refuse_unfit_model()
         batch = split(inputs, targets, side, worker.schedule.microbatches, known)
         own = _checked(worker, purpose, batch)
     except Exception as error:

@@ -147,7 +147,7 @@ class Attempt:
         fault, grids = self.fault, self._worker.grids
         if not self._had_all_tensors:
             return False
-        if fault and not (fault.kind == "overflow" and grids.is_movable_at(fault.position)):
+        if fault and not grids.can_mend(fault):
             raise StreamError(fault.message)
         if not grids.adapt(extent for report in self.reports for extent in report.findings.extents):
             return False

@@ -149,7 +149,7 @@ class Decoding:
         """Move the grids to suit this pass. One that has added to earlier keys and values has to stand."""
         grids, fault = self._worker.grids, checks.first_cause(own.fault for own in findings)
         can_repeat = not (self._cache and self._calls)
-        if fault and not (can_repeat and fault.kind == "overflow" and grids.is_movable_at(fault.position)):
+        if fault and not (can_repeat and grids.can_mend(fault)):
             raise StreamError(fault.message)
         return grids.adapt(extent for own in findings for extent in own.extents) or not can_repeat
 

@@ -8,6 +8,7 @@ from revpipe.layers.layer import Layer
 from revpipe.layers.ordinary import Join
 from revpipe.reversible.modules import ReversibleSequence
 from revpipe.streams import grid
+from revpipe.streams.checks import Fault
 from revpipe.streams.formats import ExactStream
 from revpipe.streams.grid import Extent
 
@@ -71,8 +72,9 @@ class Grids:
             found.setdefault(self._sequence_of[grid.layer_at(extent.position)], []).append(extent)
         return found
 
-    def is_movable_at(self, position: int) -> bool:
-        return self._sequence_of.get(grid.layer_at(position)) in self.bits
+    def can_mend(self, fault: Fault) -> bool:
+        """Say whether it is an overflow of a stream whose grid can move."""
+        return fault.kind == "overflow" and self._sequence_of.get(grid.layer_at(fault.position)) in self.bits
 
     def adapt(self, extents: Iterable[Extent]) -> bool:
         """Move them to suit those extents. Return whether the pass that had them was on good grids."""

@@ -81,7 +81,10 @@ class Worker:
         own = (tensor for _, tensor in self.weights.named(parameters=True) if tensor in tensors)
         self._unloaded, self._refusal = [(tensor, version(tensor)) for tensor in own], refusal
 
-    def refuse_unloaded(self) -> None:
+    def refuse_unfit_model(self) -> None:
+        """Refuse a call if the model was changed in a way that the stages cannot follow, or awaits a load."""
+        if change := self.weights.change():
+            raise ConfigError(change)
         if self._unloaded and all(version(tensor) == before for tensor, before in self._unloaded):
             raise ConfigError(self._refusal)
 

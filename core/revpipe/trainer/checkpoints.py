@@ -68,10 +68,11 @@ class Checkpointing(Trainer):
     args: Any
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        folder, pipe = Path(output_dir or self.args.output_dir), self.pipe
+        folder, pipe, state = Path(output_dir or self.args.output_dir), self.pipe, None
         if can_save(self.model):
             pipe.save_pretrained(folder)
-        state = None if can_save(self.model) else pipe.full_state_dict()
+        else:
+            state = pipe.full_state_dict()
         with pipe.mesh.control.together():
             if state is not None:
                 folder.mkdir(parents=True, exist_ok=True)
