@@ -69,7 +69,7 @@ class Pipeline:
             the whole batch, whatever the function.
         num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
-        chunks_per_rank: The number of stages on each rank, for `interleaved` and `looped-bfs`.
+        chunks_per_rank: The number of stages on each rank, for `interleaved`, `looped-bfs` and `tapered-v`.
         activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `nested`, `offload`,
             `reverse`, `restart`, `reverse-stage`, or `auto`.
         data_parallel: The number of replicas of the whole pipeline.
@@ -185,7 +185,7 @@ class Pipeline:
         return overview(self.mesh, self._model.layers, self.weights, self.plan, self.schedule)
 
     def _follow_plan(self) -> None:
-        self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations)
+        self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations, self._current.pace)
 
     def repeat_microbatches(self, earlier: Plan, replicas: int) -> None:
         """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
@@ -362,5 +362,7 @@ def _identity(
         **vars(request),
         "data_parallel": replicas,
         "model": f"{len(layers)} layers with digest {digest(shapes)}",
-        "plan": digest((plan.bounds, plan.activations, plan.branch_chunks, plan.tiled, to_csv(schedule))),
+        "plan": digest(
+            (plan.bounds, plan.activations, plan.branch_chunks, plan.tiled, plan.pace, to_csv(schedule))
+        ),
     }

@@ -204,7 +204,9 @@ def mock_nccl():
         P2POp=point_to_point,
         batch_isend_irecv=lambda calls: [c.op(c.tensor, c.peer, c.group) for c in calls],
         mock_communicators=[],  # the ranks of each that this process has made
-        all_reduce=lambda tensor, group: real["all_reduce"](on_wire(tensor, group, False), group=group),
+        all_reduce=lambda tensor, group, **how: real["all_reduce"](
+            on_wire(tensor, group, False), group=group, **how
+        ),
         broadcast=lambda tensor, source, group: real["broadcast"](
             on_wire(tensor, group, False), source, group
         ),

@@ -19,6 +19,8 @@ SCHEDULES = [
     ("zb-h1", 1),
     ("zb-h2", 1),
     ("zb-v", 2),
+    ("eager-1f1b", 1),
+    ("tapered-v", 2),
 ]
 POLICIES = ["store", "checkpoint", "reverse", "selective", "restart", "reverse-stage", "nested", "offload"]
 

@@ -9,7 +9,7 @@ from revpipe.schedule.generators import SCHEDULES, generate
 from revpipe.schedule.simulator import timeline
 from revpipe.schedule.transfers import Link
 
-SIZE = (style.PAGE, 6.2)
+SIZE = (style.PAGE, 7.8)
 _RANKS, _MICROBATCHES = 4, 8
 
 
@@ -20,7 +20,12 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         costs = uniform_costs(schedule, "store", 1, 1, 1)
         result = timeline(schedule, costs, Link())
         passes = [
-            {"rank": rank, **action._asdict(), "start": start, "end": start + costs[0].seconds[action.kind]}
+            {
+                "rank": rank,
+                **action._asdict(),
+                "start": start,
+                "end": start + costs[action.stage].seconds[action.kind],
+            }
             for rank, (order, starts) in enumerate(zip(schedule.orders, result.starts, strict=True))
             for action, start in zip(order, starts, strict=True)
         ]

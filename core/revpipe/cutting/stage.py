@@ -15,7 +15,7 @@ from torch import Tensor
 
 from revpipe.errors import note_layer
 from revpipe.layers.activation import Activation, Gradient
-from revpipe.layers.context import StepContext
+from revpipe.layers.context import AfterLayer, StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer, Saved
 from revpipe.policies.layout import segments
@@ -96,6 +96,7 @@ class Stage:
     def run(self, member: Member, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         """Run one layer's forward pass. If backward follows, add an entry to the tape."""
         layer, segment = member.layer, member.segment
+        ctx.after_layer(layer.index - 1)
         if not ctx.has_backward:
             return layer.forward(x, Store, ctx)[0]
         if not (member.finishes_loss and ctx.criterion and not ctx.criterion.repeatable):
@@ -118,6 +119,7 @@ class Stage:
         gradient: Gradient,
         deferred: Deferred | None,
         send_ahead: Callable[[list[Tensor]], None] | None = None,
+        after_layer: AfterLayer = int,
     ) -> Gradient:
         """Go back through the tape, and drop each entry, with all that it kept, as soon as it is used.
 
@@ -141,10 +143,11 @@ class Stage:
                     note_layer(error, member.layer.name)
                     raise
                 if jobs and deferred is not None:
-                    deferred.append(partial(_run_deferred, jobs, member))
+                    deferred.append(partial(_run_deferred, jobs, member, after_layer))
                 if entry.streams_back is not REBUILT_STREAMS:
                     gradient.streams = entry.streams_back
                 del entry
+                after_layer(member.layer.index)
         gradient.cast = None
         return gradient
 
@@ -179,10 +182,11 @@ def run_jobs(jobs: Deferred) -> None:
         jobs.pop(0)()
 
 
-def _run_deferred(jobs: Deferred, member: Member) -> None:
+def _run_deferred(jobs: Deferred, member: Member, after_layer: AfterLayer) -> None:
     try:
         with member.scope():
             run_jobs(jobs)
     except Exception as error:
         note_layer(error, member.layer.name)
         raise
+    after_layer(member.layer.index)

@@ -75,6 +75,9 @@ class Weights:
     def __getitem__(self, usage: Usage) -> Tensor:
         return getattr(*self._holders[usage.name])  # a module may replace a buffer at any time
 
+    def module_of(self, usage: Usage) -> nn.Module:
+        return self._holders[usage.name][0]
+
     def named(self, parameters: bool) -> Iterator[tuple[str, Tensor]]:
         named = ((usage.name, self[usage]) for usage in self.own if usage.is_parameter == parameters)
         return ((name, tensor) for name, tensor in named if tensor is not None)
@@ -88,7 +91,8 @@ class Weights:
 
     def _note_contents(self) -> None:
         self._contents = self._listed()
-        self.parameters = [parameter for _, parameter in self.named(parameters=True)]  # as of `change`
+        named = dict(self.named(parameters=True))
+        self.names, self.parameters = list(named), list(named.values())  # as of `change`
 
     def change(self) -> str | None:
         """Say what has been done to the model that the Pipeline cannot follow, if anything."""

@@ -39,6 +39,10 @@ class Incoming:
         self._buffer = bytearray(size)
         self._work: Any = dist.irecv(as_tensor(self._buffer), rank, group, tag)
 
+    def has_come(self) -> bool:
+        """Say whether a frame has begun to arrive. Gloo's own `is_completed` is false until after `wait`."""
+        return any(self._buffer[:_LENGTH_BYTES])
+
     def wait(self, timeout: timedelta) -> bytearray:
         self._work.wait(timeout)
         return self._buffer

@@ -171,6 +171,11 @@ class Mesh:
                 dist.all_reduce(tensor, group=group)
         return tensor
 
+    def start_all_reduce(self, tensor: Tensor, group: Any) -> Any:
+        """Return the work, for which the caller has to wait."""
+        with self.watchdog.waiting_for(kind="transfer"):
+            return dist.all_reduce(tensor, group=group, async_op=True)
+
 
 DIMENSIONS = ("dp", "tp", "pp")
 

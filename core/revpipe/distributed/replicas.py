@@ -1,29 +1,30 @@
 """Keeps the replicas of a rank's layers equal, as DistributedDataParallel does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from revpipe import shards
 from revpipe.cutting.weights import Weights
+from revpipe.distributed.buckets import Averaging, Bucket, Member, buckets_of
 from revpipe.distributed.gradients import added, broadcast, layout_of
 from revpipe.distributed.mesh import Mesh
-
-BUCKET_BYTES = 25 * 2**20
 
 
 class GradientInventory(NamedTuple):
     """What a rank has after its passes."""
 
-    gradients: dict[str, bool]  # whether each is sparse
+    gradients: dict[str, bool]  # those that were not averaged during them, and whether each is sparse
     buffers: dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Replicas:
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh, self._weights, self._group = mesh, weights, mesh.replica_group()
+        self._buckets: list[Bucket] = []
+        self._made_for: object = None  # the parameters that those were made for
         for usage in weights.own:  # all start from the first, whatever seeds the ranks had
             self._copy_first(tensor := weights[usage])
             if not shards.is_sharded(tensor):
@@ -32,10 +33,31 @@ class Replicas:
     def _copy_first(self, tensor: Tensor) -> None:
         self._mesh.broadcast(tensor, self._mesh.rank_of(self._mesh.pp_rank, replica=0), self._group)
 
+    def frozen_pattern(self) -> int:
+        """Return a number that is the same in two replicas if they train the same parameters."""
+        return hash(tuple([own.requires_grad for own in self._weights.parameters])) if self._group else 0
+
+    def averaging(self) -> Averaging:
+        """Return one for the gradients that are complete when the backward pass has left their layer."""
+        parameters = self._weights.parameters
+        present = [(id(own), own.requires_grad, own.dtype, own.is_contiguous()) for own in parameters]
+        if present != self._made_for:
+            self._buckets, self._made_for = buckets_of(self._early_members()), present
+        return Averaging(self._mesh, self._group, self._buckets)
+
+    def _early_members(self) -> Iterator[Member]:
+        for usage in self._weights.own:
+            parameter, module = self._weights[usage], self._weights.module_of(usage)
+            if not usage.is_parameter or parameter is None or not parameter.requires_grad:
+                continue
+            is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+            if len(usage.layers) == 1 and not is_sparse and parameter.device == self._mesh.device:
+                yield Member(usage.name, parameter, usage.layers[0])
+
     def inventory(self) -> GradientInventory:
         if self._group is None:
             return GradientInventory({}, {})
-        grads = ((name, parameter.grad) for name, parameter in self._weights.named(parameters=True))
+        grads = zip(self._weights.names, (own.grad for own in self._weights.parameters), strict=True)
         return GradientInventory(
             {name: grad.is_sparse for name, grad in grads if grad is not None},
             {
@@ -54,17 +76,18 @@ class Replicas:
         sparse: dict[str, bool] = {}
         for name, is_sparse in gradients:
             sparse[name] = is_sparse and sparse.get(name, True)
-        dense: dict[torch.dtype, list[Tensor]] = {}
-        for name, parameter in self._weights.named(parameters=True):
-            grad = parameter.grad
-            if sparse.get(name):
+        dense = []
+        for usage in (usage for usage in self._weights.own if usage.name in sparse):
+            parameter = self._weights[usage]
+            if sparse[usage.name]:
                 parameter.grad = self._sparse_mean(parameter)
-            elif name in sparse:
-                if grad is None or grad.is_sparse:
-                    parameter.grad = torch.zeros_like(parameter) if grad is None else grad.to_dense()
-                dense.setdefault(parameter.dtype, []).append(shards.local(parameter.grad))
-        for waiting in dense.values():
-            self._average(waiting)
+                continue
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            dense.append(Member(usage.name, parameter, usage.layers[0]))
+        averaging = Averaging(self._mesh, self._group, buckets_of(dense))
+        averaging.finish()
+        averaging.put_back()
         for name, buffer in self._weights.named(parameters=False):
             # A table that has grown in one replica goes with that replica's other attributes, and stays.
             if len({inventory.buffers.get(name) for inventory in inventories}) == 1:
@@ -81,17 +104,3 @@ class Replicas:
                 grad, source = own if replica == mesh.replica else None, mesh.rank_of(mesh.pp_rank, replica)
                 total = added(total, broadcast(mesh, grad, (dims, entries), parameter, source, self._group))
         return None if total is None else total / mesh.replicas
-
-    def _average(self, waiting: list[Tensor]) -> None:
-        sizes, dtype = [grad.numel() for grad in waiting], waiting[0].dtype
-        capacity = max(*sizes, min(sum(sizes), BUCKET_BYTES // dtype.itemsize))
-        bucket = torch.empty(capacity, dtype=dtype, device=self._mesh.device)
-        while waiting:
-            views, used = [], 0
-            while waiting and used + waiting[-1].numel() <= capacity:
-                grad = waiting.pop()
-                views.append((grad, bucket[used : used + grad.numel()].view(grad.shape).copy_(grad)))
-                used += grad.numel()
-            self._mesh.all_reduce(bucket[:used].div_(self._mesh.replicas), self._group, "transfer")
-            for grad, view in views:
-                grad.copy_(view)

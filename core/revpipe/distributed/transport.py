@@ -81,7 +81,8 @@ class Transport:
     def _allocated(self, buffer: Buffer) -> Tensor:
         return torch.empty(buffer.shape, dtype=buffer.dtype, device=_HOST if buffer.on_host else self._wire)
 
-    def send_activation(self, x: Activation, partner: int) -> Pending:
+    def announce(self, x: Activation, partner: int) -> Pending:
+        """Send its header. Its tensors have to follow by `send`."""
         rank = self._mesh.rank_of(partner)
         # If this rank has no GPU, its tensors go to whatever device the next rank has.
         has_gpu = self._mesh.device.type != "cpu"
@@ -94,9 +95,7 @@ class Transport:
                 for part, tag in parts
                 if part
             ]
-        pending = self.send(x.tensors, partner)
-        pending.gloo_works += works
-        return pending
+        return Pending(rank, [], [], works)
 
     def send_gradients(self, grads: list[Tensor | None], spec: list[Buffer], partner: int) -> Pending:
         """The receiver posts its buffers ahead, so a blank travels for a gradient that is None.

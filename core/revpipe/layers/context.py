@@ -18,6 +18,8 @@ from revpipe.layers.masks import PackedMask
 from revpipe.layers.random_state import generators, seed_of
 from revpipe.streams.checks import Record
 
+AfterLayer = Callable[[int], object]  # is told the index of a layer that a pass has just left
+
 
 def as_it_is(output: Any) -> Any:
     """It stands for the last layer of a model whose own forward has already made the output."""
@@ -103,6 +105,7 @@ class StepContext:
     is_familiar: bool = False  # earlier calls like it have shown which attributes the modules set
     is_for_gpu: bool = False  # the planner runs it on a CPU, as a GPU would
     is_side_on_device: bool = False  # a model's own forward has made it, perhaps with packed masks
+    after_layer: AfterLayer = int
     samples: dict[int, int] = field(default_factory=dict, init=False)  # that each chunked branch was given
     _seeds: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     # Shared by the microbatches of a step:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from revpipe.cutting.stage import Stage, StageOptions
 from revpipe.layers.activation import Activation, Gradient
-from revpipe.layers.context import StepContext
+from revpipe.layers.context import AfterLayer, StepContext
 from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer
 from revpipe.own_forward.forward import StageForward
@@ -44,6 +44,7 @@ class OwnForwardStage(Stage):
         gradient: Gradient,
         deferred: Deferred | None,
         send_ahead: Callable[[list[Tensor]], None] | None = None,
+        after_layer: AfterLayer = int,
     ) -> Gradient:
         assert isinstance(tape, WiredTape)
         streams = len(gradient.tensors) - len(tape.outputs)
@@ -51,6 +52,6 @@ class OwnForwardStage(Stage):
         del gradient.tensors[streams:]
         handed = [gradient]  # a variable would hold the streams' gradients until the last layer is done
         del gradient
-        gradient = super().backward(tape, handed.pop(), deferred, send_ahead)
+        gradient = super().backward(tape, handed.pop(), deferred, send_ahead, after_layer)
         gradient.tensors = [*(gradient.tensors or [None] * tape.streams), *tape.gradients.take(tape.inputs)]
         return gradient

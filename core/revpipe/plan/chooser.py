@@ -13,6 +13,7 @@ from revpipe.plan.arrangements import Arrangements
 from revpipe.plan.costs import SECONDS, LayerCosts, Place, stage_cost, stage_options
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.lowering import lower
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.simulator import levels
 from revpipe.schedule.transfers import Link, StageCost
 
@@ -27,11 +28,13 @@ class ScheduleCandidate:
 
     schedule: Schedule
     chunks_per_rank: int
+    pace: Pace
+    taper: float | None = None  # that its cuts should have
     nccl: bool = False  # whether its messages will travel on NCCL
 
     @cached_property
     def programs(self) -> tuple[Program, ...]:
-        return lower(self.schedule)
+        return lower(self.schedule, self.pace)
 
     @cached_property
     def states(self) -> list[dict[int, np.ndarray]]:

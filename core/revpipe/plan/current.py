@@ -13,6 +13,7 @@ from revpipe.layers.context import Autocast
 from revpipe.layers.coupling import set_chunks
 from revpipe.layers.layer import Layer
 from revpipe.log import logger
+from revpipe.plan.pacing import estimated_pace
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.sample import Given
@@ -59,11 +60,12 @@ class CurrentPlan:
 
     def _take(self, plan: Plan, microbatches: int) -> None:
         layers, ranks = self._planner.model.layers, self._planner.mesh.pp_size
-        schedule = resolve(plan.schedule, ranks, microbatches, plan.chunks_per_rank)
+        schedule = resolve(plan.schedule, ranks, microbatches, plan.chunks_per_rank, plan.lag)
         plan.check(len(layers), schedule.stages, ranks)
         set_chunks(layers, plan.branch_chunks)
         set_tiles(layers, () if self._planner.compile else plan.tiled)
         self.plan, self.schedule = plan, schedule
+        self.pace = plan.pace or estimated_pace(layers, plan.schedule, plan.bounds, plan.activations)
 
     def _adopt(self, plan: Plan) -> None:
         self._take(plan, plan.microbatches(self._planner.request.microbatches))

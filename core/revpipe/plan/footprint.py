@@ -10,7 +10,7 @@ import numpy as np
 from revpipe import shards
 from revpipe.cutting.model import LayeredModel
 from revpipe.cutting.weights import holder, usages
-from revpipe.distributed.replicas import BUCKET_BYTES
+from revpipe.distributed.buckets import bucket_bytes
 from revpipe.distributed.tied import collectors
 
 _MOMENTS = 2
@@ -33,9 +33,8 @@ class Lasting(NamedTuple):
     weights: int = 0  # with the buffers
     trained: int = 0  # the weights that have a gradient
     tied: int = 0  # further gradients of weights that several of its layers use, during a step
-    afterwards: int = (
-        0  # what averaging the gradients or the optimizer's step needs, once the passes are over
-    )
+    afterwards: int = 0  # what the optimizer's step needs, once the passes are over
+    bucket: int = 0  # a second copy of some gradients, while the replicas average them
 
     @property
     def state(self) -> int:
@@ -43,7 +42,7 @@ class Lasting(NamedTuple):
         return self.weights + (1 + _MOMENTS) * self.trained
 
     def total(self, activations: int) -> int:
-        return self.state + max(activations, self.afterwards)
+        return self.state + max(activations + self.bucket, self.afterwards)
 
 
 class Footprint:
@@ -82,7 +81,6 @@ class Footprint:
         second, largest = np.sort(np.append(trained, [0, 0]))[-2:].tolist()
         # On a GPU, AdamW takes all square roots at once. On a CPU it goes from one parameter to the next.
         afterwards = trained.sum() if self._on_gpu else 2 * largest + second
-        if self._replicas > 1:
-            afterwards = max(afterwards, largest, min(trained.sum(), BUCKET_BYTES))
+        bucket = bucket_bytes(int(trained.sum())) if self._replicas > 1 else 0
         weights, tied = self._sizes[copies > 0].sum(), trained @ (copies[is_trained] - 1)
-        return Lasting(int(weights), int(trained.sum()), int(tied), int(afterwards))
+        return Lasting(int(weights), int(trained.sum()), int(tied), int(afterwards), bucket)

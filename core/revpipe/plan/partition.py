@@ -49,6 +49,12 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     their neighbours: an embedding or a head is seldom as costly as a block.
     """
     check_stages(len(layers), stages)
+    starts = _counted(layers, stages)
+    inner = (starts[(2 * s * len(starts) + stages) // (2 * stages)] for s in range(1, stages))
+    return (0, *inner, len(layers))
+
+
+def _counted(layers: Sequence[Layer], stages: int) -> list[int]:
     starts = [layer.index for layer in _with_parameters(layers)]
     if len(starts) < stages:
         starts = list(range(len(layers)))
@@ -57,8 +63,23 @@ def even(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
             layers[starts[neighbour]].module
         ):
             del starts[end]
-    inner = (starts[(2 * s * len(starts) + stages) // (2 * stages)] for s in range(1, stages))
-    return (0, *inner, len(layers))
+    return starts
+
+
+def estimated_work(layers: Sequence[Layer], stages: int) -> dict[int, int]:
+    """Return by index the relative work of the layers that count, as their weights foretell it if they do."""
+    trained = _with_parameters(layers)
+    costs = multiplications([layer.module for layer in trained])
+    if costs is None or len(trained) < stages:
+        return dict.fromkeys(_counted(layers, stages), 1)
+    return {layer.index: cost for layer, cost in zip(trained, costs, strict=True)}
+
+
+def by_tapered_cost(layers: Sequence[Layer], places: Sequence[int], taper: float) -> tuple[int, ...]:
+    check_stages(len(layers), len(places))
+    work = estimated_work(layers, len(places))
+    starts = list(work)
+    return (0, *(starts[start] for start in tapered(list(work.values()), places, taper)[1:-1]), len(layers))
 
 
 def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
@@ -77,19 +98,45 @@ def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
     return balanced([sum(p.numel() for p in layer.module.parameters()) for layer in layers], stages)
 
 
-def balanced(costs: Sequence[float], stages: int) -> tuple[int, ...]:
-    """Return the cut whose costliest stage is cheapest, and among those one close to equal shares."""
+def tapered(costs: Sequence[float], places: Sequence[int], taper: float) -> tuple[int, ...]:
+    """Return a cut in which a rank's later stages each cost about `taper` times as much as its first.
+
+    `places` has each stage's rank, and visits all ranks before it comes to one again. Equal ranks matter more
+    than the taper, so a rank's later stages make up for the rounding of its earlier ones.
+    """
+    check_stages(len(costs), len(places))
+    ranks, sums = max(places) + 1, [0.0, *accumulate(costs)]
+    legs = len(places) // ranks
+    bounds, loads = [0], [0.0] * ranks
+    for leg in range(legs):
+        start, visited = bounds[-1], places[leg * ranks : (leg + 1) * ranks]
+        wanted = sums[-1] * (1 + leg * taper) / (1 + (legs - 1) * taper)
+        stops = range(start + ranks, len(costs) - (legs - 1 - leg) * ranks + 1)
+        stop = stops[-1] if leg == legs - 1 else min(stops, key=lambda end: abs(sums[end] - wanted))
+        own = balanced(costs[start:stop], ranks, [loads[rank] for rank in visited])
+        for rank, (first, end) in zip(visited, pairwise(own), strict=True):
+            loads[rank] += sums[start + end] - sums[start + first]
+            bounds.append(start + end)
+    return tuple(bounds)
+
+
+def balanced(costs: Sequence[float], stages: int, loads: Sequence[float] = ()) -> tuple[int, ...]:
+    """Return the cut whose costliest stage is cheapest, and among those one close to equal shares.
+
+    `loads` has a cost that each stage bears besides its layers'.
+    """
     check_stages(len(costs), stages)
-    sums = [0.0, *accumulate(costs)]
+    sums, loads = [0.0, *accumulate(costs)], loads or [0.0] * stages
+    total, borne = sums[-1] + sum(loads), [0.0, *accumulate(loads)]
 
     def earliest(limit: float) -> list[int]:
         """For each stage the earliest start from which the rest still fits."""
         starts = [len(costs)]
-        for _ in range(stages):
-            starts.append(bisect_right(sums, sums[starts[-1]] - limit - 1e-9 * sums[-1]))
+        for load in reversed(loads):
+            starts.append(bisect_right(sums, sums[starts[-1]] - max(limit - load, 0) - 1e-9 * total))
         return starts[::-1]
 
-    low, high = 0.0, sums[-1]
+    low, high = 0.0, total
     for _ in range(50):
         middle = (low + high) / 2
         low, high = (low, middle) if earliest(middle)[0] == 0 else (middle, high)
@@ -97,9 +144,9 @@ def balanced(costs: Sequence[float], stages: int) -> tuple[int, ...]:
     for stage in range(1, stages):
         last = len(costs) - (stages - stage)
         first = min(max(floors[stage], bounds[-1] + 1), last)
-        ceiling = sums[bounds[-1]] + high + 2e-9 * sums[-1]
+        ceiling = sums[bounds[-1]] + high - loads[stage - 1] + 2e-9 * total
         fitting = range(first, max(first, min(last, bisect_right(sums, ceiling) - 1)) + 1)
-        bounds.append(min(fitting, key=lambda cut: abs(sums[cut] - sums[-1] * stage / stages)))
+        bounds.append(min(fitting, key=lambda cut: abs(sums[cut] + borne[stage] - total * stage / stages)))
     return (*bounds, len(costs))
 
 

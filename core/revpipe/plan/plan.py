@@ -12,8 +12,9 @@ from revpipe.choices import ACTIVATIONS, MAX_MICROBATCHES, choose, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_versioned, write_json
 from revpipe.schedule.actions import Schedule
+from revpipe.schedule.pace import Pace
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Plan:
         explanation: The planner's sentences on what bound the plan, and what more memory would buy.
         tiled: The paths of the modules that run on a few positions at a time.
         predicted_total_bytes: Each rank's peak with its weights, their gradients and AdamW's state.
+        lag: Under `tapered-v`, the microbatches by which a rank trails the one above it. The default is 2.
+        pace: The relative lengths of the stages' passes and of a transfer, by which receives are posted. By
+            default they are estimated from the weights.
 
     Raises:
         ConfigError: From `load`, for a file that is not a plan, and from a Pipeline that it does not fit.
@@ -56,6 +60,8 @@ class Plan:
     explanation: tuple[str, ...] = ()
     tiled: tuple[str, ...] = ()
     predicted_total_bytes: tuple[int, ...] | None = None
+    lag: int | None = None
+    pace: Pace | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -82,6 +88,8 @@ class Plan:
                 tuple(map(str, record.get("explanation", ()))),
                 tuple(map(str, record.get("tiled", ()))),
                 None if totals is None else tuple(totals),
+                None if record.get("lag") is None else count("lag", record["lag"]),
+                None if record.get("pace") is None else Pace.checked(*record["pace"]),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} is not a plan: {type(error).__name__} {error}") from None
@@ -99,6 +107,10 @@ class Plan:
             raise ConfigError(f"the plan's bounds {list(self.bounds)} leave a stage empty")
         for policy in self.activations:
             choose("activations", policy, ACTIVATIONS)
+        if self.pace is not None and len(self.pace.passes) != stages:
+            raise ConfigError(
+                f"the plan has a pace for {len(self.pace.passes)} stages, not {stages}; set it to None"
+            )
         if self.branch_chunks is not None and len(self.branch_chunks) != layers:
             raise ConfigError(
                 f"the plan has branch_chunks for {len(self.branch_chunks)} layers, not {layers}"
@@ -124,6 +136,7 @@ class Plan:
     def __str__(self) -> str:
         lines = [f"schedule {self.schedule}, {len(self.bounds) - 1} stages"]
         lines[0] += f", {self.num_microbatches} microbatches" if self.num_microbatches else ""
+        lines[0] += f", lag {self.lag}" if self.lag else ""
         chunks = self.branch_chunks or [1] * len(self.activations)
         named = [
             f"{policy} in {n} chunks" if n > 1 else policy

@@ -262,7 +262,8 @@ class _Planning:
             repriced = self._search(earlier.search.microbatches).repeated(earlier)
             if repriced and repriced.fits:
                 return repriced
-        return self._best(self._budget)
+        best = self._best(self._budget)
+        return best.search.paced(best)
 
     def _explained(self) -> _Outcome:
         proposal = self._proposal

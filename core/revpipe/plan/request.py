@@ -11,7 +11,7 @@ from revpipe.layers.layer import Layer
 from revpipe.plan import partition as partitions
 from revpipe.plan.plan import Plan
 from revpipe.policies.registry import uniform
-from revpipe.schedule.generators import SCHEDULES, placement
+from revpipe.schedule.generators import SCHEDULES, placement, record_of
 from revpipe.schedule.table import is_file, resolve
 
 
@@ -63,12 +63,21 @@ class Request:
     def needs_measuring(self) -> bool:
         return self.has_auto or self.has_budget or self.partition == "time"
 
-    def fixed_bounds(self, layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-        """Return the cut, as far as it can be made without measuring."""
+    def fixed_bounds(
+        self, layers: Sequence[Layer], places: Sequence[int], taper: float | None
+    ) -> tuple[int, ...]:
+        """Return the cut, as far as it can be made without measuring. `places` has each stage's rank."""
+        stages = len(places)
         if isinstance(self.partition, tuple):
             return partitions.by_hand(layers, stages, self.partition)
-        cuts = {"even": partitions.even, "parameters": partitions.by_parameters}
-        bounds = cuts.get(self.partition or "cost", partitions.by_cost)(layers, stages)
+        if self.partition == "even":
+            bounds = partitions.even(layers, stages)
+        elif self.partition == "parameters":
+            bounds = partitions.by_parameters(layers, stages)
+        elif taper:
+            bounds = partitions.by_tapered_cost(layers, places, taper)
+        else:
+            bounds = partitions.by_cost(layers, stages)
         return partitions.with_work_for_all(layers, bounds)
 
     def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
@@ -77,8 +86,11 @@ class Request:
         if name == "auto":
             name = "interleaved" if chunks > 1 else "1f1b"
         if is_file(name) and self.microbatches:
-            stages = resolve(name, ranks, self.microbatches).stages
+            places = resolve(name, ranks, self.microbatches).placement
         else:
-            stages = len(placement(name, ranks, chunks))
-        policy = "reverse" if self.activations == "auto" else self.activations
-        return Plan(name, chunks, self.fixed_bounds(layers, stages), uniform(layers, policy))
+            places = placement(name, ranks, chunks)
+        bounds = self.fixed_bounds(layers, places, record_of(name).taper)
+        return Plan(name, chunks, bounds, self.first_policies(layers))
+
+    def first_policies(self, layers: Sequence[Layer]) -> tuple[str, ...]:
+        return uniform(layers, "reverse" if self.activations == "auto" else self.activations)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -12,13 +12,15 @@ from revpipe.plan.chooser import Chooser, ScheduleCandidate, StageTables
 from revpipe.plan.costs import STORE, STRATEGIES, UNCHUNKED, LayerCosts
 from revpipe.plan.footprint import Budget, Footprint, Lasting
 from revpipe.plan.links import Links
-from revpipe.plan.partition import balanced, trained_layers, with_work_for_all
+from revpipe.plan.pacing import estimated_pace
+from revpipe.plan.partition import balanced, tapered, trained_layers, with_work_for_all
 from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
 from revpipe.plan.tiling import tiled_paths
 from revpipe.policies.registry import uniform
 from revpipe.schedule.actions import Schedule
-from revpipe.schedule.generators import SCHEDULES, forwards_first, generate, placement
+from revpipe.schedule.generators import SCHEDULES, BuiltIn, forwards_first, generate, placement, record_of
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, Simulation, StageCost
 
@@ -26,7 +28,9 @@ _MARGIN = 1.02  # on predicted memory, for the allocator's rounding
 _BOOKKEEPING = 8192  # bytes for a step's losses and checks, and the random state that it puts back
 # Real passes vary in length, and each further stage on a rank loses about this share of a step to that.
 _DOUBT = 0.01
-_CHUNKS = (2, 3, 4, 6, 8)
+_CHUNKS, _ZIGZAG_CHUNKS = (2, 3, 4, 6, 8), (2, 3)
+_TAPERS, _LAGS = (1, 2, 3, 5), (1, 2, 3)
+_TUNED = 2  # how many of the best tapered proposals are tried with those
 _MOST_SIMULATED = 2**18  # stages × microbatches. Beyond that, only 1F1B is tried.
 _REBALANCED, _REFINED = 12, 2  # how many of the best proposals get a better cut, roughly and then finely
 _REFINEMENTS = 30  # single moves of a bound that are tried for each of the latter
@@ -87,6 +91,8 @@ class Proposal:
             branch_chunks=chunks if max(chunks) > 1 else None,
             tiled=tiled_paths(self.search.costs.layers),
             predicted_total_bytes=self.totals,
+            lag=schedule.lag or None,
+            pace=self.candidate.pace,
         )
 
 
@@ -130,11 +136,22 @@ class Search:
     @cached_property
     def _starts(self) -> list[tuple[ScheduleCandidate, tuple[int, ...]]]:
         """Each schedule, with a cut that does not depend on timing."""
-        cut = cache(partial(self.request.fixed_bounds, self.costs.layers))
         return [
-            (own, self.settled.bounds if self.settled else cut(own.schedule.stages))
-            for own in self._candidates()
+            self._start(schedule, chunks, record_of(schedule.name).taper)
+            for schedule, chunks in self._schedules()
         ]
+
+    def _start(
+        self, schedule: Schedule, chunks: int, taper: float | None
+    ) -> tuple[ScheduleCandidate, tuple[int, ...]]:
+        layers, request = self.costs.layers, self.request
+        bounds = (
+            self.settled.bounds if self.settled else request.fixed_bounds(layers, schedule.placement, taper)
+        )
+        pace = estimated_pace(layers, schedule.name, bounds, request.first_policies(layers))
+        if self.waits:
+            schedule = forwards_first(schedule)
+        return ScheduleCandidate(schedule, chunks, pace, taper, self.nccl), bounds
 
     @property
     def waits(self) -> bool:
@@ -151,21 +168,19 @@ class Search:
                 break
             owners = np.repeat(proposal.candidate.schedule.placement, np.diff(proposal.bounds))
             shares = (np.array(proposal.peaks) / np.bincount(owners))[owners]
-            bounds = balanced((states + shares).tolist(), len(proposal.stages))
+            bounds = _cut(states + shares, proposal.candidate)
             if (bounds := with_work_for_all(self.costs.layers, bounds)) == proposal.bounds:
                 break
             proposal = self._try(proposal.candidate, bounds, proposal.budget)
             best = min(best, proposal, key=lambda own: own.excess)
         return best
 
-    def _candidate(self, schedule: Schedule, chunks: int) -> ScheduleCandidate:
-        return ScheduleCandidate(forwards_first(schedule) if self.waits else schedule, chunks, self.nccl)
-
-    def _candidates(self) -> Iterator[ScheduleCandidate]:
+    def _schedules(self) -> Iterator[tuple[Schedule, int]]:
+        """Yield each with its chunks for a rank."""
         request, ranks = self.request, self.ranks
         if request.schedule != "auto":
             chunks = request.chunks_per_rank
-            yield self._candidate(resolve(request.schedule, ranks, self.microbatches, chunks), chunks)
+            yield resolve(request.schedule, ranks, self.microbatches, chunks), chunks
             return
         first = self.settled or request.first_plan(self.costs.layers, ranks)
         fixed = (
@@ -173,8 +188,7 @@ class Search:
         )
         simplest = ("gpipe", "looped-bfs") if self.waits else ("1f1b",)  # ties go to these
         for name in sorted(SCHEDULES, key=lambda name: name not in simplest):
-            looped = {*_CHUNKS, first.chunks_per_rank} - {1}
-            for chunks in sorted(looped) if SCHEDULES[name].loops else [1]:
+            for chunks in _chunks_to_try(SCHEDULES[name], first.chunks_per_rank):
                 places = placement(name, ranks, chunks)
                 if fixed and places != placement(first.schedule, ranks, first.chunks_per_rank):
                     continue
@@ -182,7 +196,7 @@ class Search:
                 if is_large and not fixed and name != "1f1b":
                     continue
                 if fixed or len(places) == ranks or (ranks > 1 and 2 * len(places) <= len(self.costs.layers)):
-                    yield self._candidate(generate(name, ranks, self.microbatches, chunks), chunks)
+                    yield generate(name, ranks, self.microbatches, chunks), chunks
 
     def _try(
         self,
@@ -198,7 +212,7 @@ class Search:
         fixed = [own.tied for own in lasting]  # it is held all through a step
         fixed[places[-1]] += self.waiting_bytes or 0
         rooms = [
-            (min(budget.activations, budget.total - own.state) - _BOOKKEEPING) / _MARGIN - held
+            (min(budget.activations, budget.total - own.state - own.bucket) - _BOOKKEEPING) / _MARGIN - held
             for own, held in zip(lasting, fixed, strict=True)
         ]
         if chooser.excess(rooms) > 0:
@@ -218,13 +232,41 @@ class Search:
         options = StageTables(self.costs, np.array(proposal.strategies))
         return self._try(candidate or proposal.candidate, proposal.bounds, proposal.budget, options)
 
+    def tuned(self, best: Proposal) -> Proposal:
+        """Return a tapered proposal with the best lag, and then with the best taper for that lag."""
+        name, chunks = best.candidate.schedule.name, best.candidate.chunks_per_rank
+
+        def better(lag: int, taper: float | None) -> Proposal:
+            if (lag, taper) == (best.candidate.schedule.lag, best.candidate.taper):
+                return best
+            schedule = generate(name, self.ranks, self.microbatches, chunks, lag)
+            proposal = self._relieved(self._try(*self._start(schedule, chunks, taper), best.budget))
+            return min(best, proposal, key=Proposal.merit)
+
+        for lag in _LAGS:
+            best = better(lag, best.candidate.taper)
+        if self.settled is None and self.request.partition in (None, "cost", "time"):
+            for taper in _TAPERS:
+                best = better(best.candidate.schedule.lag, taper)
+        return best
+
+    def paced(self, proposal: Proposal) -> Proposal:
+        """Return it with its transfers placed by the measured lengths of its passes, if that is better."""
+        links = self.links.along(proposal.candidate.schedule.placement)
+        delays = [
+            link.delay(stage.forward_message) for link, stage in zip(links, proposal.stages, strict=False)
+        ]
+        pace = Pace.of([stage.seconds for stage in proposal.stages], max(delays, default=0.0))
+        other = self.repeated(proposal, replace(proposal.candidate, pace=pace))
+        return other if other.fits and other.merit() < proposal.merit() else proposal
+
     def rebalanced(self, proposal: Proposal) -> Proposal:
         """Even out the stages' times, each layer at the pace that its stage's strategies allow."""
         stored, best = self.stored_seconds, proposal
         for _ in range(3):
             stages = zip(proposal.work, pairwise(proposal.bounds), strict=True)
             paced = np.concatenate([stored[a:b] * work / stored[a:b].sum() for work, (a, b) in stages])
-            bounds = balanced(paced.tolist(), len(proposal.stages))
+            bounds = _cut(paced, proposal.candidate)
             if not self._trainable(bounds) or bounds == proposal.bounds:
                 break
             proposal = self._try(proposal.candidate, bounds, proposal.budget)
@@ -256,6 +298,18 @@ class Search:
         return {layer.index for layer in trained_layers(self.costs.layers, self.ranks)}
 
 
+def _chunks_to_try(kind: BuiltIn, asked: int) -> list[int]:
+    if not (kind.loops or kind.zigzags):
+        return [1]
+    return sorted({*(_CHUNKS if kind.loops else _ZIGZAG_CHUNKS), asked} - {1})
+
+
+def _cut(costs: np.ndarray, candidate: ScheduleCandidate) -> tuple[int, ...]:
+    if candidate.taper:
+        return tapered(costs.tolist(), candidate.schedule.placement, candidate.taper)
+    return balanced(costs.tolist(), candidate.schedule.stages)
+
+
 def best_proposal(searches: Iterable[Search], budget: Budget, finely: bool = True) -> Proposal:
     """Return the fastest that fits. If none does, the one that needs least, from a cut that was not timed.
 
@@ -265,6 +319,9 @@ def best_proposal(searches: Iterable[Search], budget: Budget, finely: bool = Tru
     for search in searches:
         if not any(proposal.fits and proposal.seconds < search.least_seconds for proposal in first):
             first += search.first_proposals(budget)
+    first.sort(key=Proposal.merit)
+    for place in [place for place, own in enumerate(first) if own.candidate.taper][:_TUNED]:
+        first[place] = first[place].search.tuned(first[place])
     proposals = first = sorted(first, key=Proposal.merit)
     if first[0].search.moves_the_cut:
         if max(first[0].totals) > budget.total:

@@ -6,6 +6,7 @@ besides what they hand on. The engine runs later nodes first, so it still finish
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -27,13 +28,15 @@ class _Link(torch.autograd.Function):
     """It leads from a layer's output to the next one's input, and sums the gradient contiguously."""
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, value: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, output: Tensor, value: list[Tensor], on_leaving: Callable[[], object]) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.on_leaving = on_leaving
         return value.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else grad.contiguous(), None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        ctx.on_leaving()
+        return None if grad is None else grad.contiguous(), None, None
 
 
 class _End(torch.autograd.Function):
@@ -71,11 +74,11 @@ class _SharedGraph(Graph):
     def roots(self) -> list[Node | None]:
         return [output.grad_fn for output in self._latest]
 
-    def link(self, x: Activation) -> None:
-        """Attach `x`, the latest layer's detached output, to the graph."""
+    def link(self, x: Activation, on_leaving: Callable[[], object]) -> None:
+        """Attach `x`, the latest layer's detached output. Backward calls `on_leaving` on its way here."""
         for index in reversed(range(len(x.tensors))):
             if (output := self._latest.pop()).requires_grad:
-                x.tensors[index] = _link(output, [x.tensors[index]])
+                x.tensors[index] = _link(output, [x.tensors[index]], on_leaving)
 
     def close(self) -> None:
         self._grads = [None] * len(self._latest)
@@ -102,7 +105,8 @@ class Chain(Layer):
             x = LayerRun(layer, ctx, graph=graph).once(layer.writable(x, copy=False))[1]
             given.tensors = []  # or the caller would hold the first layer's input until the last has run
             if layer is not self.layers[-1]:
-                graph.link(x)
+                graph.link(x, partial(ctx.after_layer, layer.index + 1))
+                ctx.after_layer(layer.index)
         graph.close()
         return x, _Saved(graph)
 

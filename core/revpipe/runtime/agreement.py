@@ -46,6 +46,7 @@ class Arguments(NamedTuple):
     tracked: bool  # some argument needs a gradient
     uncut: bool  # it has to learn from another rank how to split them
     hooked: frozenset[str]  # the tied parameters that have a hook on their gradient
+    frozen: int  # it differs between replicas that train different parameters
     seed: int
 
 
@@ -119,6 +120,7 @@ def _checked(worker: Worker, purpose: Purpose, batch: Batch) -> Arguments:
         tracked=bool(tracked),
         uncut=batch.uncut,
         hooked=frozenset(name for name, own in worker.tied.named_parameters() if _torch.gradient_hooks(own)),
+        frozen=worker.replicas.frozen_pattern() if purpose.has_backward else 0,
         seed=torch.initial_seed(),
     )
 

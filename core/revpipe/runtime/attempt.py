@@ -16,6 +16,7 @@ from torch import Tensor
 from revpipe.checks.batches import SameBatch
 from revpipe.checks.check import Check
 from revpipe.checks.graphs import UnchangedModel
+from revpipe.distributed.buckets import Averaging
 from revpipe.errors import ConfigError, StreamError
 from revpipe.layers import extras
 from revpipe.layers.extras import Sum
@@ -79,13 +80,13 @@ class Attempt:
             work = replace(work, batch=items.shared_out(work.batch, *weighting.items))
         return replace(work, waits=weighting.waits)
 
-    def run(self, *more_checks: Check) -> None:
+    def run(self, *more_checks: Check, averaging: Averaging | None = None) -> None:
         """Run the passes, exchange the reports, and raise a ConfigError if any check refuses the call."""
         worker, mesh = self._worker, self._mesh
         all_checks = [UnchangedModel(worker.weights), worker.equal_copies, self._same_batch(), *more_checks]
         for check in all_checks:
             check.begin()
-        self.microbatches = worker.run(self.work, self.losses or self.predictions)
+        self.microbatches = worker.run(self.work, self.losses or self.predictions, averaging)
         with mesh.watchdog.reporting_errors():
             self.reports = mesh.gather(self._report(all_checks))
         self._had_all_tensors = worker.model.update([report.updates for report in self.reports])

@@ -67,6 +67,15 @@ class Call:
         return any(other.ready_made for other in self.everyone)
 
     @property
+    def replicas_are_in_step(self) -> bool:
+        """It is true if there are several, and all run the same programs on the same parameters."""
+        kinds = {
+            (len(sizes), any(sizes), *(rank.frozen for rank in ranks))
+            for sizes, ranks in zip(self._all_sizes, self._by_replica, strict=True)
+        }
+        return self.mesh.replicas > 1 and len(kinds) == 1
+
+    @property
     def is_coarse(self) -> bool:
         parameters = self.worker.weights.parameters
         return self.work.autocast.enabled or any(parameter.itemsize < 4 for parameter in parameters)

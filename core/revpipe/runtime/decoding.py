@@ -138,7 +138,9 @@ class Decoding:
     def _to_the_leader(self, output: Any) -> Any:
         worker, transport = self._worker, self._worker.transport
         if worker.is_last and not worker.is_first:
-            transport.wait(transport.send_activation(Activation.of(output), self._first))
+            x = Activation.of(output)
+            for pending in (transport.announce(x, self._first), transport.send(x.tensors, self._first)):
+                transport.wait(pending)
         elif worker.is_first and not worker.is_last:
             x, pending = transport.receive_activation(transport.expect_header(self._last), self._last)
             x.tensors = transport.arrived(pending)

@@ -1,9 +1,10 @@
-"""Follows one rank's program over one batch: the passes of its stages, and the transfers between them."""
+"""Follows one rank's program over one batch: its stages' passes, their transfers, and the replicas' means."""
 
 from collections.abc import Mapping
 from functools import partial
 
 from revpipe.cutting.stage import Stage, run_jobs
+from revpipe.distributed.buckets import Averaging
 from revpipe.distributed.transport import Transport
 from revpipe.errors import RankError
 from revpipe.layers.activation import Activation, Gradient
@@ -17,6 +18,19 @@ from revpipe.spans import span
 _SPANS = {"F": "forward", "B": "backward", "I": "backward", "W": "weights"}
 
 
+class _BetweenLayers:
+    """What goes on within a pass. The layers' contexts hold it, so it must not lead back to them."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self.averaging: Averaging | None = None  # during a pass that completes its stage's gradients
+
+    def __call__(self, layer: int) -> None:
+        self._mailbox.post_ready()
+        if self.averaging:
+            self.averaging.start_from(layer)
+
+
 class Executor:
     """`stages` are this rank's by number. It lives for one run of the program."""
 
@@ -27,11 +41,14 @@ class Executor:
         stages: Mapping[int, Stage],
         transport: Transport,
         microbatches: Microbatches,
+        averaging: Averaging | None,
     ) -> None:
         self._schedule, self._program, self._stages = schedule, program, stages
         self._transport, self._microbatches = transport, microbatches
+        self._averaging = averaging
         self._has_backward = microbatches.work.has_backward
         self._mailbox = Mailbox(schedule, program, transport)
+        self._after_layer = _BetweenLayers(self._mailbox)
         self._tapes: dict[tuple[int, int], Tape] = {}  # by stage and microbatch, from F to B or I
         self._deferred: dict[tuple[int, int], Deferred] = {}  # likewise, from I to W
 
@@ -39,14 +56,23 @@ class Executor:
         for action in self._program:
             if isinstance(action, Transfer):
                 self._mailbox.transfer(action)
-                continue
-            try:
-                self._compute(action)
-            except RankError:
-                raise  # it is another rank's, and says where that one was
-            except Exception as error:
-                error.add_note(self._place_of(action))
-                raise
+            elif isinstance(action, Pass):
+                self._run_pass(action)
+            elif self._averaging:
+                self._mailbox.post_all()  # so that all replicas issue transfers and reductions in one order
+                self._after_layer.averaging = self._averaging
+        if self._averaging:
+            self._averaging.finish()
+
+    def _run_pass(self, action: Pass) -> None:
+        try:
+            self._compute(action)
+        except RankError:
+            raise  # it is another rank's, and says where that one was
+        except Exception as error:
+            error.add_note(self._place_of(action))
+            raise
+        self._after_layer.averaging = None
 
     def _place_of(self, action: Pass) -> str:
         direction, sizes = "forward" if action.kind == "F" else "backward", self._microbatches.work.sizes
@@ -58,10 +84,11 @@ class Executor:
 
     def _compute(self, action: Pass) -> None:
         self._transport.await_device()
-        message = self._schedule.consumes(action)
-        if message and not message.forward:
-            self._rerun_ahead(action, message)
-        self._mailbox.wait_for(message)
+        if message := self._schedule.consumes(action):
+            if not message.forward:
+                self._rerun_ahead(action, message)
+            self._mailbox.wait_for(message)
+        self._mailbox.post_ready()
         with span(_SPANS[action.kind], action):
             if action.kind == "F":
                 self._forward(action)
@@ -73,7 +100,7 @@ class Executor:
 
     def _forward(self, action: Pass) -> None:
         stage, microbatch = self._stages[action.stage], action.microbatch
-        ctx = self._microbatches.context(microbatch)
+        ctx = self._microbatches.context(microbatch, self._after_layer)
         output, tape = stage.forward(self._input_of(action), ctx)
         if self._has_backward:
             self._tapes[action.stage, microbatch] = tape
@@ -102,7 +129,9 @@ class Executor:
         deferred = self._deferred.setdefault(key, []) if action.kind == "I" else None
         message = self._schedule.produces(action)
         send_ahead = partial(self._mailbox.send_ahead, message) if message else None
-        gradient = stage.backward(self._tapes.pop(key), self._gradient_of(action), deferred, send_ahead)
+        gradient = stage.backward(
+            self._tapes.pop(key), self._gradient_of(action), deferred, send_ahead, self._after_layer
+        )
         if message:
             self._mailbox.gradients[message] = gradient
         else:

@@ -24,6 +24,7 @@ class Inventory(NamedTuple):
 
     tied: dict[Contribution, SparseLayout]
     replicated: GradientInventory
+    lacking: set[str]  # the parameters for which it gave zeros to the replicas' mean
     side: set[tuple[str, int]]  # by a side input's name and its tensor's number
     accumulates: bool  # earlier steps' gradients are mixed with this one's
 
@@ -45,16 +46,24 @@ class GradientSums(Check):
         trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         return not trained or any(parameter.grad is not None for parameter in trained)
 
-    def checks_for(self, attempt: Attempt) -> list[Check]:
-        """Return the checks by which that attempt's run will show which gradients each rank has made."""
+    def run(self, attempt: Attempt) -> None:
+        """Run that attempt, and learn which gradients each rank has made."""
         self._attempt, self._graphs = attempt, None
         self._had_gradients = any(owner.grad is not None for owner in (*self._parameters, *self.outside))
         self.is_partial = True
-        if not (audit := attempt.work.audit):
-            return [self]
-        loss_fn = None if self._call.is_last else self._worker.objective.loss_fn
-        self._graphs = ClosedGraphs(audit, self._worker.weights, loss_fn, self._mesh.tp_size)
-        return [self._graphs, self]
+        self._averaging = self._worker.replicas.averaging() if self._call.replicas_are_in_step else None
+        checks: list[Check] = [self]
+        if audit := attempt.work.audit:
+            loss_fn = None if self._call.is_last else self._worker.objective.loss_fn
+            self._graphs = ClosedGraphs(audit, self._worker.weights, loss_fn, self._mesh.tp_size)
+            checks.insert(0, self._graphs)
+        attempt.run(*checks, averaging=self._averaging)
+        if self._averaging:
+            self._averaging.put_back(set.intersection(*(rank.lacking for rank in self._copies())))
+
+    def _copies(self) -> Sequence[Inventory]:
+        """Return those of the ranks that hold this one's layers."""
+        return self._mesh.in_all_replicas(self._everyone)[self._mesh.pp_rank :: self._mesh.pp_size]
 
     def collect(self, values: Values) -> Inventory:
         if self._graphs and (audit := self._attempt.work.audit):
@@ -64,6 +73,7 @@ class GradientSums(Check):
         return Inventory(
             worker.tied.collected(),
             worker.replicas.inventory(),
+            self._averaging.lacking if self._averaging else set(),
             set(self._side_gradients()),
             self._had_gradients,
         )
@@ -104,8 +114,9 @@ class GradientSums(Check):
         mesh, everyone = self._mesh, self._everyone
         existing = [pair for rank in everyone for pair in rank.replicated.gradients.items()]
         existing += [(name, bool(layout)) for rank in everyone for (name, _), layout in rank.tied.items()]
-        copies = mesh.in_all_replicas(everyone)[mesh.pp_rank :: mesh.pp_size]
-        self._worker.replicas.synchronise(existing, [rank.replicated for rank in copies])
+        if self._averaging:  # a mean that it has put back makes the whole gradient dense
+            existing += [(name, False) for name, _ in existing if name in self._averaging.returned]
+        self._worker.replicas.synchronise(existing, [rank.replicated for rank in self._copies()])
         if mesh.replicas > 2:  # the sum's order follows the place in the bucket, so tied copies may differ
             self._worker.tied.equalise_gradients()
 

@@ -11,7 +11,7 @@ from revpipe import tree
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.audit import Audit
-from revpipe.layers.context import Autocast, Criterion, StepContext
+from revpipe.layers.context import AfterLayer, Autocast, Criterion, StepContext
 from revpipe.layers.graph import Grads
 from revpipe.nests import flatten
 from revpipe.runtime.batch import Batch
@@ -75,7 +75,7 @@ class Microbatches:
             if tensor.requires_grad and grad is not None:
                 self.input_grads.append((tensor, grad))
 
-    def context(self, microbatch: int) -> StepContext:
+    def context(self, microbatch: int, after_layer: AfterLayer) -> StepContext:
         work, criteria = self.work, self.ending.criteria
         return StepContext(
             self._device,
@@ -94,6 +94,7 @@ class Microbatches:
             records=self.records,
             collector=self.collector,
             uploads=self._uploads,
+            after_layer=after_layer,
         )
 
     def side_inputs(self, microbatch: int) -> dict[str, Any]:

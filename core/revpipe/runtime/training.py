@@ -1,10 +1,11 @@
 """One call of `step` on one rank, once the ranks have agreed on its arguments.
 
 1. The ranks find how the microbatches' losses add up.
-2. Each follows its program: forward and backward passes of its stages, and transfers between them.
+2. Each follows its program: forward and backward passes of its stages, and transfers between them. Replicas
+   average their gradients as the last microbatch leaves each layer.
 3. They exchange the loss and what their checks found. That may show a wrong weighting, or that an exact
    stream's fixed-point scale (its grid) overflowed or was too coarse. They then undo it all and go back to 1.
-4. They complete the gradients: of tied weights, over replicas, and of the caller's own tensors.
+4. They complete the other gradients: the tied, the sparse, and those of the caller's own tensors.
 """
 
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def _first_valid_attempt(
         bits = worker.grids.bits
         audit = Audit() if worker.outside is None else None  # until a step has shown where the graphs lead
         attempt = Attempt(call, replace(work, audit=audit), weighting)
-        attempt.run(*sums.checks_for(attempt))
+        sums.run(attempt)
         if loss_scale is not None and attempt.fault and attempt.fault.kind == "non-finite":
             return attempt
         is_valid = attempt.judge()  # this also corrects the grids and the weighting
@@ -85,7 +86,7 @@ def _first_valid_attempt(
         # To set earlier gradients aside in every step would double their memory. So this step's are
         # computed once more, with the other sign.
         with worker.grids.moved_to(bits), worker.model.as_before():
-            Attempt(call, replace(work, gain=-work.gain), weighting).run()
+            sums.run(Attempt(call, replace(work, gain=-work.gain), weighting))
         worker.tied.equalise_gradients()
         snapshot.restore()
         sums.is_partial = False

@@ -13,6 +13,7 @@ from revpipe.cutting.absent import OtherRanks
 from revpipe.cutting.model import LayeredModel
 from revpipe.cutting.stage import Stage, StageOptions
 from revpipe.cutting.weights import Weights
+from revpipe.distributed.buckets import Averaging
 from revpipe.distributed.mesh import Mesh
 from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
@@ -29,7 +30,8 @@ from revpipe.runtime.loss.weigher import Weigher
 from revpipe.runtime.microbatches import Ending, Microbatches, Work
 from revpipe.schedule.actions import Program, Schedule
 from revpipe.schedule.generators import forward_only, forwards_first, generate
-from revpipe.schedule.lowering import lower
+from revpipe.schedule.lowering import lower, with_reductions
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.table import is_file
 
 _CACHED_PROGRAMS = 16
@@ -88,13 +90,15 @@ class Worker:
         if self._unloaded and all(version(tensor) == before for tensor, before in self._unloaded):
             raise ConfigError(self._refusal)
 
-    def build_stages(self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str]) -> None:
+    def build_stages(
+        self, schedule: Schedule, bounds: Sequence[int], policies: Sequence[str], pace: Pace
+    ) -> None:
         """Build this rank's stages. The plan must keep the layers on their ranks. All ranks call this."""
         self.schedule = schedule
         self.transport.connect(pairwise(schedule.placement))
         self.is_first, self.is_last = (schedule.placement[end] == self.mesh.pp_rank for end in (0, -1))
         self._programs: dict[tuple[bool, int, bool], tuple[Schedule, Program]] = {}
-        self._bounds, self._policies = bounds, policies
+        self._bounds, self._policies, self._pace = bounds, policies, pace
         self._stages = {False: self._build(schedule)}  # by whether the loss waits for all outputs
 
     def _build(self, schedule: Schedule) -> dict[int, Stage]:
@@ -116,7 +120,7 @@ class Worker:
             after_inverted = segments(self.model.layers[start:stop], policies)[-1].needs_output
         return stages
 
-    def run(self, work: Work, ending: Ending) -> Microbatches:
+    def run(self, work: Work, ending: Ending, averaging: Averaging | None = None) -> Microbatches:
         """Run this rank's program on that work. All ranks call this."""
         device = self.mesh.device
         schedule, program = self._program(work.has_backward, len(work.sizes), work.waits)
@@ -130,7 +134,8 @@ class Worker:
             torch.autocast(device.type, enabled=False, cache_enabled=False),
             self.tied.catching_strays() if work.has_backward else nullcontext(),
         ):
-            Executor(schedule, program, self._stages[work.waits], self.transport, microbatches).run()
+            stages = self._stages[work.waits]
+            Executor(schedule, program, stages, self.transport, microbatches, averaging).run()
         return microbatches
 
     @contextmanager
@@ -159,11 +164,10 @@ class Worker:
             elif microbatches <= schedule.microbatches:
                 schedule = schedule.truncated(microbatches)
             else:
-                schedule = generate(
-                    schedule.name, schedule.ranks, microbatches, schedule.stages // schedule.ranks
-                )
+                chunks = schedule.stages // schedule.ranks
+                schedule = generate(schedule.name, schedule.ranks, microbatches, chunks, schedule.lag)
             schedule = forwards_first(schedule) if waits and has_backward else schedule
             if len(self._programs) >= _CACHED_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            self._programs[key] = schedule, lower(schedule)[self.mesh.pp_rank]
+            self._programs[key] = schedule, with_reductions(lower(schedule, self._pace)[self.mesh.pp_rank])
         return self._programs[key]

@@ -1,7 +1,7 @@
 """The data that the executor, the checker, the simulator and the diagrams all read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,8 +43,14 @@ class Transfer(NamedTuple):
     partner: int
 
 
+class Reduce(NamedTuple):
+    """The pass that follows completes that stage's gradients, and the replicas average them as it goes."""
+
+    stage: int
+
+
 Progress = Callable[[int], object]  # is told how many more passes are done
-Action = Pass | Transfer
+Action = Pass | Transfer | Reduce
 Program = tuple[Action, ...]
 
 
@@ -56,6 +62,7 @@ class Schedule:
     orders: tuple[tuple[Pass, ...], ...]
     placement: tuple[int, ...]  # the rank of each stage
     microbatches: int
+    lag: int = 0  # with which it was generated, if its kind has one
 
     @property
     def ranks(self) -> int:
@@ -105,4 +112,4 @@ class Schedule:
         if microbatches == self.microbatches:
             return self
         orders = tuple(tuple(p for p in order if p.microbatch < microbatches) for order in self.orders)
-        return Schedule(self.name, orders, self.placement, microbatches)
+        return replace(self, orders=orders, microbatches=microbatches)

@@ -2,14 +2,14 @@
 
 In that model nothing is buffered and a rank has one queue: a send and its receive happen together,
 both ranks stand still until they do, and they match by order alone. What completes there completes
-on NCCL and on gloo.
+on NCCL and on gloo. Replicas run the same programs, so they come to each reduction together.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from revpipe.errors import ConfigError
-from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
+from revpipe.schedule.actions import Action, Message, Pass, Program, Reduce, Schedule, Transfer
 from revpipe.schedule.timing import start_times
 
 
@@ -62,6 +62,8 @@ def check_programs(schedule: Schedule, programs: Sequence[Program], bound: int |
                 need(rank, schedule.consumes(action), action)
                 held[rank].discard(schedule.consumes(action))  # type: ignore[arg-type]
                 hold(rank, schedule.produces(action))
+            elif isinstance(action, Reduce):
+                _check_reduction(rank, action, queues[rank])
             elif action.kind == "release":
                 need(rank, action.message, "a release")
                 held[rank].remove(action.message)
@@ -85,3 +87,15 @@ def check_programs(schedule: Schedule, programs: Sequence[Program], bound: int |
         if held[rank]:
             raise ConfigError(f"rank {rank} never frees {min(held[rank])}")
     return peaks
+
+
+def _check_reduction(rank: int, reduction: Reduce, rest: Iterable[Action]) -> None:
+    """The action after it is the only one left that adds to its stage's gradients."""
+    _, *later = rest
+    adding = [
+        own for own in later if isinstance(own, Pass) and own.stage == reduction.stage and own.kind in "BW"
+    ]
+    if not adding or adding != later[:1]:
+        raise ConfigError(
+            f"rank {rank} averages the gradients of stage {reduction.stage} in another pass than its last"
+        )

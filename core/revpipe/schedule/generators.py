@@ -7,11 +7,15 @@ With 3 ranks and 4 microbatches (digits are forward passes, letters backward pas
             . . 0 1 2 3 a b c d . .               . . 0 a 1 b 2 c 3 d . .
 
 The zero-bubble orders are those of Qi et al., "Zero Bubble Pipeline Parallelism" (arXiv 2401.10241).
+
+With whole backward passes, the last rank idles at least while the first microbatch comes to it and the last
+gradient goes back. The tapered V makes the stages on that way thin, and has the thick ones come back up the
+ranks. It needs three times as many microbatches in flight, for which a reversed stage keeps nothing.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count as counter
 from typing import NamedTuple
@@ -21,12 +25,14 @@ from revpipe.errors import ConfigError
 from revpipe.schedule.actions import Pass, Progress, Schedule
 
 MAX_STAGE_MICROBATCHES = 2**22
+MAX_LAG = 16
 
 
 class Shape(NamedTuple):
     ranks: int
     chunks_per_rank: int
     microbatches: int
+    lag: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,11 @@ class BuiltIn:
     padded: Callable[[Shape], int] = lambda shape: shape.microbatches
     loops: bool = False  # its stages go round the ranks `chunks_per_rank` times
     turns: bool = False  # its stages go down the ranks and back up
+    zigzags: bool = False  # they may turn more than once
     splits_backward: bool = False
+    lag: int = 0  # the usual number of microbatches by which a rank trails the one above it
+    taper: float | None = None  # a rank's later stages usually have that many times the work of its first
+    latency: float = 0.0  # that it is made for, in forward passes
 
     @property
     def usual_chunks(self) -> int:
@@ -53,19 +63,31 @@ def placement(name: str, ranks: int, chunks_per_rank: int = 1) -> tuple[int, ...
     count("the number of ranks", ranks, MAX_RANKS)
     count("chunks_per_rank", chunks_per_rank, 1024)
     if SCHEDULES[name].turns:
-        if chunks_per_rank > 2:
+        if chunks_per_rank > 2 and not SCHEDULES[name].zigzags:
             raise ConfigError(f"schedule {name} has 2 chunks a rank, not {chunks_per_rank}")
-        return (*range(ranks), *reversed(range(ranks)))
+        return _zigzag(ranks, max(chunks_per_rank, 2))
     if chunks_per_rank > 1 and not SCHEDULES[name].loops:
-        looping = " or ".join(other for other, kind in SCHEDULES.items() if kind.loops)
+        looping = " or ".join(other for other, kind in SCHEDULES.items() if kind.loops or kind.zigzags)
         raise ConfigError(f"schedule {name} has 1 chunk a rank, not {chunks_per_rank}; use {looping}")
     return tuple(range(ranks)) * chunks_per_rank
 
 
+def _zigzag(ranks: int, legs: int) -> tuple[int, ...]:
+    return tuple(ranks - 1 - rank if leg % 2 else rank for leg in range(legs) for rank in range(ranks))
+
+
 def generate(
-    name: str, ranks: int, microbatches: int, chunks_per_rank: int = 1, progress: Progress = int
+    name: str,
+    ranks: int,
+    microbatches: int,
+    chunks_per_rank: int = 1,
+    lag: int | None = None,
+    progress: Progress = int,
 ) -> Schedule:
     name = choose("schedule", name, SCHEDULES)
+    if lag and not SCHEDULES[name].lag:
+        raise ConfigError(f"schedule {name} has no lag")
+    lag = count("lag", lag, MAX_LAG) if lag else SCHEDULES[name].lag
     count("num_microbatches", microbatches, MAX_MICROBATCHES)
     places = placement(name, ranks, chunks_per_rank)
     count("stages × microbatches", len(places) * microbatches, MAX_STAGE_MICROBATCHES)
@@ -74,18 +96,22 @@ def generate(
     count(what, len(places) * padded, MAX_STAGE_MICROBATCHES)
     orders = []
     for rank in range(ranks):
-        passes = SCHEDULES[name].order(rank, Shape(ranks, chunks_per_rank, padded))
+        passes = SCHEDULES[name].order(rank, Shape(ranks, len(places) // ranks, padded, lag))
         orders.append(
             tuple(passes if padded == microbatches else (p for p in passes if p.microbatch < microbatches))
         )
         progress(len(orders[-1]))
-    return Schedule(name, tuple(orders), places, microbatches)
+    return Schedule(name, tuple(orders), places, microbatches, lag)
+
+
+def record_of(name: str) -> BuiltIn:
+    """Return that of a built-in schedule. One from a file is taken to have 1F1B's."""
+    return SCHEDULES.get(name, SCHEDULES["1f1b"])
 
 
 def buffer_bound(schedule: Schedule) -> int:
-    """Return that of a built-in schedule. One from a file is taken to have 1F1B's."""
-    shape = Shape(schedule.ranks, schedule.stages // schedule.ranks, schedule.microbatches)
-    return SCHEDULES.get(schedule.name, SCHEDULES["1f1b"]).buffer_bound(shape)
+    shape = Shape(schedule.ranks, schedule.stages // schedule.ranks, schedule.microbatches, schedule.lag)
+    return record_of(schedule.name).buffer_bound(shape)
 
 
 def forward_only(places: tuple[int, ...], microbatches: int) -> Schedule:
@@ -103,7 +129,7 @@ def forwards_first(schedule: Schedule) -> Schedule:
     places = schedule.placement
     stages = ([stage for stage, home in enumerate(places) if home == rank] for rank in range(schedule.ranks))
     orders = tuple(tuple(_breadth_first(own, schedule.microbatches)) for own in stages)
-    return Schedule(schedule.name, orders, places, schedule.microbatches)
+    return replace(schedule, orders=orders)
 
 
 def _breadth_first(stages: Sequence[int], microbatches: int) -> Iterator[Pass]:
@@ -117,6 +143,10 @@ def _all_forward_first(rank: int, shape: Shape) -> Iterator[Pass]:
 
 def _one_forward_one_backward(rank: int, shape: Shape) -> Iterator[Pass]:
     return _alternating(rank, shape.microbatches, warmup=shape.ranks - 1 - rank, postpone=None)
+
+
+def _eager(rank: int, shape: Shape) -> Iterator[Pass]:
+    return _alternating(rank, shape.microbatches, warmup=2 * (shape.ranks - 1 - rank), postpone=None)
 
 
 def _zero_bubble(lead: int, rank: int, shape: Shape) -> Iterator[Pass]:
@@ -139,7 +169,7 @@ def _alternating(stage: int, microbatches: int, warmup: int, postpone: int | Non
 
 
 def _interleaved(rank: int, shape: Shape) -> Iterator[Pass]:
-    ranks, chunks, microbatches = shape
+    ranks, chunks, microbatches, _ = shape
     if chunks == 1:
         yield from _one_forward_one_backward(rank, shape)
         return
@@ -158,7 +188,7 @@ def _interleaved(rank: int, shape: Shape) -> Iterator[Pass]:
 
 
 def _v_shape(rank: int, shape: Shape) -> Iterator[Pass]:
-    ranks, _, microbatches = shape
+    ranks, _, microbatches, _ = shape
     # A capital is a pass of the stage on the way down, a small letter of the stage on the way back up.
     rest = ranks - rank
     pattern = "F" * (2 * rest - 1) + "fF" * rank + "fiw" * rest
@@ -172,9 +202,36 @@ def _v_shape(rank: int, shape: Shape) -> Iterator[Pass]:
             yield Pass(*meaning[letter], m)
 
 
+def _tapered(rank: int, shape: Shape) -> Iterator[Pass]:
+    """Yield the passes in rounds. In each, a rank has one forward and one backward pass for each stage.
+
+    Along its path, a microbatch takes `lag` rounds to hop down a rank and one round to hop up. Where the path
+    turns it stays in its round, so the last stage's backward pass follows its forward pass at once.
+    """
+    ranks, legs, microbatches, lag = shape
+    stages = [leg * ranks + (ranks - 1 - rank if leg % 2 else rank) for leg in range(legs)]
+    visits = [(stage, "F") for stage in stages] + [(stage, "B") for stage in reversed(stages)]
+    down, up = lag * (ranks - 1), ranks - 1
+    firsts = [  # the round in which microbatch 0 makes each visit
+        leg // 2 * (down + up) + (down + ranks - 1 - rank if leg % 2 else lag * rank)
+        for leg in range(2 * legs)
+    ]
+    passes = [(first + m, leg, m) for leg, first in enumerate(firsts) for m in range(microbatches)]
+    return (Pass(*visits[leg], m) for _, leg, m in sorted(passes))
+
+
 SCHEDULES = {
     "gpipe": BuiltIn(_all_forward_first),
     "1f1b": BuiltIn(_one_forward_one_backward),
+    "eager-1f1b": BuiltIn(_eager, buffer_bound=lambda shape: 8, latency=1.0),
+    "tapered-v": BuiltIn(
+        _tapered,
+        buffer_bound=lambda shape: shape.chunks_per_rank * (shape.lag + 3) + 2,
+        turns=True,
+        zigzags=True,
+        lag=2,
+        taper=3,
+    ),
     "interleaved": BuiltIn(
         _interleaved,
         buffer_bound=lambda shape: shape.ranks + 4,

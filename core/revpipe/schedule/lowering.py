@@ -4,84 +4,110 @@ NCCL matches messages by order alone, and a send may block until its receive is 
 transfers get one global order (by the time at which a dry run produces them) and every rank issues
 its share in that order. The earliest unfinished transfer can then always complete.
 
-Within that order, a send starts as soon as its pass ends. A receive starts as late as it may, to
-keep buffers few, or one pass earlier if the message is ready by then, to overlap with that pass.
+A send follows the pass that makes its message. The receive precedes the pass during which the dry run makes
+that message, so that it travels while the rank computes. The dry run's pace bears on a program's speed and on
+its buffers, but never on its safety.
 """
 
-from collections import deque
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
-from revpipe.schedule.actions import Action, Message, Pass, Program, Schedule, Transfer
+from revpipe.schedule.actions import Action, Message, Pass, Program, Reduce, Schedule, Transfer
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.timing import start_times
 
-_NOMINAL = {"F": 1.0, "B": 2.0, "I": 1.0, "W": 1.0}
+# A message that is made after this share of a pass is received after that pass, which spares the pass a
+# buffer. That holds only if transfers are not known to take time.
+_TOO_LATE = 0.75
 
 
-def lower(schedule: Schedule) -> tuple[Program, ...]:
-    """Return each rank's program: its passes and its transfers."""
-    starts = start_times(schedule, {kind: [cost] * schedule.stages for kind, cost in _NOMINAL.items()})
-    places = schedule.placement
-    produced: list[tuple[float, bool, Message]] = []
-    for order, began in zip(schedule.orders, starts, strict=True):
-        for action, start in zip(order, began, strict=True):
-            message = schedule.produces(action)
-            if message and places[message.source] != places[message.target]:
-                produced.append((start + _NOMINAL[action.kind], not message.forward, message))
-
-    shares: list[deque[tuple[float, Transfer]]] = [deque() for _ in schedule.orders]
-    for time, _, message in sorted(produced):
-        sender, receiver = places[message.source], places[message.target]
-        shares[sender].append((time, Transfer("send", message, receiver)))
-        shares[receiver].append((time, Transfer("recv", message, sender)))
-    return tuple(
-        _with_releases(_merge(schedule, order, list(began), share))
-        for order, began, share in zip(schedule.orders, starts, shares, strict=True)
-    )
+def lower(schedule: Schedule, pace: Pace | None = None) -> tuple[Program, ...]:
+    """Return each rank's program: its passes and its transfers. By default the stages are equally long."""
+    run = _DryRun(schedule, pace or Pace.estimated([(1, 0)] * schedule.stages))
+    # By rank, and by the number of the pass that they precede:
+    transfers: list[dict[int, list[Action]]] = [defaultdict(list) for _ in schedule.orders]
+    releases: list[dict[int, list[Action]]] = [defaultdict(list) for _ in schedule.orders]
+    latest = [0] * schedule.ranks  # the place of each rank's last transfer so far
+    for message in run.in_global_order():
+        sender, receiver = schedule.placement[message.source], schedule.placement[message.target]
+        latest[sender] = run.maker[message] + 1
+        latest[receiver] = max(run.place_of_receive(message), latest[receiver])
+        transfers[sender][latest[sender]].append(Transfer("send", message, receiver))
+        transfers[receiver][latest[receiver]].append(Transfer("recv", message, sender))
+        place = run.place_of_release(message, latest[receiver])
+        releases[sender][place].append(Transfer("release", message, receiver))
+    return tuple(map(_merged, schedule.orders, transfers, releases))
 
 
-def _merge(
-    schedule: Schedule, order: tuple[Pass, ...], starts: list[float], share: deque[tuple[float, Transfer]]
-) -> list[Action]:
+def _merged(
+    order: Sequence[Pass], transfers: Mapping[int, list[Action]], releases: Mapping[int, list[Action]]
+) -> Program:
     program: list[Action] = []
-    unissued = {transfer.message: time for time, transfer in share}
-
-    def issue_through(message: Message | None) -> None:
-        while message in unissued:
-            transfer = share.popleft()[1]
-            del unissued[transfer.message]
-            program.append(transfer)
-
-    for index, action in enumerate(order):
-        issue_through(schedule.consumes(action))
-        upcoming = schedule.consumes(order[index + 1]) if index + 1 < len(order) else None
-        if upcoming in unissued and unissued[upcoming] <= starts[index]:
-            issue_through(upcoming)
-        program.append(action)
-        issue_through(schedule.produces(action))
-    return program
-
-
-def _with_releases(actions: list[Action]) -> Program:
-    """Release a send after the next pass, or before it if the partner is known to have posted its receive."""
-    program: list[Action] = []
-    sending: list[Transfer] = []
-    answered: set[Transfer] = set()
-
-    def release(sends: list[Transfer]) -> None:
-        for send in sends:
-            program.append(send._replace(kind="release"))
-            sending.remove(send)
-            answered.discard(send)
-
-    for action in actions:
-        if isinstance(action, Pass):
-            release([send for send in sending if send in answered])
-            program.append(action)
-            release(list(sending))
-            continue
-        program.append(action)
-        if action.kind == "send":
-            sending.append(action)
-        else:
-            answered.update(send for send in sending if send.partner == action.partner)
-    release(list(sending))
+    for place in range(len(order) + 1):
+        program += (*transfers.get(place, ()), *releases.get(place, ()), *order[place : place + 1])
     return tuple(program)
+
+
+def with_reductions(program: Program) -> Program:
+    """Return it with a Reduce before the last pass that adds to each stage's gradients."""
+    lasts = {
+        action.stage: place
+        for place, action in enumerate(program)
+        if isinstance(action, Pass) and action.kind in "BW"
+    }
+    actions = list(program)
+    for stage in sorted(lasts, key=lasts.__getitem__, reverse=True):
+        actions.insert(lasts[stage], Reduce(stage))
+    return tuple(actions)
+
+
+class _DryRun:
+    """When each pass would run at that pace. A *place* is the number of a pass in its order."""
+
+    def __init__(self, schedule: Schedule, pace: Pace) -> None:
+        self._schedule, self._ranks = schedule, schedule.placement
+        self._transfer = pace.transfer
+        lengths, delays = pace.by_kind(), [pace.transfer] * schedule.stages
+        self._starts = start_times(schedule, lengths, delays, delays)
+        self._ends: list[list[float]] = [[] for _ in schedule.orders]
+        # For a message to be received during each pass:
+        self._deadlines: list[list[float]] = [[] for _ in schedule.orders]
+        self._made: dict[Message, float] = {}  # those that go to another rank
+        self.maker: dict[Message, int] = {}
+        self._taker: dict[Message | None, int] = {}
+        for rank, order in enumerate(schedule.orders):
+            for place, (action, start) in enumerate(zip(order, self._starts[rank], strict=True)):
+                length = lengths[action.kind][action.stage]
+                self._ends[rank].append(start + length)
+                self._deadlines[rank].append(start + length * (1 if pace.transfer else _TOO_LATE))
+                self._taker[schedule.consumes(action)] = place
+                if (message := schedule.produces(action)) and self._ranks[message.target] != rank:
+                    self._made[message], self.maker[message] = start + length, place
+
+    def in_global_order(self) -> list[Message]:
+        """Among activations that are made at once, each rank's send comes before its receive."""
+        return sorted(self._made, key=lambda own: (self._made[own], not own.forward, -own.source))
+
+    def place_of_receive(self, message: Message) -> int:
+        return bisect_right(self._deadlines[self._ranks[message.target]], self._made[message])
+
+    def place_of_release(self, message: Message, receive: int) -> int:
+        """Return the first place at which the sender need not wait, if the receive is posted at `receive`.
+
+        The message gets at least one pass to travel, unless the sender waits for its receiver anyway.
+        """
+        sender, receiver = self._ranks[message.source], self._ranks[message.target]
+        posted = self._ends[receiver][receive - 1] if receive else 0.0
+        place = bisect_left(self._starts[sender], max(self._made[message], posted) + self._transfer)
+        following = self.maker[message] + 1
+        if following < len(self._starts[sender]) and not self._is_answered(message, following):
+            return max(place, following + 1)
+        return max(place, following) if self._transfer else following
+
+    def _is_answered(self, message: Message, following: int) -> bool:
+        """Say whether the sender's next pass waits for the receiver, until that is ready for the message."""
+        awaited = self._schedule.consumes(self._schedule.orders[self._ranks[message.source]][following])
+        if not awaited or self._ranks[awaited.source] != self._ranks[message.target]:
+            return False
+        return self._taker[message] <= self.maker[awaited] + 1

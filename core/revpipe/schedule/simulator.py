@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from revpipe.schedule.actions import Action, Pass, Progress, Schedule
+from revpipe.schedule.actions import Action, Program, Progress, Reduce, Schedule, Transfer
 from revpipe.schedule.generators import buffer_bound
 from revpipe.schedule.lowering import lower
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.timing import start_times
 from revpipe.schedule.transfers import Link, Simulation, StageCost, message_bytes
 
@@ -26,20 +28,49 @@ def can_be_lowered(schedule: Schedule) -> bool:
     return sum(map(len, schedule.orders)) <= _MOST_PASSES_LOWERED
 
 
+def _programs(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> tuple[Program, ...]:
+    return lower(schedule, Pace.of([cost.seconds for cost in costs], link.delay(costs[0].forward_message)))
+
+
+def _work(schedule: Schedule, costs: Sequence[StageCost]) -> list[float]:
+    return [sum(costs[stage].seconds[kind] for stage, kind, _ in order) for order in schedule.orders]
+
+
+def lower_bound(schedule: Schedule, costs: Sequence[StageCost], link: Link) -> float:
+    """Return a time that no order of these passes on these ranks can beat.
+
+    A rank waits for the first microbatch, and does all its work. Unless it can end with passes for the
+    weights, its last gradient then has to go back through the stages before it.
+    """
+    work, places = _work(schedule, costs), schedule.placement
+    bound, way, seen = work[places[0]], 0.0, {places[0]}
+    for stage, (before, cost) in enumerate(pairwise(costs), start=1):
+        is_remote = places[stage] != places[stage - 1]
+        way += before.seconds["F"] + is_remote * link.delay(before.forward_message)
+        if not schedule.splits_backward:
+            way += before.seconds["B"] - before.ahead + is_remote * link.delay(cost.backward_message)
+        if places[stage] not in seen:
+            seen.add(places[stage])
+            bound = max(bound, way + work[places[stage]])
+    return bound
+
+
 def timeline(
     schedule: Schedule, costs: Sequence[StageCost], link: Link, progress: Progress = int
 ) -> Timeline:
-    """A serial link is taken as such, except for very long schedules. Otherwise transfers overlap freely."""
+    """It follows the programs. Transfers never wait for each other if there are too many passes for that."""
     durations = {kind: [cost.seconds[kind] for cost in costs] for kind in "FBIW"}
     starts: Sequence[Sequence[float]]
-    if link.serial and can_be_lowered(schedule):
-        starts = Simulation(schedule, lower(schedule), costs, [link] * schedule.stages).starts
+    if link != Link() and can_be_lowered(schedule):
+        starts = Simulation(
+            schedule, _programs(schedule, costs, link), costs, [link] * schedule.stages
+        ).starts
         progress(sum(map(len, starts)))
     else:
         forward = [link.delay(cost.forward_message) for cost in costs]
         backward = [link.delay(cost.backward_message) for cost in costs]
         starts = start_times(schedule, durations, forward, backward, progress)
-    work = [sum(durations[kind][stage] for stage, kind, _ in order) for order in schedule.orders]
+    work = _work(schedule, costs)
     ends = [s[-1] + durations[o[-1].kind][o[-1].stage] for s, o in zip(starts, schedule.orders, strict=True)]
     span, step = max(end - began[0] for began, end in zip(starts, ends, strict=True)), max(ends)
     return Timeline(starts, step, 1 - sum(work) / len(work) / span, [1 - busy / step for busy in work])
@@ -56,7 +87,9 @@ def levels(
     size, level, lingering = partial(message_bytes, costs), 0, 0
     places = schedule.placement
     for action in program:
-        if not isinstance(action, Pass):
+        if isinstance(action, Reduce):
+            continue
+        if isinstance(action, Transfer):
             level += {"recv": 1, "send": 0, "release": -1}[action.kind] * size(action.message)
             if action.kind == "release":
                 lingering += size(action.message)
@@ -78,10 +111,12 @@ def levels(
             level += size(schedule.produces(action))
 
 
-def peak_memory(schedule: Schedule, costs: Sequence[StageCost], progress: Progress = int) -> list[int]:
+def peak_memory(
+    schedule: Schedule, costs: Sequence[StageCost], link: Link, progress: Progress = int
+) -> list[int]:
     """Return each rank's peak. For very long schedules, messages are counted at the checker's bound."""
     if can_be_lowered(schedule):
-        return [max(levels(schedule, program, costs)) for program in lower(schedule)]
+        return [max(levels(schedule, program, costs)) for program in _programs(schedule, costs, link)]
     in_flight = buffer_bound(schedule) * max(
         max(cost.forward_message, cost.backward_message) for cost in costs
     )

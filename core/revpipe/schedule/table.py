@@ -7,7 +7,7 @@ from pathlib import Path
 from revpipe.choices import MAX_MICROBATCHES, MAX_RANKS, count
 from revpipe.errors import ConfigError
 from revpipe.files import read_text
-from revpipe.schedule.actions import Pass, Progress, Schedule
+from revpipe.schedule.actions import Pass, Schedule
 from revpipe.schedule.checker import check_passes
 from revpipe.schedule.generators import MAX_STAGE_MICROBATCHES, generate
 
@@ -60,11 +60,11 @@ def read_csv(file: str | Path) -> Schedule:
 
 
 def resolve(
-    schedule: str | Path, ranks: int, microbatches: int, chunks_per_rank: int = 1, progress: Progress = int
+    schedule: str | Path, ranks: int, microbatches: int, chunks_per_rank: int = 1, lag: int | None = None
 ) -> Schedule:
     """Return the built-in schedule of that name, or the one in that CSV file."""
     if not is_file(schedule):
-        return generate(str(schedule), ranks, microbatches, chunks_per_rank, progress)
+        return generate(str(schedule), ranks, microbatches, chunks_per_rank, lag)
     table = read_csv(schedule)
     if (table.ranks, table.microbatches) != (ranks, microbatches):
         raise ConfigError(

@@ -1,14 +1,16 @@
 """When each pass would run, if transfers wait as they do on a real network.
 
-It replays the lowered programs. A transfer begins once both ranks have posted it. A rank waits for the
-message that a pass takes, and for a send that it releases.
+It replays the lowered programs as the executor does. A rank posts its transfers in their order, and the
+receive of an activation not before that is made, since its shapes are unknown until then. Meanwhile the rank
+goes on computing. A transfer begins once both ranks have posted it. A rank waits only for the message that a
+pass takes, and for a send that it releases.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from revpipe.schedule.actions import Message, Pass, Program, Schedule
+from revpipe.schedule.actions import Message, Pass, Program, Reduce, Schedule
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Simulation:
         self.starts: list[list[float]] = [[] for _ in programs]
         self.ends = [0.0] * len(programs)
         self._busy_until: dict[frozenset[int], float] = {}  # by pair of ranks
-        self._posted: list[deque[tuple[Message, int, float]]] = [deque() for _ in programs]
+        self._queued: list[deque[tuple[Message, int, float]]] = [deque() for _ in programs]
+        self._last_posted = [0.0] * len(programs)
         self._arrivals: dict[Message, float] = {}
         self._remaining = [deque(program) for program in programs]
         self._woken = set(range(len(programs)))
@@ -77,12 +80,14 @@ class Simulation:
                     now = max(now, self._arrivals[message] - (0.0 if message.forward else cost.ahead))
                 self.starts[rank].append(now)
                 now += cost.seconds[action.kind]
+            elif isinstance(action, Reduce):
+                pass  # its time is not simulated
             elif action.kind == "release":
                 if action.message not in self._arrivals:
                     break
                 now = max(now, self._arrivals[action.message])
             else:
-                self._posted[rank].append((action.message, action.partner, now))
+                self._queued[rank].append((action.message, action.partner, now))
                 self._match(rank)
                 if (link := self._links[min(action.message[:2])]).occupies:
                     now += link.delay(message_bytes(self._costs, action.message))
@@ -93,14 +98,21 @@ class Simulation:
         """Time the transfers that both their ranks have come to. All ranks post them in one order."""
         ranks = [first]
         while ranks:
-            own = self._posted[rank := ranks.pop()]
-            while own and (other := self._posted[own[0][1]]) and other[0][0] == own[0][0]:
-                message, partner, posted = own.popleft()
-                begin, link = max(posted, other.popleft()[2]), self._links[min(message[:2])]
-                pair = frozenset((rank, partner))
+            own = self._queued[rank := ranks.pop()]
+            while own and (other := self._queued[own[0][1]]) and other[0][0] == own[0][0]:
+                message, partner, reached = own.popleft()
+                begin = self._post(message, {rank: reached, partner: other.popleft()[2]})
+                link, pair = self._links[min(message[:2])], frozenset((rank, partner))
                 if link.serial:
                     begin = max(begin, self._busy_until.get(pair, 0.0))
                 end = begin + link.delay(message_bytes(self._costs, message))
                 self._arrivals[message] = self._busy_until[pair] = end
                 self._woken |= pair
                 ranks.append(partner)
+
+    def _post(self, message: Message, reached: dict[int, float]) -> float:
+        """Return when both ranks have posted it. `reached` says when each came to it in its program."""
+        made = reached[self._schedule.placement[message.source]] if message.forward else 0.0
+        for rank, time in reached.items():
+            self._last_posted[rank] = max(self._last_posted[rank], time, made)
+        return max(self._last_posted[rank] for rank in reached)

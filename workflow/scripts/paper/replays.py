@@ -28,7 +28,9 @@ def passes(result: Result) -> Rows:
         return
     settings = result.settings
     ranks = result.ranks // (settings.data_parallel or 1)
-    schedule = resolve(plan["schedule"], ranks, settings.replica_microbatches, plan["chunks_per_rank"])
+    schedule = resolve(
+        plan["schedule"], ranks, settings.replica_microbatches, plan["chunks_per_rank"], plan.get("lag")
+    )
     known = {str(action): action for order in schedule.orders for action in order}
     origin, lengths = min(span.start for _, span in traced), defaultdict(list)
     for rank, span in traced:
