@@ -42,6 +42,7 @@ from revpipe.runtime.loss.objective import LossFn, Objective
 from revpipe.runtime.training import train_step
 from revpipe.runtime.worker import Worker
 from revpipe.schedule.actions import Schedule
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.table import to_csv
 from revpipe.shards import sharded_like
 from revpipe.spans import span
@@ -185,7 +186,7 @@ class Pipeline:
         return overview(self.mesh, self._model.layers, self.weights, self.plan, self.schedule)
 
     def _follow_plan(self) -> None:
-        self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations, self._current.pace)
+        self._worker.build_stages(self.schedule, self.plan.bounds, self.plan.activations, self.pace)
 
     def repeat_microbatches(self, earlier: Plan, replicas: int) -> None:
         """If the planner chose them, take those of an earlier run instead. `load_checkpoint` calls this."""
@@ -209,6 +210,11 @@ class Pipeline:
     @property
     def schedule(self) -> Schedule:
         return self._current.schedule
+
+    @property
+    def pace(self) -> Pace:
+        """The lengths of passes by which the transfers are placed: the plan's, or else estimated ones."""
+        return self._current.pace
 
     @property
     def num_microbatches(self) -> int:

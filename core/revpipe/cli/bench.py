@@ -14,7 +14,8 @@ from revpipe.experiments.bench.setups import ONE_RANK, SETUPS
 from revpipe.experiments.parsing import Amount, Count, parsed
 from revpipe.log import logger
 
-_ON_CPUS = ("language", "sft", "generation", "context")  # their models and budgets are too small for a GPU
+# Their models and budgets are too small for a GPU.
+_ON_CPUS = ("language", "sft", "generation", "context", "emulated")
 
 
 def main(arguments: list[str]) -> None:
@@ -24,10 +25,13 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("setups", nargs="*", metavar="SETUP", help=f"of {', '.join(known)} (default: all)")
     parser.add_argument("--out", type=Path, default=Path("results/bench"), help="default: results/bench")
-    parser.add_argument("--ranks", default="2", metavar="X", help="default: 2")
+    parser.add_argument("--ranks", metavar="X", help="default: 2, and for emulated 4, 8 and 16")
     parser.add_argument("--rounds", metavar="X", help="timed steps of each contestant")
     parser.add_argument(
-        "--scale", default="1", metavar="X", help="a factor on the tokens of the language models"
+        "--scale",
+        default="1",
+        metavar="X",
+        help="a factor on the tokens of the language models, or on emulated waits",
     )
     parser.add_argument("--device", default="auto", metavar="X", help="auto, cpu or cuda")
     parser.add_argument("--compile", action="store_true", help="compile all contestants")
@@ -41,7 +45,7 @@ def main(arguments: list[str]) -> None:
     if rounds:
         changes["steps"] = rounds
     scale = parsed(Annotated[Amount, Field(ge=0.05)], given.scale, "scale")
-    ranks = count("ranks", parsed(Count, given.ranks, "ranks"), least=2)
+    ranks = count("ranks", parsed(Count, given.ranks or "2", "ranks"), least=2)
     changes |= dict(change.partition("=")[::2] for change in given.set)
 
     import torch
@@ -55,9 +59,10 @@ def main(arguments: list[str]) -> None:
         if name == "overhead":
             overhead.run(changes["device"], rounds or overhead.ROUNDS, given.out)
         elif name not in SETUPS:
-            usual = import_module(f"revpipe.experiments.bench.{name}").ROUNDS
+            script = import_module(f"revpipe.experiments.bench.{name}")
             device = "cpu" if name in _ON_CPUS else changes["device"]
-            scripts.launch(name, device, ranks, rounds or usual, scale, given.out)
+            for world in [ranks] if given.ranks else getattr(script, "RANKS", [ranks]):
+                scripts.launch(name, device, world, rounds or script.ROUNDS, scale, given.out)
         else:
             Contest(name, {**SETUPS[name], **changes}, ranks, given.out).run()
 

@@ -22,13 +22,16 @@ _TIMEOUT = 3600.0  # seconds, since the other ranks wait while rank 0 runs trans
 
 
 def launch(name: str, device: str, ranks: int, rounds: int, scale: float, out: Path) -> None:
-    """`scale` is a factor on its numbers of tokens, or on the memory that they may take."""
-    needed = ("transformers", "trl" if name == "sft" else "peft")
+    """`scale` is a factor on its numbers of tokens, on the memory that they may take, or on its waits."""
+    needed = () if name == "emulated" else ("transformers", "trl" if name == "sft" else "peft")
     if lacking := [package for package in needed if not find_spec(package)]:
         logger.warning("%s is not installed, so `%s` is left out", lacking[0], name)
         return
     out.mkdir(parents=True, exist_ok=True)
-    module, path = f"{__package__}.{name}", out / f"{name}.md"
+    module, path = (
+        f"{__package__}.{name}",
+        out / (f"{name}-{ranks}.md" if name == "emulated" else f"{name}.md"),
+    )
     if subprocess.call(torchrun(ranks, module, device, str(rounds), str(scale), str(path))):
         raise RevpipeError(f"the launch of `{name}` failed")
 

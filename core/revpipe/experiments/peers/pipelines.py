@@ -1,8 +1,10 @@
 """The peers that pipeline: torch.distributed.pipelining and DeepSpeed."""
 
 import os
+from collections.abc import Mapping
 from importlib import import_module
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from revpipe.experiments.peers.contestant import Contestant, checked_model, impo
 from revpipe.experiments.peers.loops import plain_loop
 from revpipe.experiments.run import Run
 from revpipe.plan.partition import by_cost
+from revpipe.runtime.loss.objective import LossFn
 
 _TORCH_SCHEDULES = {
     "gpipe": "ScheduleGPipe",
@@ -39,6 +42,29 @@ def torch_schedules(policy: str, device: str, compile: bool) -> list[str]:
     return [name for name in _TORCH_SCHEDULES if name not in unfit]
 
 
+def torch_placement(name: str, ranks: int, chunks_per_rank: int) -> list[int]:
+    down = list(range(ranks))
+    return down + down[::-1] if name.endswith("-v") else down * chunks_per_rank
+
+
+def torch_schedule(
+    name: str,
+    modules: Mapping[int, nn.Module],
+    stages: int,
+    microbatches: int,
+    loss_fn: LossFn,
+    device: torch.device,
+) -> Any:
+    """`modules` are this rank's stages by number."""
+    pipelining = import_module("torch.distributed.pipelining")
+    own = [pipelining.PipelineStage(module, index, stages, device) for index, module in modules.items()]
+    try:
+        kind = getattr(pipelining, _TORCH_SCHEDULES[name])
+        return kind(own[0] if name in ("gpipe", "1f1b") else own, microbatches, loss_fn=loss_fn)
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(f"torch refuses this schedule: {' '.join(str(error).split())}") from None
+
+
 def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     settings, mesh = run.settings, run.mesh
     if mesh.world == 1:
@@ -49,29 +75,20 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
     if settings.schedule not in possible:
         how = f"activations {settings.activations}{', compiled' if settings.compile else ''}"
         raise ConfigError(f"with {how}, the engine torch has the schedules {', '.join(possible)}")
-    pipelining, places = import_module("torch.distributed.pipelining"), list(range(mesh.world))
-    places = (
-        places + places[::-1]
-        if settings.schedule.endswith("-v")
-        else places * (settings.chunks_per_rank or 1)
-    )
+    places = torch_placement(settings.schedule, mesh.world, settings.chunks_per_rank or 1)
 
-    stages, own = [], []
+    stages, own = {}, []
     modules, loss_fn = with_loss(run, [layer.module for layer in layers])
     for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places)))):
         if places[index] == mesh.rank:
             prepare(run, model, layers[start:end])
             own += layers[start:end]
-            module = nn.Sequential(
+            stages[index] = nn.Sequential(
                 *under_policy(modules[start:end], settings.activations, len(places) - index)
             )
-            stages.append(pipelining.PipelineStage(module, index, len(places), run.device))
-    single = settings.schedule in ("gpipe", "1f1b")
-    try:
-        kind = getattr(pipelining, _TORCH_SCHEDULES[settings.schedule])
-        schedule = kind(stages[0] if single else stages, settings.num_microbatches, loss_fn=loss_fn)
-    except (ValueError, RuntimeError) as error:
-        raise ConfigError(f"torch refuses this schedule: {' '.join(str(error).split())}") from None
+    schedule = torch_schedule(
+        settings.schedule, stages, len(places), settings.replica_microbatches, loss_fn, run.device
+    )
     optimizer = setup.optimizer(run.task, (named for layer in own for named in layer.named_parameters()))
 
     def step(inputs: list[Tensor], targets: list[Tensor]) -> Tensor | None:
