@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import is_dataclass
 from itertools import chain, starmap
-from operator import call, is_, itemgetter
+from operator import attrgetter, call, is_, itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,9 @@ from revpipe import _torch
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 _DEEPEST, _MOST_ITEMS = 4, 64  # beyond these, a container is a log or somebody else's
+_needs_gradient = attrgetter("requires_grad")
+
+Place = tuple[int, Any]  # the id of a container, and a key in it
 
 
 class Held(NamedTuple):
@@ -31,6 +34,10 @@ class Held(NamedTuple):
     tensor: Tensor
     is_buffer: bool
     in_torchs_module: bool  # in one of torch's own classes
+
+    @property
+    def place(self) -> Place:
+        return id(self.container), self.key
 
 
 class Contents:
@@ -59,6 +66,8 @@ class Contents:
         self._lengths = list(map(len, self._containers))
         self._items = list(chain.from_iterable(starmap(call, self._readers)))
         self._counting = [held.tensor for held in self.trained]
+        self._frozen = [held.tensor for held in self.untrained]
+        self.is_stateless = not (self.untrained or self.computed or self.generators or self.has_helpers)
 
     def _add(
         self, container: Any, package: str, depth: int, buffers: bool = False, skipped: Collection[Any] = ()
@@ -110,8 +119,14 @@ class Contents:
         """Return the trained tensors' counts of writes in place, which miss those through `.data`."""
         return list(map(_torch.tracked_version, self._counting))
 
+    def written_since(self, versions: list[int]) -> list[Held]:
+        changes = zip(self.trained, versions, self.versions(), strict=True)
+        return [held for held, before, now in changes if before != now]
+
     def refrozen(self) -> list[Tensor]:
         """Return the tensors that have since been frozen or thawed."""
+        if all(map(_needs_gradient, self._counting)) and not any(map(_needs_gradient, self._frozen)):
+            return []
         return [
             *(held.tensor for held in self.trained if not held.tensor.requires_grad),
             *(held.tensor for held in self.untrained if held.tensor.requires_grad and held.tensor.is_leaf),

@@ -16,6 +16,7 @@ from revpipe.layers.extras import Collector, Site
 from revpipe.layers.graph import Graph
 from revpipe.layers.masks import PackedMask
 from revpipe.layers.random_state import generators, seed_of
+from revpipe.spans import NOTHING
 from revpipe.streams.checks import Record
 
 AfterLayer = Callable[[int], object]  # is told the index of a layer that a pass has just left
@@ -114,6 +115,11 @@ class StepContext:
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
     # Side inputs on the device by name, and whole masks by their packed forms. A pass's end empties it.
     uploads: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def autocast_of_reruns(self) -> AbstractContextManager[None]:
+        """A backward pass has switched autocast off, so without it they need nothing set."""
+        return self.autocast.applied() if self.autocast.enabled else NOTHING
 
     @cached_property
     def generators(self) -> list[torch.Generator]:

@@ -56,10 +56,13 @@ class Coupling(Layer):
         shape = value.shape
         update = self.branch(value, side)
         if not isinstance(update, Tensor) or update.shape != shape:
-            gave = tuple(update.shape) if isinstance(update, Tensor) else f"a {type(update).__name__}"
-            raise ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")
+            raise self.wrong_output(update, shape)
         graph.finish([update])
         return Activation([update.detach()], [update.requires_grad or bool(graph.losses)])
+
+    def wrong_output(self, update: object, shape: torch.Size) -> ConfigError:
+        gave = tuple(update.shape) if isinstance(update, Tensor) else f"a {type(update).__name__}"
+        return ConfigError(f"{self.name} must keep its input's shape {tuple(shape)}, but gave {gave}")
 
     def branch(self, value: Tensor, side: dict[str, Any]) -> Any:
         return self.call(self.module, value, side)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-Place = tuple[int, Any]  # the id of a container, and a key in it
+from revpipe.layers.contents import Contents, Place
+
 Modes = tuple[bool, ...]  # the `training` flag of each module in the layer
 
 
@@ -26,3 +27,9 @@ class Observations:
     checked: CheckedTensor | None = None
     independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact
     tileable: dict[Any, bool] = field(default_factory=dict)  # the verdicts on the modules that it is to tile
+
+    def note_changes(self, contents: Contents, versions: list[int]) -> None:
+        """Learn what a run has assigned or written. `versions` are the trained tensors' from before it."""
+        self.assigns = self.assigns or contents.has_helpers or not contents.unchanged()
+        if contents.versions() != versions:
+            self.written.update(held.place for held in contents.written_since(versions))

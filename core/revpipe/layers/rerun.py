@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import zip_longest
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
 
@@ -32,7 +32,7 @@ from revpipe.layers.graph import Graph
 from revpipe.layers.observations import Observations
 from revpipe.layers.saved_tensors import SavedTensors
 from revpipe.layers.side import Unchanged
-from revpipe.layers.state import State, place
+from revpipe.layers.state import State
 from revpipe.spans import span
 from revpipe.streams.checks import Fault, Record, RerunRecord, other_result
 from revpipe.streams.grid import position_of
@@ -47,6 +47,7 @@ class Runnable(Protocol):
     index: int
     name: str
     observations: Observations
+    tiled: tuple[str, ...]
 
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation: ...
     def contents(self, ctx: StepContext) -> Contents: ...
@@ -76,6 +77,13 @@ class LayerRun:
         self._has_run = False
         self.expected: list[Fingerprint] | None = None  # the first result, if reruns are compared with it
 
+    @classmethod
+    def after_stateless_run(cls, layer: Runnable, ctx: StepContext, contents: Contents) -> Self:
+        """Return one that can repeat a run which found those contents, and nothing in them to copy."""
+        run = cls(layer, ctx)
+        run._has_run, run._state = True, State(contents, layer.observations, examine=False)
+        return run
+
     def once(self, x: Activation, repeated: bool = False) -> tuple[Graph, Activation]:
         """Run the module with no precautions. The caller has applied the context's autocast."""
         ctx = self.ctx
@@ -93,6 +101,8 @@ class LayerRun:
 
     def _call_layer(self, x: Activation, graph: Graph, side: dict[str, Any]) -> Activation:
         try:
+            if not self.layer.tiled:
+                return self.layer.compute(x, graph, self.ctx, side)
             with self.layer.tiling():
                 return self.layer.compute(x, graph, self.ctx, side)
         except Exception as error:
@@ -132,10 +142,8 @@ class LayerRun:
             with saved.dropped(observations.checked, search=self.stops_early and not observations.checked):
                 graph, output = self.once(x, repeated=True)
             observations.checked = saved.next_checked(observations.checked)
+        observations.note_changes(contents, versions)
         self._state.after_run()
-        self._versions = contents.versions()
-        if self._versions != versions:
-            observations.written.update(map(place, self._written_since(versions)))
         if contents.computed:
             self._forget_results(contents)
         if compare:
@@ -169,26 +177,18 @@ class LayerRun:
         """
         if not self._state.is_inert() or self._state.examined or self.layer.observations.written:
             return self._repeat_with_state(rerun, *arguments)
-        with span("rebuild"):
-            if not self.ctx.autocast.enabled:
-                return rerun(*arguments)
-            with self.ctx.autocast.applied():
-                return rerun(*arguments)
+        with span("rebuild"), self.ctx.autocast_of_reruns:
+            return rerun(*arguments)
 
     def _repeat_with_state(self, rerun: Callable[..., T], *arguments: Any) -> T:
         state, written = self._state, self.layer.observations.written
         # A trained parameter cannot be replaced by a copy, so a rerun has to leave it as it is.
-        watched = [held for held in state.contents.trained if state.examined or place(held) in written]
+        watched = [held for held in state.contents.trained if state.examined or held.place in written]
         before = _projections(watched)
         with span("rebuild"), torch.enable_grad(), self.ctx.autocast.applied(), state.restored():
             result = rerun(*arguments)
         self.compare(before, _projections(watched), _WEIGHTS)
         return result
-
-    def _written_since(self, versions: list[int]) -> list[Held]:
-        contents = self._state.contents
-        changes = zip(contents.trained, versions, contents.versions(), strict=True)
-        return [held for held, before, now in changes if before != now]
 
     def _fingerprints(self, output: Activation | None, saved: SavedTensors | None) -> list[Fingerprint]:
         if saved is not None and saved.fingerprint is not None:

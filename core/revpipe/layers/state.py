@@ -18,14 +18,10 @@ from torch import Tensor, nn
 from revpipe._torch import version
 from revpipe.fingerprints import is_dense
 from revpipe.layers.contents import Contents, Held
-from revpipe.layers.observations import Observations, Place
+from revpipe.layers.observations import Observations
 from revpipe.layers.random_state import GLOBAL_GENERATORS, RandomState
 
 _SMALL, _LARGEST_EXAMINED = 2**10, 2**22  # elements
-
-
-def place(held: Held) -> Place:
-    return id(held.container), held.key
 
 
 class State:
@@ -46,7 +42,7 @@ class State:
 
     def _always_kept(self, held: Held) -> bool:
         small = held.tensor.numel() <= _SMALL and (held.is_buffer or not held.in_torchs_module)
-        return small or place(held) in self._observations.written
+        return small or held.place in self._observations.written
 
     def _needs_copy(self, held: Held) -> bool:
         examined = self.examined and is_dense(held.tensor) and held.tensor.numel() <= _LARGEST_EXAMINED
@@ -58,9 +54,6 @@ class State:
         Only the values show a write through `.data`. Comparing them waits for a GPU, so there only an
         examined run does.
         """
-        self._observations.assigns = (
-            self._observations.assigns or self.contents.has_helpers or not self.contents.unchanged()
-        )
         if not (self._versions or self.examined):
             return
         for held, before in zip(self.contents.untrained, self._versions, strict=True):
@@ -69,9 +62,9 @@ class State:
                 continue
             comparable = copy is not None and is_dense(tensor) and (self.examined or tensor.is_cpu)
             if version(tensor) != before or (comparable and not copy.equal(tensor)):  # type: ignore[union-attr]
-                self._observations.written.add(place(held))
+                self._observations.written.add(held.place)
                 if copy is not None and not self.examined:  # earlier runs, yet to be rerun, dropped theirs
-                    self._observations.originals[place(held)] = copy
+                    self._observations.originals[held.place] = copy
             else:
                 self._copies.pop(id(tensor), None)
         if self.examined and self._random:

@@ -21,6 +21,7 @@ from torch import Tensor
 from revpipe.layers.activation import Activation
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
+from revpipe.layers.direct import forward_directly
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
@@ -116,7 +117,11 @@ class Kept(Segment):
 
     def forward(self, layer: Layer, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         streams = self.streams_to_return(layer, x)
-        x, saved = layer.forward(x, self._policy_of(layer), ctx)
+        policy = self._policy_of(layer)
+        done = (
+            forward_directly(layer, x, ctx, inverted=False, in_place=not streams) if policy is Store else None
+        )
+        x, saved = done or layer.forward(x, policy, ctx)
         tape.append(Entry(layer.index, self, saved, streams))
         return x
 
@@ -154,7 +159,9 @@ class Inverted(Segment):
 
     def forward(self, layer: Coupling, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         streams = self.streams_to_return(layer, x)
-        x, saved = layer.forward(x, Reverse, ctx, inverted=True)
+        x, saved = forward_directly(layer, x, ctx, inverted=True) or layer.forward(
+            x, Reverse, ctx, inverted=True
+        )
         tape.append(Entry(layer.index, self, saved, streams))
         return x
 

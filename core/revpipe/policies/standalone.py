@@ -23,7 +23,6 @@ from revpipe.layers.coupling import Coupling, FirstCoupling, HalfStep
 from revpipe.layers.graph import Graph
 from revpipe.layers.random_state import RandomState, random_state_kept
 from revpipe.layers.rerun import LayerRun
-from revpipe.layers.state import place
 from revpipe.policies.checkpoint import Checkpoint
 from revpipe.policies.kernel_choice import KernelChoice
 from revpipe.policies.registry import KEEPING, reverses
@@ -109,14 +108,16 @@ class _RunInCallersGraph(LayerRun):
 
     def first(self, *arguments: Any, **options: Any) -> tuple[Graph, Activation]:
         self._random = RandomState(self.ctx.generators)
-        return super().first(*arguments, **options)
+        result = super().first(*arguments, **options)
+        self._versions = self._state.contents.versions()
+        return result
 
     def _forget_results(self, contents: Contents) -> None:
         """Keep them, since the caller's graph may use them."""
 
     def _repeat(self, rerun: Callable[..., T], *arguments: Any) -> T:
-        for held in self._written_since(self._versions):
-            if place(held) not in self.layer.observations.written:  # by the module itself
+        for held in self._state.contents.written_since(self._versions):
+            if held.place not in self.layer.observations.written:  # by the module itself
                 raise StreamError(
                     f"a parameter {held.key!r} of {self.layer.name} was modified by an inplace operation "
                     "between forward and backward; call backward before the optimizer's step"

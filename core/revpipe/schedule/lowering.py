@@ -17,8 +17,8 @@ from revpipe.schedule.actions import Action, Message, Pass, Program, Reduce, Sch
 from revpipe.schedule.pace import Pace
 from revpipe.schedule.timing import start_times
 
-# A message that is made after this share of a pass is received after that pass, which spares the pass a
-# buffer. That holds only if transfers are not known to take time.
+# A message that is made after this share of a backward pass is received after that pass, which spares a
+# buffer at the peak of memory. That holds only if transfers are not known to take time.
 _TOO_LATE = 0.75
 
 
@@ -80,17 +80,29 @@ class _DryRun:
             for place, (action, start) in enumerate(zip(order, self._starts[rank], strict=True)):
                 length = lengths[action.kind][action.stage]
                 self._ends[rank].append(start + length)
-                self._deadlines[rank].append(start + length * (1 if pace.transfer else _TOO_LATE))
+                share = 1 if pace.transfer or action.kind == "F" else _TOO_LATE
+                self._deadlines[rank].append(start + share * length)
                 self._taker[schedule.consumes(action)] = place
                 if (message := schedule.produces(action)) and self._ranks[message.target] != rank:
                     self._made[message], self.maker[message] = start + length, place
 
     def in_global_order(self) -> list[Message]:
-        """Among activations that are made at once, each rank's send comes before its receive."""
-        return sorted(self._made, key=lambda own: (self._made[own], not own.forward, -own.source))
+        """Among messages that are made at once, no send has to wait for a header.
+
+        So gradients come first, and a rank's own activation comes before the one that it receives.
+        """
+        return sorted(self._made, key=lambda own: (self._made[own], own.forward, -own.source))
 
     def place_of_receive(self, message: Message) -> int:
-        return bisect_right(self._deadlines[self._ranks[message.target]], self._made[message])
+        """A gradient that is made just as a forward pass ends is received during that pass."""
+        rank, made = self._ranks[message.target], self._made[message]
+        place = bisect_right(self._deadlines[rank], made)
+        ends_forward = place and self._schedule.orders[rank][place - 1].kind == "F"
+        return (
+            place - 1
+            if ends_forward and not message.forward and self._ends[rank][place - 1] == made
+            else place
+        )
 
     def place_of_release(self, message: Message, receive: int) -> int:
         """Return the first place at which the sender need not wait, if the receive is posted at `receive`.
