@@ -72,6 +72,12 @@ def gradient_hooks(tensor: Tensor) -> list[dict[int, Any]]:
     return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
 
+def have_gradient_hooks(tensors: list[Tensor]) -> bool:
+    return any(
+        any(map(attrgetter(table), tensors)) for table in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    )
+
+
 def swap_contents(tensor: Any, other: Tensor) -> None:
     """Act like `swap_tensors`, but keep the hooks, and accept a tensor with a view or a weak reference."""
     hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}

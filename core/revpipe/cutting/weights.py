@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import is_
+from itertools import chain
+from operator import attrgetter, call, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from revpipe.cutting.model import LayeredModel
 from revpipe.errors import ConfigError
 from revpipe.layers.layer import Layer
 from revpipe.layers.parts import joined
+
+_shape_of = attrgetter("shape")
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ class Weights:
         }
         self.own = [usage for usage in self.usages if usage.name in self._holders]
         modules = [module for layer in layers.values() for module in layer.whole().modules()]
-        self._tables = [
-            table
+        self._readers = [  # of the tables of parameters and of children
+            table.values
             for module in modules
             for table in (_torch.parameters_of(module), _torch.children_of(module))
         ]
@@ -87,7 +90,7 @@ class Weights:
         return sorted({self.owners[index] for index in usage.layers})
 
     def _listed(self) -> list[Any]:
-        return [item for table in self._tables for item in table.values()]
+        return list(chain.from_iterable(map(call, self._readers)))
 
     def _note_contents(self) -> None:
         self._contents = self._listed()
@@ -107,6 +110,8 @@ class Weights:
             if unknown := self._unknown_parameter():
                 return _too_late(f"the parameter {unknown} was made")
             self._note_contents()
+        if list(map(_shape_of, self.parameters)) == list(self._shapes.values()):
+            return None
         for (name, shape), parameter in zip(self._shapes.items(), self.parameters, strict=False):
             if parameter.shape != shape:
                 return _too_late(f"the parameter {name} was resized")

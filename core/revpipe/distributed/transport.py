@@ -7,7 +7,7 @@ GPU keeps on the host stays there, and travels by gloo. A `partner` is a pipelin
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,12 @@ class Pending:
     nccl_works: list[Any]
     gloo_works: list[Any]
     flags: bytearray = field(default_factory=bytearray)  # of gradients: which of them are not None
-    homes: list[torch.device] = field(default_factory=list)  # of received tensors: where each belongs
+    spec: list[Buffer] = field(default_factory=list)  # of received tensors
+
+
+class Reserved(NamedTuple):
+    spec: list[Buffer]
+    tensors: list[Tensor]
 
 
 class Transport:
@@ -71,11 +76,21 @@ class Transport:
             payload = [shards.settled(tensor).contiguous() for tensor in tensors]
             payload = [tensor if tensor.is_cpu else tensor.to(self._wire) for tensor in payload]
         self.bytes_sent += sum(tensor.nbytes for tensor in payload)
+        self._note_held(payload, 1)
         return self._start(dist.isend, payload, partner)
 
     def receive(self, spec: list[Buffer], partner: int) -> Pending:
-        pending = self._start(dist.irecv, list(map(self._allocated, spec)), partner)
-        pending.homes = [_HOST if buffer.on_host else self._mesh.device for buffer in spec]
+        return self._receive_into(self.reserve(spec), partner)
+
+    def reserve(self, spec: list[Buffer]) -> Reserved:
+        """Make the buffers for a receive."""
+        reserved = Reserved(spec, list(map(self._allocated, spec)))
+        self._note_held(reserved.tensors, 1)
+        return reserved
+
+    def _receive_into(self, reserved: Reserved, partner: int) -> Pending:
+        pending = self._start(dist.irecv, reserved.tensors, partner)
+        pending.spec = reserved.spec
         return pending
 
     def _allocated(self, buffer: Buffer) -> Tensor:
@@ -120,8 +135,9 @@ class Transport:
         return pending
 
     def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
-        arrivals = zip(self.wait(pending), pending.homes, pending.flags, strict=True)
-        return [tensor.to(home) if real else None for tensor, home, real in arrivals]
+        return [
+            grad if real else None for grad, real in zip(self.arrived(pending), pending.flags, strict=True)
+        ]
 
     def expect_header(self, partner: int) -> Incoming:
         """Post the receive of the next activation's header from that partner."""
@@ -129,8 +145,13 @@ class Transport:
         with self._waiting_for(rank, "transfer"):
             return Incoming(HEADER_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
-    def receive_activation(self, expected: Incoming, partner: int) -> tuple[Activation, Pending]:
-        """Wait for the header. The Activation's tensors are what `arrived` returns."""
+    def receive_activation(
+        self, expected: Incoming, partner: int, reserved: Reserved | None = None
+    ) -> tuple[Activation, Pending]:
+        """Wait for the header. The Activation's tensors are what `arrived` returns.
+
+        They come into the `reserved` buffers if those fit, which are freed otherwise.
+        """
         rank, control = self._mesh.rank_of(partner), self._control
         with self._waiting_for(rank):
             header = expected.wait(control.timeout)
@@ -138,8 +159,13 @@ class Transport:
                 header = header + Incoming(missing, self._members[rank], control.group, OVERFLOW_TAG).wait(
                     control.timeout
                 )
-        spec, *rest = unframed(header)
-        return Activation([], *rest), self.receive([Buffer(*own) for own in spec], partner)
+        listed, *rest = unframed(header)
+        spec = [Buffer(*own) for own in listed]
+        if reserved and reserved.spec != spec:
+            self._note_held(reserved.tensors, -1)
+            reserved.tensors.clear()
+            reserved = None
+        return Activation([], *rest), self._receive_into(reserved or self.reserve(spec), partner)
 
     def wait(self, pending: Pending) -> list[Tensor]:
         with self._waiting_for(pending.rank):
@@ -152,7 +178,8 @@ class Transport:
         return tensors
 
     def arrived(self, pending: Pending) -> list[Tensor]:
-        return [tensor.to(home) for tensor, home in zip(self.wait(pending), pending.homes, strict=True)]
+        arrivals = zip(self.wait(pending), pending.spec, strict=True)
+        return [tensor if buffer.on_host else tensor.to(self._mesh.device) for tensor, buffer in arrivals]
 
     def _note_held(self, tensors: list[Tensor], sign: int) -> None:
         """Tell a profiler how much of the device's memory is messages."""
@@ -162,7 +189,6 @@ class Transport:
                 pass
 
     def _start(self, operation: Any, tensors: list[Tensor], partner: int) -> Pending:
-        self._note_held(tensors, 1)
         rank = self._mesh.rank_of(partner)
         member, group = self._members[rank], self._groups[partner]
         gloo_group = self._control.group if self._mesh.nccl else group

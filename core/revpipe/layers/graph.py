@@ -116,7 +116,10 @@ class Graph:
 
     def backward(self, grads: Sequence[Tensor | None], deferred: Deferred | None) -> Grads:
         """Return the inputs' gradients. The weights' are added now, or by a job put in `deferred`."""
-        edges, values = [edge for edge, _ in self.losses], [grad for _, grad in self.losses]
+        edges, values = [], []
+        for edge, factor in self.losses:
+            edges.append(edge)
+            values.append(factor)
         for output, grad in zip(self._outputs, grads, strict=True):
             if output and grad is not None:
                 edges.append(output[0])

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -159,7 +160,7 @@ class Attempt:
         loss = math.fsum(report.loss for report in self._counted) + sum(self._extra_losses.values())
         if self.fault or not self.weighting or self.weighting.is_empty:
             loss = math.nan
-        is_wide = any(parameter.dtype == torch.float64 for parameter in self._worker.weights.parameters)
+        is_wide = torch.float64 in map(attrgetter("dtype"), self._worker.weights.parameters)
         return Result(
             torch.tensor(loss, dtype=torch.float64 if is_wide else torch.float32),
             max(report.findings.drift for report in self.reports),

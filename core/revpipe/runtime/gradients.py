@@ -154,7 +154,11 @@ def hooks_held_back(call: Call) -> Iterator[None]:
     """
     names = frozenset().union(*(rank.hooked for rank in call.everyone))
     tied = {parameter for name, parameter in call.worker.tied.named_parameters() if name in names}
-    hooked = [own for own in call.worker.weights.parameters if own in tied or _torch.gradient_hooks(own)]
+    parameters = call.worker.weights.parameters
+    if not (tied or _torch.have_gradient_hooks(parameters)):
+        yield
+        return
+    hooked = [own for own in parameters if own in tied or _torch.gradient_hooks(own)]
     tables = [table for parameter in hooked for table in _torch.gradient_hooks(parameter)]
     hooks, earlier = [dict(table) for table in tables], [parameter.grad for parameter in hooked]
     for table in tables:

@@ -6,6 +6,9 @@ A gradient's streams travel before its tensors, so that the stage upstream can s
 An activation's receive needs its header, which has the shapes. Until that has come, the receive waits in a
 queue, and so do all later transfers, since they must keep their order. The rank computes meanwhile, and looks
 for the header between layers. It stands still only for a transfer that it cannot do without.
+
+A receive's buffers are made as it joins the queue, in the shapes of the activation before it. A step's peak
+of memory then does not depend on how soon the headers come.
 """
 
 from collections import deque
@@ -17,8 +20,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from revpipe.distributed.frames import Incoming
-from revpipe.distributed.transport import Pending, Transport
-from revpipe.layers.activation import Activation, Gradient, GradientLayout
+from revpipe.distributed.transport import Pending, Reserved, Transport
+from revpipe.layers.activation import Activation, Buffer, Gradient, GradientLayout
 from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
 
 
@@ -37,6 +40,7 @@ class Mailbox:
         self._queue: deque[_Queued] = deque()
         self._pending: dict[Message, Pending] = {}
         self._pending_streams: dict[Message, Pending] = {}
+        self._latest_specs: dict[int, list[Buffer]] = {}  # of activations, by the stage that they are from
         self._sent_ahead: Message | None = None
         transfers = (action for action in program if isinstance(action, Transfer))
         self._headers = {
@@ -74,7 +78,8 @@ class Mailbox:
             self._enqueue(message, partial(self._send_gradients, message, gradient.tensors))
         elif message.forward:
             header = self._headers.pop(message)
-            self._enqueue(message, partial(self._receive_activation, message, header), header)
+            reserved = self._transport.reserve(self._latest_specs.get(message.source, []))
+            self._enqueue(message, partial(self._receive_activation, message, header, reserved), header)
         else:
             self._enqueue(message, partial(self._receive_gradients, message))
 
@@ -115,9 +120,10 @@ class Mailbox:
         layout, partner = self._layouts.pop(message), self._placement[message.target]
         self._pending[message] = self._transport.send_gradients(layout.pack(grads), layout.gradients, partner)
 
-    def _receive_activation(self, message: Message, header: Incoming) -> None:
-        received = self._transport.receive_activation(header, self._placement[message.source])
+    def _receive_activation(self, message: Message, header: Incoming, reserved: Reserved) -> None:
+        received = self._transport.receive_activation(header, self._placement[message.source], reserved)
         self.activations[message], self._pending[message] = received
+        self._latest_specs[message.source] = self._pending[message].spec
 
     def _receive_gradients(self, message: Message) -> None:
         layout, partner = self._layouts[message], self._placement[message.source]

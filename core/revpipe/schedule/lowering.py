@@ -6,7 +6,8 @@ its share in that order. The earliest unfinished transfer can then always comple
 
 A send follows the pass that makes its message. The receive precedes the pass during which the dry run makes
 that message, so that it travels while the rank computes. The dry run's pace bears on a program's speed and on
-its buffers, but never on its safety.
+its buffers, but never on its safety. A quick stage gets no further ahead of a slow one in it than the
+schedule needs, or their messages would pile up.
 """
 
 from bisect import bisect_left, bisect_right
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from revpipe.schedule.actions import Action, Message, Pass, Program, Reduce, Schedule, Transfer
+from revpipe.schedule.generators import record_of
 from revpipe.schedule.pace import Pace
 from revpipe.schedule.timing import start_times
 
@@ -23,8 +25,8 @@ _TOO_LATE = 0.75
 
 
 def lower(schedule: Schedule, pace: Pace | None = None) -> tuple[Program, ...]:
-    """Return each rank's program: its passes and its transfers. By default the stages are equally long."""
-    run = _DryRun(schedule, pace or Pace.estimated([(1, 0)] * schedule.stages))
+    """Return each rank's program: its passes and its transfers. By default the ranks are equally loaded."""
+    run = _DryRun(schedule, pace or _usual_pace(schedule))
     # By rank, and by the number of the pass that they precede:
     transfers: list[dict[int, list[Action]]] = [defaultdict(list) for _ in schedule.orders]
     releases: list[dict[int, list[Action]]] = [defaultdict(list) for _ in schedule.orders]
@@ -62,6 +64,37 @@ def with_reductions(program: Program) -> Program:
     return tuple(actions)
 
 
+def _usual_pace(schedule: Schedule) -> Pace:
+    taper = record_of(schedule.name).taper or 1
+    return Pace.estimated((1 if stage < schedule.ranks else taper, 0) for stage in range(schedule.stages))
+
+
+def _gates(schedule: Schedule, spare: int) -> dict[Pass, tuple[int, int]]:
+    """Return the `gates` by which no more messages wait between two stages than at the usual pace.
+
+    `spare` more are allowed. The run at the usual pace passes these gates, so they cannot deadlock.
+    """
+    starts, ranks = start_times(schedule, _usual_pace(schedule).by_kind()), schedule.placement
+    # By the stages that a message is from and to:
+    makers: dict[tuple[int, int], list[tuple[Pass, float]]] = defaultdict(list)
+    takers: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for order, began in zip(schedule.orders, starts, strict=True):
+        for place, action in enumerate(order):
+            if made := schedule.produces(action):
+                makers[made[:2]].append((action, began[place]))
+            if taken := schedule.consumes(action):
+                takers[taken[:2]].append(place)
+    gates = {}
+    for (source, target), own in makers.items():
+        if (rank := ranks[target]) != ranks[source]:
+            places = takers[source, target]
+            times = [starts[rank][place] for place in places]
+            waiting = max(number - bisect_left(times, start) for number, (_, start) in enumerate(own))
+            later = own[waiting + spare + 1 :]
+            gates |= {action: (rank, place) for (action, _), place in zip(later, places, strict=False)}
+    return gates
+
+
 class _DryRun:
     """When each pass would run at that pace. A *place* is the number of a pass in its order."""
 
@@ -69,7 +102,8 @@ class _DryRun:
         self._schedule, self._ranks = schedule, schedule.placement
         self._transfer = pace.transfer
         lengths, delays = pace.by_kind(), [pace.transfer] * schedule.stages
-        self._starts = start_times(schedule, lengths, delays, delays)
+        gates = _gates(schedule, spare=1 if pace.transfer else 0)
+        self._starts = start_times(schedule, lengths, delays, delays, gates=gates)
         self._ends: list[list[float]] = [[] for _ in schedule.orders]
         # For a message to be received during each pass:
         self._deadlines: list[list[float]] = [[] for _ in schedule.orders]

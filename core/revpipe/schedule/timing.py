@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from revpipe.errors import ConfigError
-from revpipe.schedule.actions import Progress, Schedule
+from revpipe.schedule.actions import Pass, Progress, Schedule
 
 
 def start_times(
@@ -14,11 +14,13 @@ def start_times(
     forward_delay: Sequence[float] | None = None,
     backward_delay: Sequence[float] | None = None,
     progress: Progress = int,
+    gates: Mapping[Pass, tuple[int, int]] | None = None,
 ) -> list["array[float]"]:
     """Return the start of every pass, laid out like `schedule.orders`.
 
     `durations[kind][stage]` is a pass's length, and `*_delay[stage]` how long the message that the
-    stage produces travels to another rank. Raises ConfigError if the passes wait for each other.
+    stage produces travels to another rank. A pass in `gates` does not start before another has, which
+    is given by its rank and its place in that rank's order. Raises ConfigError if passes wait for each other.
     """
     stages, places = schedule.stages, schedule.placement
     pending = array("d", [-1.0]) * schedule.microbatches
@@ -38,6 +40,7 @@ def start_times(
 
     starts = [array("d") for _ in schedule.orders]
     free = [0.0] * schedule.ranks
+    gated: list[set[int]] = [set() for _ in schedule.orders]  # the ranks that wait for each to go on
     queue, queued = deque(range(schedule.ranks)), [True] * schedule.ranks
     while queue:
         rank = queue.popleft()
@@ -53,6 +56,11 @@ def start_times(
                     arrival, onward = backward[stage][microbatch], behind[stage]
                 if arrival < 0:
                     break
+                if gates and (gate := gates.get(order[index])):
+                    if len(starts[gate[0]]) <= gate[1]:
+                        gated[gate[0]].add(rank)
+                        break
+                    arrival = max(arrival, starts[gate[0]][gate[1]])
                 if arrival > now:
                     now = arrival
             began.append(now)
@@ -64,6 +72,10 @@ def start_times(
                     queued[partner] = True
                     queue.append(partner)
         free[rank], queued[rank] = now, False
+        while len(began) > done and gated[rank]:
+            if not queued[partner := gated[rank].pop()]:
+                queued[partner] = True
+                queue.append(partner)
         progress(len(began) - done)
 
     stuck = [
