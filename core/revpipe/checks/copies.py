@@ -4,16 +4,17 @@ Copies diverge when a forward pass writes to one, or when optimizers differ. The
 which travel with the step's loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from revpipe.checks.check import Check, Values
-from revpipe.cutting.weights import Usage, Weights
+from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.fingerprints import checksum, distance, is_dense, projection
+from revpipe.streams.kernels import backend, eager
 
 
 class Checksums(NamedTuple):
@@ -27,33 +28,32 @@ class EqualCopies(Check):
     def __init__(self, mesh: Mesh, weights: Weights) -> None:
         self._mesh, self._weights = mesh, weights
         self._split = [usage for usage in weights.own if len(weights.ranks_of(usage)) > 1]
-        self._compared = [
-            usage
-            for usage in weights.own
-            if usage.is_parameter and (mesh.world > mesh.pp_size or usage in self._split)
-        ]
+        self._has_replicas = mesh.world > mesh.pp_size
         self._before: dict[str, Tensor] = {}
-
-    def _checksums(self, usages: Sequence[Usage]) -> dict[str, Tensor]:
-        tensors = {usage.name: self._weights[usage] for usage in usages}
-        return {name: checksum(own) for name, own in tensors.items() if own is not None and is_dense(own)}
+        self._known: dict[str, float] = {}  # the checksums that need not be read from a device
 
     def _constants(self) -> dict[str, Tensor]:
         """Shared state that moves on two ranks, even alike, does not move as it would in one process."""
         frozen = [usage for usage in self._split if not getattr(self._weights[usage], "requires_grad", False)]
-        return self._checksums(frozen)
+        return _checksums({usage.name: self._weights[usage] for usage in frozen})
 
     def begin(self) -> None:
         self._before = self._constants()
 
     def wanted(self) -> dict[tuple[str, str], list[Tensor]]:
-        groups = {"own": self._checksums(self._compared), "before": self._before, "after": self._constants()}
+        if self._has_replicas:
+            compared = dict(zip(self._weights.names, self._weights.parameters, strict=True))
+        else:
+            compared = {usage.name: self._weights[usage] for usage in self._split if usage.is_parameter}
+        self._known = _checksums_on_host(compared)
+        others = _checksums({name: own for name, own in compared.items() if name not in self._known})
+        groups = {"own": others, "before": self._before, "after": self._constants()}
         return {(group, name): [value] for group, own in groups.items() for name, value in own.items()}
 
     def collect(self, values: Values) -> Checksums:
         own = {name: value[0][0] for (group, name), value in values.items() if group == "own"}
         moved = [name for name in self._before if values["before", name] != values.get(("after", name))]
-        return Checksums(own, moved)
+        return Checksums(self._known | own, moved)
 
     def verdict(self, everyone: Sequence[Checksums]) -> str | None:
         """Only where checksums differ does this take more messages."""
@@ -90,6 +90,22 @@ class EqualCopies(Check):
                 mesh.broadcast(own[usage.name], mesh.rank_of(mesh.pp_rank, replica=0), replicas)
                 mesh.broadcast(own[usage.name], mesh.rank_of(mesh.pp_rank, tp_rank=0), mesh.tp_group)
         return None
+
+
+def _checksums(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: checksum(own) for name, own in tensors.items() if own is not None and is_dense(own)}
+
+
+def _checksums_on_host(tensors: Mapping[str, Tensor | None]) -> dict[str, float]:
+    """Return those that a kernel of ours can take. It gives the same sums as `checksum`, in half the time."""
+    on_host = {name: own for name, own in tensors.items() if own is not None and own.is_cpu}
+    if not on_host or (kernels := backend("cpu")) is eager:
+        return {}
+    return {
+        name: kernels.word_sum(own.data_ptr(), own.numel())
+        for name, own in on_host.items()
+        if own.dtype == torch.float32 and is_dense(own) and own.is_contiguous() and own.numel()
+    }
 
 
 def _projected(tensor: Tensor) -> tuple[Tensor, float]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
+DEFAULT_MALLOC = "REVPIPE_DEFAULT_MALLOC"  # a variable that leaves malloc as it is in a user's own script
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PLUG_BYTES = 12_000
 
@@ -19,7 +20,7 @@ def _is_glibc() -> bool:
 
 def keep_freed_memory() -> None:
     """Stop malloc from handing freed tensors back, after which each step would fault their pages in again."""
-    if _is_glibc() and _THRESHOLD not in os.environ:
+    if _is_glibc() and _THRESHOLD not in os.environ and DEFAULT_MALLOC not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 

@@ -84,7 +84,7 @@ def _gates(schedule: Schedule, spare: int) -> dict[Pass, tuple[int, int]]:
                 makers[made[:2]].append((action, began[place]))
             if taken := schedule.consumes(action):
                 takers[taken[:2]].append(place)
-    gates = {}
+    gates: dict[Pass, tuple[int, int]] = {}
     for (source, target), own in makers.items():
         if (rank := ranks[target]) != ranks[source]:
             places = takers[source, target]
@@ -141,7 +141,8 @@ class _DryRun:
     def place_of_release(self, message: Message, receive: int) -> int:
         """Return the first place at which the sender need not wait, if the receive is posted at `receive`.
 
-        The message gets at least one pass to travel, unless the sender waits for its receiver anyway.
+        The message gets at least one pass to travel. It is freed before a backward pass, which is the peak of
+        memory, only if the sender waits for the receiver there anyway.
         """
         sender, receiver = self._ranks[message.source], self._ranks[message.target]
         posted = self._ends[receiver][receive - 1] if receive else 0.0
@@ -152,8 +153,8 @@ class _DryRun:
         return max(place, following) if self._transfer else following
 
     def _is_answered(self, message: Message, following: int) -> bool:
-        """Say whether the sender's next pass waits for the receiver, until that is ready for the message."""
+        """Say whether the sender next waits for a gradient, by when the receiver is ready for the message."""
         awaited = self._schedule.consumes(self._schedule.orders[self._ranks[message.source]][following])
-        if not awaited or self._ranks[awaited.source] != self._ranks[message.target]:
+        if not awaited or awaited.forward or self._ranks[awaited.source] != self._ranks[message.target]:
             return False
         return self._taker[message] <= self.maker[awaited] + 1

@@ -20,6 +20,7 @@ from revpipe.experiments.bench.setups import Entries
 from revpipe.experiments.parsing import settings_from
 from revpipe.files import read_json, write_atomically, write_json
 from revpipe.log import logger
+from revpipe.measure.resident import DEFAULT_MALLOC
 
 
 class Contest:
@@ -39,6 +40,8 @@ class Contest:
             entries = setups.alone(self._installed("revlib"))
         elif self._name in setups.LIKE_FOR_LIKE:
             entries = setups.like_for_like()
+        elif self._name in setups.REPLICATED:
+            entries = setups.replicated()
         else:
             entries = setups.frugal(self._installed("deepspeed"))
         if self._parsed.steps:
@@ -95,7 +98,8 @@ class Contest:
         if phase == "memory":
             run_logged(command, folder, self._parsed.threads, MALLOC_MMAP_THRESHOLD_="16384")
         else:
-            run_logged([*command, "--alternate"], folder, self._parsed.threads)
+            malloc = {DEFAULT_MALLOC: "1"} if self._name in setups.LIKE_FOR_LIKE else {}
+            run_logged([*command, "--alternate"], folder, self._parsed.threads, **malloc)
 
 
 def torchrun(ranks: int, module: str, *arguments: str) -> list[str]:

@@ -7,6 +7,7 @@ Entries = dict[str, dict[str, Any]]
 _TRANSFORMER = {"dataset": "text", "context": 128, "tied": False, "heads": 4}
 _DEEP = {**_TRANSFORMER, "width": 128, "microbatch_size": 16, "num_microbatches": 4}
 _PAIRED = {**_TRANSFORMER, "num_microbatches": 4, "steps": 100}
+_REPLICATED = {**_TRANSFORMER, "par_mode": "dp", "num_microbatches": 8, "steps": 60}
 
 # `steps` is the number of timed rounds; with none, only memory is measured.
 SETUPS: Entries = {
@@ -23,6 +24,15 @@ SETUPS: Entries = {
     "deep-12": {**_DEEP, "depth": 12, "steps": 7},
     "deep-48": {**_DEEP, "depth": 48, "steps": 5},
     "deep-96": {**_DEEP, "depth": 96, "steps": 5},
+    "replicas-48": {**_REPLICATED, "depth": 48, "width": 128, "context": 64, "microbatch_size": 4},
+    "replicas-long": {
+        **_REPLICATED,
+        "depth": 32,
+        "width": 32,
+        "heads": 1,
+        "context": 1024,
+        "microbatch_size": 1,
+    },
     "one-process": {**_DEEP, "depth": 12, "num_microbatches": 1, "steps": 9},
     "one-gpu": {
         **_TRANSFORMER,
@@ -32,6 +42,7 @@ SETUPS: Entries = {
 }
 ONE_RANK = ("one-process", "one-gpu")
 LIKE_FOR_LIKE = ("narrow-8", "wide-6")  # here every policy competes, and elsewhere the frugal ones
+REPLICATED = ("replicas-48", "replicas-long")
 BASELINES = ("torch-1f1b-store", "torch-1f1b-checkpoint")  # ratios of speed are taken against these
 
 ORDINARY: dict[str, Any] = {"model": "gpt-tiny"}
@@ -51,6 +62,13 @@ def like_for_like() -> Entries:
         "revpipe-store-exact-1f1b": {**REVERSIBLE, "activations": "store"},
         "revpipe-checkpoint-1f1b": {**ORDINARY, "activations": "checkpoint"},
         "revpipe-reverse": REVERSIBLE,
+    }
+
+
+def replicated() -> Entries:
+    return {
+        "ddp-store": {**ORDINARY, "engine": "ddp", "activations": "store"},
+        "revpipe-store": {**ORDINARY, "activations": "store"},
     }
 
 

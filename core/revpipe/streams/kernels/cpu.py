@@ -1,4 +1,4 @@
-"""The kernels of `eager.py`, each as one vectorised loop, and a digest for the comparison of reruns."""
+"""The kernels of `eager.py`, each as one vectorised loop, and digests by which tensors are compared."""
 
 import ctypes
 import zlib
@@ -66,6 +66,20 @@ def _digest() -> Callable[..., None]:
     place = loop.or_(loop.mul(loop.position(), I32(0x3C6EF372)), I32(1))
     loop.reduce(0, loop.add, loop.mul(loop.sum_of(loop.mul(mixed, weights)), place))
     return loop.compile()
+
+
+@cache
+def _word_sum() -> Callable[..., None]:
+    loop = Loop((torch.int32,))
+    loop.reduce(0, loop.add, loop.read(0))
+    return loop.compile()
+
+
+def word_sum(address: int, words: int) -> int:
+    """Return the wrapping sum of that many 32-bit words, of which there must be some."""
+    total = ctypes.c_int32()
+    _word_sum()(0, words, 0, ctypes.addressof(total), address)
+    return total.value
 
 
 def digest(address: int, size: int) -> int:
