@@ -10,6 +10,7 @@ from revpipe.layers.layer import Layer
 from revpipe.plan.estimate import multiplications
 
 PARTITIONS = ("cost", "even", "parameters", "time")
+_MOST_STOPS = 33  # that are tried for the end of each way down or up the ranks
 
 
 def check_stages(layers: int, stages: int) -> None:
@@ -101,22 +102,36 @@ def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
 def tapered(costs: Sequence[float], places: Sequence[int], taper: float) -> tuple[int, ...]:
     """Return a cut in which a rank's later stages each cost about `taper` times as much as its first.
 
-    `places` has each stage's rank, and visits all ranks before it comes to one again. Equal ranks matter more
+    `places` has each stage's rank. It has *legs*, which each visit all ranks once. Equal ranks matter more
     than the taper, so a rank's later stages make up for the rounding of its earlier ones.
     """
     check_stages(len(costs), len(places))
     ranks, sums = max(places) + 1, [0.0, *accumulate(costs)]
     legs = len(places) // ranks
     bounds, loads = [0], [0.0] * ranks
-    for leg in range(legs):
-        start, visited = bounds[-1], places[leg * ranks : (leg + 1) * ranks]
-        wanted = sums[-1] * (1 + leg * taper) / (1 + (legs - 1) * taper)
-        stops = range(start + ranks, len(costs) - (legs - 1 - leg) * ranks + 1)
-        stop = stops[-1] if leg == legs - 1 else min(stops, key=lambda end: abs(sums[end] - wanted))
-        own = balanced(costs[start:stop], ranks, [loads[rank] for rank in visited])
+
+    def leg_to(stop: int, visited: Sequence[int]) -> tuple[list[int], list[float]]:
+        """Return where its stages end, and the ranks' loads with them."""
+        start, after = bounds[-1], loads[:]
+        own = [start + bound for bound in balanced(costs[start:stop], ranks, [loads[r] for r in visited])]
         for rank, (first, end) in zip(visited, pairwise(own), strict=True):
-            loads[rank] += sums[start + end] - sums[start + first]
-            bounds.append(start + end)
+            after[rank] += sums[end] - sums[first]
+        return own[1:], after
+
+    for leg in range(legs):
+        wanted = sums[-1] * (1 + leg * taper) / (1 + (legs - 1) * taper)
+        last = len(costs) - (legs - 1 - leg) * ranks
+        stops = [last] if leg == legs - 1 else list(range(bounds[-1] + ranks, last + 1))
+        stops.sort(key=lambda stop: abs(sums[stop] - wanted))
+        tried = [
+            leg_to(stop, places[leg * ranks : (leg + 1) * ranks])
+            for stop in stops[: min(2 * ranks + 1, _MOST_STOPS)]
+        ]
+        # In simulations, a leg's uneven stages cost about twice as much as the same error in its length.
+        ends, loads = min(
+            tried, key=lambda own: max(own[1]) * ranks - sum(own[1]) + abs(sum(own[1]) - wanted) / 2
+        )
+        bounds += ends
     return tuple(bounds)
 
 
