@@ -41,10 +41,9 @@ def test_an_own_forward_is_set_against_a_sequential_with_the_same_loss(tmp_path)
 
 
 def table_of(name, folder, scale):
-    main(["bench", name, "--rounds=1", f"--scale={scale}", "--device=cpu", f"--out={folder}"])
-    head, _, *rows = (
-        line.strip("| ").split(" | ") for line in (folder / f"{name}.md").read_text().splitlines()[2:]
-    )
+    main(["bench", name, "--rounds=1", "--ranks=2", f"--scale={scale}", "--device=cpu", f"--out={folder}"])
+    (file,) = folder.glob(f"{name}*.md")
+    head, _, *rows = (line.strip("| ").split(" | ") for line in file.read_text().splitlines()[2:])
     return [dict(zip(head, row, strict=False)) for row in rows]
 
 
@@ -60,6 +59,16 @@ def test_so_are_trl_and_its_pipeline_which_keeps_the_logits_small(tmp_path):
     whole, by_sample, ours = table_of("sft", tmp_path, 0.125)
     assert float(ours["Last loss"]) == pytest.approx(float(whole["Last loss"]), abs=1e-4)
     assert float(ours["Peak MiB"]) < float(by_sample["Peak MiB"]) / 2
+
+
+@pytest.mark.slow
+def test_emulated_layers_wait_as_long_as_the_bound_assumes(tmp_path):
+    rows = table_of("emulated", tmp_path, 0.05)
+    ours = {row["Schedule"]: row for row in rows if row["Engine"] == "revpipe"}
+    assert float(ours["1f1b"]["Bound s"]) == pytest.approx((8 + 1) * 8 * 4 * 0.001, abs=0.005)
+    assert all(float(row["Emulated s"]) >= float(row["Bound s"]) for row in ours.values())
+    least = min(int(row["Measured peak KiB"]) for row in rows if row["Engine"] == "torch")
+    assert int(ours["1f1b"]["Measured peak KiB"]) < least
 
 
 def test_the_longest_context_is_found_where_the_total_bends():

@@ -135,6 +135,20 @@ def test_a_slow_link_gets_a_plan_that_sends_less(tmp_path):
     assert "transfers 0%" in planned()[1]
 
 
+def stored_tapered_plan():
+    model, (x, y) = classifier(4), batch(12)
+    expected = reference(model, x, y)[1]
+    pipe = pipeline(model, 6, plan=ROOT / "tests/fixtures/plan-v4.json")
+    pipe.step(x, y)
+    assert_matches(pipe, expected)
+    assert pipe.schedule.lag == 3
+    assert pipe.pace == (((40, 120, 80, 40),) * 2 + ((80, 240, 160, 80),) * 2, 7)
+
+
+def test_a_stored_plan_of_version_4_runs_with_its_lag_and_pace(ranks):
+    ranks(2).run(stored_tapered_plan)
+
+
 def test_a_stored_plan_of_version_2_runs_with_its_microbatches_and_chunks():
     path = ROOT / "tests/fixtures/plan-v2.json"
     model, (x, y) = classifier(2), batch(12)

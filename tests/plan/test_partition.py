@@ -1,5 +1,6 @@
 """The default cut against the arithmetic that torch counts on a real batch."""
 
+from collections import Counter
 from itertools import combinations, pairwise
 
 import pytest
@@ -11,6 +12,7 @@ from revpipe import models
 from revpipe.models.blocks import Mlp
 from revpipe.own_forward.model import layered
 from revpipe.plan.request import Request
+from revpipe.schedule.generators import generate
 
 TOKENS, IMAGES = torch.zeros(1, 8, dtype=torch.long), torch.zeros(1, 1, 16, 16)
 
@@ -84,3 +86,14 @@ def test_models_that_pool_as_they_widen_are_cut_evenly():
     widening = nn.Sequential(*(block(width, 4 * width) for width in (8, 8, 16, 16, 32, 32, 64, 64)))
     for model in (widening, models.build("revnet-tiny", (1, 8, 8), 10)):
         assert cut(model, 2) == cut(model, 2, "even") != cut(model, 2, "parameters")
+
+
+@pytest.mark.parametrize("chunks", [2, 3])
+@pytest.mark.parametrize("depth", [24, 40, 52])
+def test_a_tapered_cut_has_thin_first_stages_and_equal_ranks(depth, chunks):
+    layers = layered(nn.Sequential(*(block(16, 16) for _ in range(depth)))).layers
+    plan = Request.checked("tapered-v", 16, chunks, "store", None, None).first_plan(layers, 4)
+    sizes = [end - start for start, end in pairwise(plan.bounds)]
+    assert len(set(sizes[:4])) == 1
+    assert 2 * sizes[0] <= min(sizes[4:]) <= 6 * sizes[0]
+    assert Counter(plan.owners(generate("tapered-v", 4, 16, chunks))) == dict.fromkeys(range(4), depth // 4)

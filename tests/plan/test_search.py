@@ -18,9 +18,9 @@ from revpipe.schedule.transfers import Link
 KIB, BATCH = 1024, 32
 
 
-def costs(size=1, slow_layers=()):
+def costs(size=1, slow_layers=(), blocks=8):
     """A forward pass takes 1 s, and 1 s more for each sample. A stored layer holds 16 KiB for each."""
-    layers = layered(classifier(8)).layers
+    layers = layered(classifier(blocks)).layers
     table = np.zeros((len(layers), len(STRATEGIES), len(FIELDS)))
     for number, (policy, _) in enumerate(STRATEGIES):
         rerun = 0 if policy == "store" else 1
@@ -79,3 +79,26 @@ def test_over_a_slow_link_no_stream_comes_back():
     assert slow.fits
     assert slow.stages[1].backward_message == slow.stages[0].forward_message
     assert explain(slow, None)[0].startswith("bound by transfers")
+
+
+def on_four_ranks(schedule, microbatches, budget=math.inf, link=None, partition=None):
+    request = Request.checked(schedule, microbatches, 1, "reverse", partition, None)
+    state, links = Footprint(layered(classifier(23))), Links([link or Link()] * 4)
+    search = Search(request, 4, microbatches, costs(blocks=23), state, links, None, int)
+    return best_proposal([search], Budget(budget))
+
+
+def test_the_taper_and_the_lag_follow_the_microbatches_and_the_budget():
+    few, many = (on_four_ranks("tapered-v", microbatches) for microbatches in (4, 32))
+    assert few.plan().lag < many.plan().lag
+    assert many.seconds < on_four_ranks("tapered-v", 32, partition="even").seconds
+    tight = on_four_ranks("tapered-v", 32, budget=0.85 * max(many.peaks))
+    assert tight.fits
+    assert tight.plan().lag < many.plan().lag
+
+
+def test_a_tapered_v_is_chosen_unless_its_traffic_costs_more_than_it_saves():
+    budget = 2 * max(on_four_ranks("1f1b", 32).peaks)
+    quick, slow = (Link(bandwidth=bandwidth, occupies=True) for bandwidth in (20 * KIB, KIB / 10))
+    assert on_four_ranks("auto", 32, budget, quick).plan().schedule == "tapered-v"
+    assert on_four_ranks("auto", 32, budget, slow).plan().schedule in ("1f1b", "eager-1f1b")

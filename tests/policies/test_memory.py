@@ -41,6 +41,15 @@ def test_the_middle_ranks_peak_does_not_grow_with_microbatches(ranks, schedule):
     assert large <= 1.1 * small
 
 
+def test_the_tapered_v_is_flat_in_depth_and_within_twice_the_memory_of_1f1b(ranks):
+    shallow, deep, plain = (
+        max(ranks(3).run(peaks, blocks, 12, (name, 1), rows=512))
+        for blocks, name in ((6, "tapered-v"), (18, "tapered-v"), (6, "1f1b"))
+    )
+    assert deep == pytest.approx(shallow, rel=0.02)
+    assert shallow < 2 * plain
+
+
 def test_the_other_modes_do_grow_with_depth_and_chunks_shrink_a_rebuild():
     for mode in ("store", "checkpoint"):
         assert peaks(24, 1, mode=mode) > 2 * peaks(3, 1, mode=mode)

@@ -1,6 +1,9 @@
-"""A stage reruns its last layer while the gradient is on its way, and transfers keep their one order."""
+"""A rank computes while its messages are on their way, and transfers keep their one order."""
 
+import random
 import time
+from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from revpipe import Pipeline, ReversibleBlock, ReversibleSequence
+from reference import Apply, assert_matches, batch, classifier, pipeline, reference
+from revpipe import Pipeline, Plan, ReversibleBlock, ReversibleSequence
+from revpipe.schedule.pace import Pace
 
 
 def model(blocks):
@@ -22,6 +27,13 @@ def step(network, microbatches, **options):
     return lambda: pipe.step(torch.randn(microbatches, 3), torch.randn(microbatches, 2))
 
 
+def appears(file):
+    deadline = time.monotonic() + 30
+    while not file.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return file.exists()
+
+
 def rerun_seen_downstream(folder, activations):
     """The second stage holds its gradient back until the first has begun a second run of its last branch."""
     network, runs, seen = model(blocks=2), [], []
@@ -32,10 +44,7 @@ def rerun_seen_downstream(folder, activations):
         (folder / f"run{len(runs)}").touch()
 
     def hold_back(_):
-        deadline = time.monotonic() + 60
-        while not (folder / "run2").exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        seen.append((folder / "run2").exists())
+        seen.append(appears(folder / "run2"))
 
     first.g.register_forward_pre_hook(note_run)
     second.f.weight.register_hook(hold_back)
@@ -46,6 +55,59 @@ def rerun_seen_downstream(folder, activations):
 @pytest.mark.parametrize("activations", ["checkpoint", "reverse"])
 def test_the_first_rerun_does_not_wait_for_the_gradient(ranks, tmp_path, activations):
     assert ranks(2).run(rerun_seen_downstream, tmp_path, activations) == [(2, []), (0, [True])]
+
+
+def late_header(folder):
+    """The program receives microbatch 1 before the second stage's pass on 0, but it is made within that pass.
+
+    The first stage can release it, and so begin its fourth pass, only once that receive is posted.
+    """
+    runs, seen = [], []
+
+    def first_stage(x):
+        runs.append(None)
+        (folder / f"pass{len(runs)}").touch()
+        if len(runs) == 2:
+            seen.append(appears(folder / "begun"))
+        return x
+
+    def second_stage(x, file):
+        if len(seen) < 2:
+            (folder / "begun").touch()
+            seen.append(appears(folder / file))
+            time.sleep(0.2)  # for the header's way
+        return x
+
+    waiting = [Apply(partial(second_stage, file=file)) for file in ("pass3", "pass4")]
+    network = nn.Sequential(nn.Linear(3, 8), Apply(first_stage), *waiting, nn.Linear(8, 2))
+    plan = Plan("gpipe", 1, (0, 2, 5), ("store",) * 5, pace=Pace.estimated([(2, 0), (3, 0)]))
+    step(network, 4, plan=plan)()
+    return seen
+
+
+def test_a_rank_computes_until_a_header_comes_and_then_posts_the_receive_between_layers(ranks, tmp_path):
+    assert ranks(2).run(late_header, tmp_path) == [[True], [True, True]]
+
+
+def changing_shapes(seed):
+    """Every microbatch has another size, and the plan's pace has nothing to do with the real one."""
+    rng = random.Random(seed)
+    name, chunks = rng.choice([("tapered-v", 2), ("tapered-v", 3), ("eager-1f1b", 1), ("interleaved", 2)])
+    sizes = [rng.randint(1, 4) for _ in range(14)]
+    network, (x, y) = classifier(5), batch(sum(sizes))
+    loss, expected = reference(network, x, y)
+    usual = pipeline(classifier(5), 14, (name, chunks)).plan
+    pace = Pace.estimated([(rng.choice([1, 2, 9]), 0) for _ in usual.bounds[1:]], rng.randrange(2))
+    pipe = pipeline(network, 14, plan=replace(usual, pace=pace))
+    torch.testing.assert_close(
+        pipe.step(list(x.split(sizes)), list(y.split(sizes))), loss, rtol=1e-4, atol=1e-4
+    )
+    assert_matches(pipe, expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_shapes_may_change_at_every_microbatch_at_any_pace(ranks, seed):
+    ranks(3).run(changing_shapes, seed)
 
 
 def transfers(schedule, chunks):
@@ -66,7 +128,8 @@ def transfers(schedule, chunks):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "chunks", "links"), [("1f1b", 1, 1), ("gpipe", 1, 1), ("interleaved", 2, 3), ("zb-h1", 1, 1)]
+    ("schedule", "chunks", "links"),
+    [("1f1b", 1, 1), ("gpipe", 1, 1), ("interleaved", 2, 3), ("zb-h1", 1, 1), ("tapered-v", 2, 2)],
 )
 def test_both_ends_post_their_transfers_in_one_order(ranks, schedule, chunks, links):
     first, second = ranks(2).run(transfers, schedule, chunks)

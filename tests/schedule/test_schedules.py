@@ -12,10 +12,11 @@ from revpipe import ConfigError
 from revpipe.cli.main import main
 from revpipe.plan.links import Links
 from revpipe.plan.partition import balanced
-from revpipe.schedule.actions import Action, Pass, Program, Schedule, Transfer
+from revpipe.schedule.actions import Action, Pass, Program, Reduce, Schedule, Transfer
 from revpipe.schedule.checker import check_passes, check_programs
 from revpipe.schedule.generators import SCHEDULES, buffer_bound, forward_only, generate
-from revpipe.schedule.lowering import lower
+from revpipe.schedule.lowering import lower, with_reductions
+from revpipe.schedule.pace import Pace
 from revpipe.schedule.table import from_csv, resolve, to_csv
 from revpipe.schedule.transfers import Link, Simulation, StageCost
 
@@ -24,7 +25,7 @@ from revpipe.schedule.transfers import Link, Simulation, StageCost
 def test_every_size_completes_without_buffering_within_its_bound(name):
     for ranks in (1, 2, 3, 4, 5, 8):
         for microbatches in (1, 2, 3, 5, 8, 17):
-            for chunks in (1, 2, 3) if SCHEDULES[name].loops else (1,):
+            for chunks in (1, 2, 3) if SCHEDULES[name].loops or SCHEDULES[name].zigzags else (1,):
                 schedule = generate(name, ranks, microbatches, chunks)
                 check_passes(schedule)
                 assert max(check_programs(schedule, lower(schedule))) <= buffer_bound(schedule)
@@ -44,7 +45,41 @@ def test_random_valid_orders_lower_safely():
             stage, kind = left[m := rng.choice(waiting)].pop(0)
             orders[places[stage]].append(Pass(stage, kind, m))
         schedule = Schedule("random", tuple(map(tuple, orders)), tuple(places), microbatches)
-        assert len(check_programs(schedule, lower(schedule))) == ranks
+        programs = list(map(with_reductions, lower(schedule, drawn_pace(rng, schedule))))
+        assert len(check_programs(schedule, programs)) == ranks
+
+
+def drawn_pace(rng, schedule):
+    stages = [{kind: rng.choice([0, 0.1, 1, 1, 3]) for kind in "FBIW"} for _ in range(schedule.stages)]
+    return Pace.of(stages, rng.choice([0, 0, 0.1, 5]))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_at_any_pace_a_program_is_safe_and_messages_do_not_pile_up(name):
+    for seed in range(12):
+        rng, kind = random.Random(seed), SCHEDULES[name]
+        lag = kind.lag and rng.randint(1, 3)
+        schedule = generate(name, rng.randint(2, 5), rng.choice([1, 3, 40]), kind.usual_chunks, lag)
+        programs = list(map(with_reductions, lower(schedule, drawn_pace(rng, schedule))))
+        links = 2 * schedule.stages // schedule.ranks  # each may hold two messages more than usual
+        assert max(check_programs(schedule, programs)) <= buffer_bound(schedule) + 2 * links
+
+
+def test_a_receive_precedes_the_pass_during_which_its_message_is_made():
+    def before_first_pass(lengths):
+        _, program = lower(generate("gpipe", 2, 4), Pace.estimated((length, 0) for length in lengths))
+        return [action.message.microbatch for action in program[: program.index(Pass(1, "F", 0))]]
+
+    assert before_first_pass([2, 1]) == [0]
+    assert before_first_pass([2, 3]) == [0, 1]
+
+
+def test_the_checker_catches_an_average_of_unfinished_gradients():
+    schedule = generate("1f1b", 1, 2)
+    (program,) = lower(schedule)
+    assert with_reductions(program)[-2:] == (Reduce(0), Pass(0, "B", 1))
+    with pytest.raises(ConfigError, match="stage 0 in another pass than its last"):
+        check_programs(schedule, [(program[0], Reduce(0), *program[1:])])
 
 
 def test_the_checker_catches_the_naive_order_a_wrong_message_and_too_many_buffers():
@@ -134,6 +169,44 @@ def test_the_simulator_gives_the_textbook_times_and_memory(capsys):
     assert simulate(capsys, activations="reverse", **sizes)["step_time"] == 4 * (8 + 3)
     assert simulate(capsys, schedule="zb-v", **sizes)["bubble_rate"] == 0
     assert simulate(capsys, block_bytes=10, blocks=5, **sizes)["peak_activation_bytes"] == [200, 150, 100, 50]
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_no_schedule_beats_its_lower_bound(capsys, name):
+    for seed in range(6):
+        rng = random.Random(seed)
+        costs = {flag: rng.uniform(0.1, 2) for flag in ("forward", "backward_input", "backward_weight")}
+        sizes = {"ranks": rng.randint(1, 5), "num_microbatches": rng.randint(1, 12)}
+        found = simulate(capsys, schedule=name, latency=rng.choice([0, 0.3]), **sizes, **costs)
+        assert found["lower_bound"] <= found["step_time"] * (1 + 1e-9)
+
+
+def test_the_tapered_v_comes_close_to_a_bound_that_only_its_thin_stages_raise(capsys):
+    sizes = {"ranks": 8, "num_microbatches": 32, "activations": "reverse"}
+    assert simulate(capsys, **sizes)["lower_bound"] == 4 * (32 + 7)
+    tapered = simulate(capsys, schedule="tapered-v", **sizes)
+    assert tapered["lower_bound"] == 4 * (32 + 7 / 4)
+    assert tapered["step_time"] < 1.01 * tapered["lower_bound"]
+    assert simulate(capsys, schedule="tapered-v", chunks_per_rank=3, **sizes)["step_time"] < 4 * (32 + 7 / 4)
+    assert simulate(capsys, schedule="tapered-v", taper=1, lag=1, **sizes)["step_time"] == 4 * (32 + 7 / 2)
+
+
+def test_eager_1f1b_pays_a_latency_only_on_the_way_in_and_out(capsys):
+    sizes = {"ranks": 8, "num_microbatches": 32, "activations": "reverse", "latency": 1}
+    assert simulate(capsys, schedule="eager-1f1b", **sizes)["step_time"] == 4 * (32 + 7) + 2 * 7
+    assert simulate(capsys, schedule="1f1b", **sizes)["step_time"] > 1.3 * (4 * (32 + 7) + 2 * 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_flat"), [("1f1b", True), ("eager-1f1b", True), ("tapered-v", True), ("interleaved", False)]
+)
+def test_which_schedules_are_flat_in_ranks(capsys, name, is_flat):
+    sizes = {"schedule": name, "activations": "reverse", "stream_bytes": 1, "blocks": 12}
+    few, many = (
+        max(simulate(capsys, ranks=ranks, num_microbatches=4 * ranks, **sizes)["peak_activation_bytes"])
+        for ranks in (8, 32)
+    )
+    assert (few == many) == is_flat
 
 
 def test_balanced_cuts_are_as_good_as_exhaustive_search():

@@ -95,7 +95,7 @@ def main(arguments: list[str]) -> None:
     if given.write_csv:
         write_atomically(given.write_csv.expanduser(), to_csv(schedule))
     if given.json:
-        record = {"format_version": 1, "simulated": True, "schedule": name, "activations": activations}
+        record = {"format_version": 2, "simulated": True, "schedule": name, "activations": activations}
         record |= {"ranks": schedule.ranks, "microbatches": schedule.microbatches}
         record |= {"step_time": result.step_time, "lower_bound": bound, "bubble_rate": result.bubble_rate}
         print(json.dumps(record | {"idle_share": result.idle_share, "peak_activation_bytes": peaks}))

@@ -76,7 +76,7 @@ class Settings:
     )
     schedule: str = _parallel("1f1b", f"{', '.join(SCHEDULES)}, auto or a CSV file", layout=True)
     chunks_per_rank: int | None = _parallel(
-        None, "stages a rank (default: 2 if interleaved or looped-bfs)", layout=True, ge=1
+        None, "stages a rank (default: 2 if interleaved, looped-bfs or tapered-v)", layout=True, ge=1
     )
     partition: str | None = _parallel(
         None,

@@ -1,4 +1,4 @@
-"""The one place that runs a layer's module, runs it again, and checks that it did the same.
+"""Runs a layer's module, runs it again, and checks that it did the same. Only `direct.py` also runs one.
 
 A rerun must find what the first run found: the random state, autocast and the module's own state. Its result
 is then compared with the first run's:

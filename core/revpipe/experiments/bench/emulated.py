@@ -72,7 +72,8 @@ def _trainer(mesh: Mesh, entry: Entry, blocks: int, body: Callable[[Any], nn.Mod
         "revgpt-tiny" if is_ours else "gpt-tiny", depth=blocks * mesh.world, width=_WIDTH, heads=1
     )
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(1, _WIDTH), body(arch), nn.Linear((1 + is_ours) * _WIDTH, 1))
+    with torch.device("meta" if is_ours else "cpu"):  # or a first step would free the other ranks' weights
+        model = nn.Sequential(nn.Linear(1, _WIDTH), body(arch), nn.Linear((1 + is_ours) * _WIDTH, 1))
     x = torch.randn(microbatches, _TOKENS, 1)
     if is_ours:
         options: dict[str, Any] = {
