@@ -24,6 +24,9 @@ def test_a_view_is_another_user_of_the_memory():
     assert _torch.is_only_user_of_memory(tensor)
     view = tensor[1:]
     assert not _torch.is_only_user_of_memory(view) and not _torch.is_only_user_of_memory(tensor)
+    assert _torch.shares_memory(tensor) and not _torch.shares_memory(view)
+    other = view.detach()
+    assert _torch.shares_memory(view) and _torch.shares_memory(other)
 
 
 def test_sparse_entries_keep_their_duplicates():

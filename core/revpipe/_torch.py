@@ -62,6 +62,12 @@ def is_only_user_of_memory(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) == 2
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """Say whether another tensor uses its memory, besides the one that it is a view of."""
+    storage = tensor.untyped_storage()  # which counts as one more user
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
+
+
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values. The public methods add up duplicates first, which rounds otherwise."""
     return tensor._indices(), tensor._values()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from reference import Apply, assert_matches, gradients, pipeline
+from reference import Apply, assert_matches, gradients, pipeline, reference
 
 WIDTH = 400  # so that a bucket takes one layer's weight, and the bias of the layer before it
 
@@ -109,3 +109,31 @@ def odd_gradients():
 
 def test_a_gradient_may_come_late_or_in_one_replica_or_in_none(ranks):
     ranks(2).run(odd_gradients)
+
+
+class Positions(nn.Module):
+    """For one sample, autograd makes its `.grad` a view of its input's gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(1024, WIDTH))
+
+    def forward(self, x):
+        return x + self.table.unsqueeze(0)
+
+
+def aliased_gradient(replicas, microbatches, **options):
+    first, last = network(2)
+    model, samples = nn.Sequential(first, Positions(), last), replicas * microbatches
+    x, y = torch.randn(2, samples, 1024, WIDTH, generator=torch.Generator().manual_seed(0))
+    expected = reference(model, x, y, F.mse_loss)[1]
+    pipe = pipeline(
+        model, microbatches, loss_fn=F.mse_loss, data_parallel=replicas, activations="store", **options
+    )
+    pipe.step(x.chunk(replicas)[pipe.replica], y.chunk(replicas)[pipe.replica])
+    assert_matches(pipe, expected)
+
+
+def test_a_gradient_on_its_way_is_not_overwritten_through_a_parameters_view_of_it(ranks):
+    ranks(2).run(aliased_gradient, 2, 1)
+    aliased_gradient(1, 3, schedule=("looped-bfs", 2), partition=[1, 2])

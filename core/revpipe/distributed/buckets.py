@@ -40,14 +40,14 @@ class Bucket:
     def views_of(self, flat: Tensor) -> list[Tensor]:
         return [part.view(shape) for part, shape in zip(flat.split(self.sizes), self.shapes, strict=True)]
 
-    def tensor_under(self, grads: Sequence[Tensor]) -> Tensor | None:
-        """Return the bucket's tensor if those gradients lie in one already."""
+    def tensor_under(self, grads: Sequence[Tensor], are_new: bool) -> Tensor | None:
+        """Return the bucket's tensor if those gradients lie in one already, which may be overwritten."""
         if not (self.is_plain and all(grad.is_contiguous() for grad in grads)):
             return None
-        if len(grads) == 1:
+        if len(grads) == 1 and _torch.is_only_user_of_memory(grads[0]):
             return grads[0].view(-1)
         flat = _torch.base_of(grads[0])
-        if flat is None or flat.shape != (sum(self.sizes),) or flat.dtype != grads[0].dtype:
+        if are_new or flat is None or flat.shape != (sum(self.sizes),) or flat.dtype != grads[0].dtype:
             return None
         addresses = accumulate((size * flat.itemsize for size in self.sizes[:-1]), initial=flat.data_ptr())
         return flat if [grad.data_ptr() for grad in grads] == list(addresses) else None
@@ -81,12 +81,13 @@ class Averaging:
     `.grad` after its bucket has started is not lost, and is left for the caller to average.
 
     A gradient that was made after this object is replaced by a view of its bucket, which saves a copy. Any
-    other keeps its memory, since that may be an optimizer's own buffer.
+    other keeps its memory, since that may be an optimizer's own buffer. A new one is never overwritten while
+    another tensor uses its memory: autograd takes over views, even of a gradient that is still on its way.
     """
 
     def __init__(self, mesh: Mesh, group: Any, buckets: Sequence[Bucket]) -> None:
         self._mesh, self._group, self._waiting = mesh, group, list(buckets[::-1])
-        self._are_new = {bucket for bucket in buckets if all(own.grad is None for own in bucket.parameters)}
+        self._are_new = {bucket: [own.grad is None for own in bucket.parameters] for bucket in buckets}
         self._started: list[_Started] = []
         self._means: list[tuple[Bucket, list[Tensor]]] = []
         self.lacking: set[str] = set()  # the parameters for which this rank gave zeros
@@ -104,13 +105,16 @@ class Averaging:
         self._wait()
 
     def _start(self, bucket: Bucket) -> None:
-        grads, copies = list(self._taken(bucket)), []
-        if (flat := bucket.tensor_under(grads)) is None:
+        grads, are_new, copies = list(self._taken(bucket)), self._are_new[bucket], []
+        if (flat := bucket.tensor_under(grads, any(are_new))) is None:
             device = self._mesh.device
             flat = torch.cat([shards.local(grad).reshape(-1).to(device) for grad in grads])
-            if bucket in self._are_new and bucket.is_plain and all(own.device == device for own in grads):
+            if all(are_new) and bucket.is_plain and all(own.device == device for own in grads):
                 grads = bucket.views_of(flat)
             else:
+                grads = [
+                    grad.clone() if is_new else grad for grad, is_new in zip(grads, are_new, strict=True)
+                ]
                 copies = list(zip(map(shards.local, grads), bucket.views_of(flat), strict=True))
         self._means.append((bucket, grads))
         work = self._mesh.start_all_reduce(flat.div_(self._mesh.replicas), self._group)

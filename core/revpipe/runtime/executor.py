@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
+from torch import Tensor
+
+from revpipe import _torch
 from revpipe.cutting.stage import Stage, run_jobs
 from revpipe.distributed.buckets import Averaging
 from revpipe.distributed.transport import Transport
 from revpipe.errors import RankError
+from revpipe.fingerprints import is_dense
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.graph import Deferred
 from revpipe.policies.segments import Tape
@@ -132,6 +136,7 @@ class Executor:
         gradient = stage.backward(
             self._tapes.pop(key), self._gradient_of(action), deferred, send_ahead, self._after_layer
         )
+        gradient.tensors = list(map(_unshared, gradient.tensors))
         if message:
             self._mailbox.gradients[message] = gradient
         else:
@@ -141,3 +146,8 @@ class Executor:
         if message := self._schedule.consumes(action):
             return self._mailbox.gradients.pop(message)
         return Gradient(self._microbatches.ending.gradients(action.microbatch))
+
+
+def _unshared(grad: Tensor | None) -> Tensor | None:
+    """Autograd may have made a view of it a parameter's `.grad`, to which the next microbatch would add."""
+    return grad.clone() if grad is not None and is_dense(grad) and _torch.shares_memory(grad) else grad

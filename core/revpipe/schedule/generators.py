@@ -86,7 +86,7 @@ def generate(
 ) -> Schedule:
     name = choose("schedule", name, SCHEDULES)
     if lag and not SCHEDULES[name].lag:
-        raise ConfigError(f"schedule {name} has no lag")
+        raise ConfigError(f"schedule {name} has no lag; leave that out, or set the plan's to None")
     lag = count("lag", lag, MAX_LAG) if lag else SCHEDULES[name].lag
     count("num_microbatches", microbatches, MAX_MICROBATCHES)
     places = placement(name, ranks, chunks_per_rank)
