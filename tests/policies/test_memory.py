@@ -10,7 +10,7 @@ from torch import nn
 
 from peaks import CPU, ROWS, WIDTH, model, peaks
 from ranks import Ranks
-from reference import SCHEDULES, batch, classifier, pipeline
+from reference import ALL_SCHEDULES, batch, classifier, pipeline
 from revpipe import ChunkedCrossEntropy
 from revpipe.measure.memory import peak_bytes
 
@@ -33,11 +33,13 @@ def test_under_1f1b_every_ranks_peak_is_flat_in_microbatches_and_depth(monkeypat
         assert resident == pytest.approx(ours, rel=0.15)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule[0])
+@pytest.mark.parametrize("schedule", ALL_SCHEDULES, ids=lambda schedule: schedule[0])
 def test_the_middle_ranks_peak_does_not_grow_with_microbatches(ranks, schedule):
     # Schedules with a longer warm-up need more than 4 microbatches to fill the pipeline once.
-    few = 4 if schedule[0] in ("gpipe", "1f1b", "looped-bfs", "zb-h1") else 9
-    small, large = (ranks(3).run(peaks, 3, count, schedule, rows=512)[1] for count in (few, 64))
+    counts = (4, 64) if schedule[0] in ("gpipe", "1f1b", "zb-h1") else (9, 64)
+    if schedule[0] == "looped-bfs":  # a slightly quicker stage takes this long to get one message ahead
+        counts = (64, 128)
+    small, large = (ranks(3).run(peaks, 3, count, schedule, rows=512)[1] for count in counts)
     assert large <= 1.1 * small
 
 

@@ -153,7 +153,7 @@ def check(make, replicas=1, **options):
 def every_way():
     for schedule, mode in product(SCHEDULES, POLICIES):
         check(mixture, schedule=schedule, activations=mode)
-    for schedule, mode in product([*SCHEDULES[:2], ("zb-v", 2)], POLICIES[:2]):
+    for schedule, mode in product(SCHEDULES[:2] + SCHEDULES[-1:], POLICIES[:2]):
         check(Routed, schedule=schedule, activations=mode)
     for mode in POLICIES:
         check(nested, activations=mode)

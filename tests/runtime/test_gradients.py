@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from reference import (
+    ALL_SCHEDULES,
     CLASSES,
     POLICIES,
-    SCHEDULES,
     WIDTH,
     assert_same_bits,
     batch,
@@ -34,7 +34,7 @@ def every_mode(schedule):
         check_step(classifier(), *batch(10), 4, schedule, activations=mode)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 @pytest.mark.parametrize("world", [1, 2, 3, *slow(4)])
 def test_every_schedule_and_mode_matches_autograd(ranks, world, schedule):
     ranks(world).run(every_mode, schedule)
@@ -56,12 +56,12 @@ def stored_bits():
     return deep_bits(("1f1b", 1), "store")
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 def test_12_blocks_with_bf16_and_dropout_give_the_same_bits_in_every_mode_on_any_ranks(
     ranks, stored_bits, schedule
 ):
     """Each schedule meets every mode and every number of ranks, and so does each mode."""
-    for turn, mode in enumerate(POLICIES, SCHEDULES.index(schedule)):
+    for turn, mode in enumerate(POLICIES, ALL_SCHEDULES.index(schedule)):
         parts = ranks(2 + turn % 3).run(deep_bits, schedule, mode)
         assert_same_bits({name: value for part in parts for name, value in part.items()}, stored_bits)
 
@@ -100,7 +100,7 @@ def random_case(seed):
     rng, world = random.Random(seed), dist.get_world_size()
     torch.manual_seed(seed)
     shared, modules = nn.Linear(WIDTH, WIDTH), [nn.Linear(6, WIDTH)]
-    name, chunks = rng.choice(SCHEDULES)
+    name, chunks = rng.choice(ALL_SCHEDULES)
     stages = len(placement(name, world, chunks))
     while len(layered(nn.Sequential(*modules)).layers) < stages + 2 or rng.random() < 0.5:
         kind = rng.choice(["sequence", "sequence", "twice", "shared", "nested", "in place"])

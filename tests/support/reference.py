@@ -17,11 +17,11 @@ SCHEDULES = [
     ("interleaved", 2),
     ("looped-bfs", 2),
     ("zb-h1", 1),
-    ("zb-h2", 1),
-    ("zb-v", 2),
-    ("eager-1f1b", 1),
     ("tapered-v", 2),
+    ("zb-v", 2),
 ]
+# These differ from one above only in their warm-up, so only the tests of gradients and memory take them.
+ALL_SCHEDULES = [*SCHEDULES, ("zb-h2", 1), ("eager-1f1b", 1)]
 POLICIES = ["store", "checkpoint", "reverse", "selective", "restart", "reverse-stage", "nested", "offload"]
 
 
