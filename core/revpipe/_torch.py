@@ -56,16 +56,24 @@ def arguments_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, 
     return {own.name: value for own, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
+def _users_of_memory(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()  # which counts as one more user
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def is_only_user_of_memory(tensor: Tensor) -> bool:
     """To clone the tensor in any case would raise the peak of memory by its size."""
-    storage = tensor.untyped_storage()  # which counts as one more user
-    return torch._C._storage_Use_Count(storage._cdata) == 2
+    return _users_of_memory(tensor) == 1
 
 
 def shares_memory(tensor: Tensor) -> bool:
     """Say whether another tensor uses its memory, besides the one that it is a view of."""
-    storage = tensor.untyped_storage()  # which counts as one more user
-    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
+    return _users_of_memory(tensor) > 1 + (tensor._base is not None)
+
+
+def is_saved_unchanged(tensor: Tensor) -> bool:
+    """Say whether a graph or a view holds that new tensor, and no operator has written to it."""
+    return tensor._use_count() > 1 and not tensor._version  # type: ignore[attr-defined]
 
 
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,6 +120,7 @@ set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` calls
 is_profiling = torch.autograd._profiler_enabled  # `record_function` costs as much as a small operator
 profile_operators = torch.autograd._enable_record_function  # they are most of a profile's events
 attention_order = torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order  # set by `sdpa_kernel`
+_run_engine = torch.autograd.Variable._execution_engine.run_backward
 hidden_from_compile = skip  # `torch.compiler.disable` would add a wrapper to each call
 
 
@@ -121,10 +130,11 @@ def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
-    """Do what `torch.autograd.backward` does, without its checks in Python, which the engine repeats."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(edges), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    """Do what `torch.autograd.backward` does, without its checks in Python, which the engine repeats.
+
+    Nor does it pass context variables to the engine's threads: see `graph.in_this_thread`.
+    """
+    _run_engine(tuple(edges), tuple(grads), False, False, (), True, True)
 
 
 def leaf_of(node: Node | None) -> Tensor | None:

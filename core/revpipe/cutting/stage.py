@@ -66,6 +66,11 @@ class Stage:
             for segment in divided
             for layer in segment.units(self._may_share_graph)
         }
+        self._loops = {loop.index: loop for segment in divided for loop in segment.loops(self._may_join_loop)}
+
+    def _may_join_loop(self, layer: Layer) -> bool:
+        """Say whether a branch's backward pass needs nothing of the stage that its neighbours' do not."""
+        return self.members[layer.index].can_defer and not self._options.scope_of(layer.index)
 
     def _may_share_graph(self, layer: Layer) -> bool:
         """Say whether a stored layer may be in one graph with its neighbours.
@@ -80,9 +85,13 @@ class Stage:
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
         """Take over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
         tape: Tape = []
+        done = -1  # the index of the last layer that a loop has run
         with self._running(ctx):
-            for member in self.members.values():
-                x = self.run(member, x, ctx, tape)
+            for index, member in self.members.items():
+                if (loop := self._loops.get(index)) and loop.suits(x, ctx):
+                    x, done = member.segment.forward(loop, x, ctx, tape), loop.layers[-1].index
+                elif index > done:
+                    x = self.run(member, x, ctx, tape)
         x.decoded = None
         return x, tape
 

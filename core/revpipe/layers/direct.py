@@ -1,124 +1,215 @@
-"""The half step of `coupling.py` for the usual branch, which needs none of that one's provisions.
+"""Consecutive plain branches in one loop, without the provisions of the half step in `coupling.py`.
 
 On a GPU, a step is no faster than Python can launch its kernels, and the general half step takes nearly as
-long as the branch's own code. This one is for a branch in one chunk on an exact stream, which takes no side
-input, and whose earlier runs have shown that it has no state. It gives the same bits. It still watches the
-module, and leaves the rerun to `rerun.py` if a run has changed anything.
+long as the branch's own code. A branch is plain if it runs in one chunk on an exact stream, takes no side
+input, and its earlier runs have shown that it has no state. The loop gives the same bits. It still watches
+the modules, and leaves the rerun to `rerun.py` if a run has changed anything.
 """
 
-import torch
-from torch import Tensor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 
+import torch
+from torch import Tensor, nn
+
+from revpipe import _torch
 from revpipe.errors import note_layer
 from revpipe.layers import extras
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.contents import Contents
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
-from revpipe.layers.extras import Site
-from revpipe.layers.graph import Deferred, Graph
+from revpipe.layers.graph import Deferred, Graph, closed_input, edge_of
 from revpipe.layers.layer import Layer, Saved
+from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
 from revpipe.spans import span
-from revpipe.streams.formats import add_gradients
+from revpipe.streams.bound import BoundStream
+from revpipe.streams.checks import Record
+from revpipe.streams.formats import ExactStream, add_gradients
 
 
-def forward_directly(
-    layer: Layer, x: Activation, ctx: StepContext, inverted: bool, in_place: bool = True
-) -> tuple[Activation, Saved] | None:
-    """Take the half step, and either store its graph or invert it later. Return None if it is no usual one.
+@dataclass(slots=True)
+class _Step:
+    """One microbatch's way through one branch and back."""
 
-    `in_place` says that the caller keeps neither stream.
-    """
-    if type(layer) is not Coupling or layer.chunks > 1 or layer.tiled or not layer.stream.exact:
-        return None
-    if ctx.audit or ctx.dry or (ctx.side and layer.side_names) or not all(x.needs_grad):
-        return None
-    if not inverted:
-        step: _Stored = _Stored(layer, ctx)
-        return step.forward(x, False, in_place), step
-    contents, seen = layer.contents(ctx), layer.observations
-    has_state = seen.assigns or seen.written or seen.generators or not contents.is_stateless
-    if has_state or contents.modes not in seen.examined:
-        return None
-    step, versions = _Inverted(layer, ctx, contents), contents.versions()
-    output = step.forward(x, True, in_place)
-    seen.note_changes(contents, versions)
-    return output, step
+    layer: Coupling
+    seed: int
+    record: Record
+    contents: Contents | None  # as the first run of an inverted branch found them
+    graph: Graph | None = None
+    update_dtype: torch.dtype | None = None
+    takes_leaf: bool = False  # as the input of its rerun
 
-
-class _Stored(Saved):
-    _graph: Graph
-
-    def __init__(self, layer: Coupling, ctx: StepContext, contents: Contents | None = None) -> None:
-        self._layer, self._ctx, self._contents = layer, ctx, contents
-        self._record = layer.record(ctx, 0)
-
-    def forward(self, x: Activation, inverted: bool, in_place: bool) -> Activation:
-        layer, (a, b), dtype = self._layer, x.tensors, x.working_dtype
-        assert dtype is not None
-        handed = [layer.stream.decode(b, dtype) if x.decoded is None else x.decoded]
-        x.decoded = None
-        graph, update = self._run(handed, is_first=True)
-        if not inverted:
-            graph.finish([update])
-            self._graph = graph
-        update = update.detach()  # which frees an inverted branch's graph
-        self._shape, self._dtype, self._update_dtype = update.shape, dtype, update.dtype
-        total = a if in_place and x.overwritable else torch.empty_like(a)
-        decoded = torch.empty_like(a, dtype=dtype) if layer.decodes_ahead else None
-        layer.stream.add(a, update, total, decoded, self._record, inverted)
-        return Activation([b, total], [True, True], None, dtype, decoded, in_place)
-
-    def _run(self, handed: list[Tensor], is_first: bool) -> tuple[Graph, Tensor]:
-        """Take the branch's input out of the list, so that only the branch holds it."""
-        layer, ctx, current = self._layer, self._ctx, extras.current
-        graph, seed, outer = Graph(layer.name), ctx.seed(layer.index, 0), current.site
-        for generator in ctx.generators:
-            generator.manual_seed(seed)
-        current.site = Site(ctx.collector, ctx.share, graph, is_first)
+    def run(self, value: Tensor, generators: list[torch.Generator]) -> Tensor:
+        layer, shape = self.layer, value.shape
+        for generator in generators:
+            generator.manual_seed(self.seed)
         try:
-            shape = handed[0].shape
-            update = layer.call(layer.module, graph.input(handed.pop(), True), {})
+            update = layer.call(layer.module, value, {})
             if not isinstance(update, Tensor) or update.shape != shape:
                 raise layer.wrong_output(update, shape)
         except Exception as error:
             note_layer(error, layer.name)
             raise
-        finally:
-            current.site = outer
-        return graph, update
+        return update
+
+
+@contextmanager
+def _reporting_to(site: extras.Site) -> Iterator[None]:
+    outer, extras.current.site = extras.current.site, site
+    try:
+        yield
+    finally:
+        extras.current.site = outer
+
+
+@dataclass(eq=False)
+class Branches(Layer):
+    """It stands for `layers`, which are all stored or all inverted. Ask `suits` before each forward pass."""
+
+    layers: Sequence[Coupling]
+    inverted: bool
+    in_place: bool  # nobody keeps the streams that it is given
+
+    @staticmethod
+    def of(layers: Sequence[Coupling], inverted: bool) -> "list[Branches]":
+        """Return the first alone, and then the rest.
+
+        The stage may send the first one's input back, or fetch an offloaded input during its backward pass.
+        """
+        parts = ((layers[:1], inverted), (layers[1:], True))
+        return [
+            Branches(own[0].index, own[0].name, nn.Module(), own, inverted, in_place)
+            for own, in_place in parts
+            if own
+        ]
+
+    def suits(self, x: Activation, ctx: StepContext) -> bool:
+        if ctx.audit or ctx.dry or not ctx.has_backward or not all(x.needs_grad):
+            return False
+        for layer in self.layers:
+            if layer.chunks > 1 or layer.tiled or (ctx.side and layer.side_names):
+                return False
+            if self.inverted and not layer.observations.show_no_state(layer.contents(ctx)):
+                return False
+        return True
+
+    def forward(
+        self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext, inverted: bool = False
+    ) -> tuple[Activation, Saved]:
+        """Work for all branches is done outside the loop, whose modules flush the processor's caches."""
+        steps = [
+            _Step(own, ctx.seed(own.index, 0), own.record(ctx, 0), own.contents(ctx) if inverted else None)
+            for own in self.layers
+        ]
+        watched = [(step.layer, step.contents, step.contents.versions()) for step in steps if step.contents]
+        exact, dropped = self.layers[0].stream, Graph(self.name)
+        assert isinstance(exact, ExactStream)
+        with _reporting_to(ctx.site(dropped)):
+            output = self._loop(steps, x, ctx, exact, dropped)
+        for layer, contents, versions in watched:
+            layer.observations.note_changes(contents, versions)
+        return output, _Saved(steps, ctx, exact, output)
+
+    def _loop(
+        self, steps: list[_Step], x: Activation, ctx: StepContext, exact: ExactStream, dropped: Graph
+    ) -> Activation:
+        """`dropped` gets the extra losses of inverted branches."""
+        (a, b), dtype, value = x.tensors, x.working_dtype, x.decoded
+        assert dtype is not None
+        x.tensors, x.decoded = [], None  # or the caller would hold them until the last branch has run
+        stream, overwritable = BoundStream(exact, a, b, dtype), self.in_place and x.overwritable
+        for step in steps:
+            layer, value = step.layer, stream.decode(b) if value is None else value
+            if self.inverted:
+                update = step.run(value := closed_input(value, layer.name), ctx.generators)
+                # A leaf costs less, but can be neither overwritten nor freed before its backward pass.
+                is_usual = update.requires_grad and not dropped.losses
+                step.takes_leaf = is_usual and _torch.is_saved_unchanged(value)
+                dropped.losses.clear()
+            else:
+                step.graph = Graph(layer.name)
+                extras.current.site = ctx.site(step.graph)
+                update = step.run(step.graph.input(value, True), ctx.generators)
+                step.graph.finish([update])
+            step.update_dtype, update = update.dtype, update.detach()
+            del value  # and with that, an inverted branch's graph is gone
+            total = a if overwritable else torch.empty_like(a)
+            value = torch.empty_like(a, dtype=dtype) if layer.decodes_ahead else None
+            stream.add(a, update, total, value, step.record, self.inverted)
+            del update
+            a, b, overwritable = b, total, self.in_place
+            ctx.after_layer(layer.index)
+        return Activation([a, b], [True, True], None, dtype, value, overwritable)
+
+
+class _Saved(Saved):
+    _stream: BoundStream  # once the output of inverted branches has come back
+
+    def __init__(self, steps: list[_Step], ctx: StepContext, exact: ExactStream, output: Activation) -> None:
+        assert output.working_dtype is not None
+        self._steps, self._ctx, self._exact = steps, ctx, exact
+        self._shape, self._dtype = output.tensors[0].shape, output.working_dtype
+
+    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
+        if (last := self._steps[-1]).graph:
+            return []
+        self._stream = BoundStream(self._exact, streams[0], streams[1], self._dtype)
+        self._graph_of(last, streams)
+        return streams[::-1] if len(self._steps) == 1 else []
 
     def backward(self, gradient: Gradient, deferred: Deferred | None) -> Gradient:
-        (grad_b, grad_a), streams = gradient.tensors, gradient.streams[::-1]
-        if grad_a is None or grad_b is None:  # both, since the streams are joined
-            if not self._graph.losses:
-                return Gradient([None, None], streams)
-            grad_a, grad_b = torch.zeros(2, *self._shape, dtype=self._dtype, device=self._ctx.device)
-        cast, gradient.cast = gradient.cast, None
-        (caught,) = self._graph.backward(
-            [cast if cast is not None and cast.dtype == self._update_dtype else grad_a], deferred
-        )
-        del self._graph, cast
-        if caught is None:
-            caught = torch.zeros_like(grad_a, dtype=self._dtype)
-        grad_b, cast = add_gradients(grad_b, caught, self._update_dtype if deferred is None else self._dtype)
-        return Gradient([grad_a, grad_b], streams, cast)
+        # The gradients are those of a branch's outputs (b, a + branch(b)). Both are None, or neither.
+        (grad_b, grad_a), streams, cast, ctx = gradient.tensors, gradient.streams, gradient.cast, self._ctx
+        gradient.tensors, gradient.cast = [], None
+        with _reporting_to(ctx.site(Graph(""), rerun=True)):
+            while self._steps:
+                step = self._steps.pop()
+                if grad_a is None and self._graph_of(step, streams).losses:
+                    grad_a, grad_b = torch.zeros(2, *self._shape, dtype=self._dtype, device=ctx.device)
+                if cast is None or cast.dtype != step.update_dtype:
+                    cast = grad_a
+                caught = self._through(step, streams, cast, deferred)
+                step.graph = cast = None
+                if caught is not None and grad_b is not None:
+                    wanted = step.update_dtype if deferred is None else None  # as in `HalfStep.backward`
+                    grad_b, cast = add_gradients(grad_b, caught, wanted or self._dtype)
+                del caught
+                grad_b, grad_a, streams = grad_a, grad_b, streams[::-1]
+                ctx.after_layer(step.layer.index)
+                if deferred is not None:
+                    deferred.append(partial(ctx.after_layer, step.layer.index))
+        return Gradient([grad_b, grad_a], streams, cast)
 
-
-class _Inverted(_Stored):
-    def prepare_backward(self, streams: list[Tensor]) -> list[Tensor]:
-        layer, ctx, (b, total) = self._layer, self._ctx, streams
-        handed = [layer.stream.decode(b, self._dtype)]
-        if layer.observations.assigns or layer.observations.written:
-            assert self._contents
-            run = LayerRun.after_stateless_run(layer, ctx, self._contents)
-            self._graph, output = run.in_new_graph(Activation(handed, [True]))
-            update = output.tensors[0]
-        else:
+    def _through(
+        self, step: _Step, streams: list[Tensor], grad: Tensor | None, deferred: Deferred | None
+    ) -> Tensor | None:
+        """Take the gradient back through the branch. One that has no graph yet is first inverted."""
+        ctx, seen = self._ctx, step.layer.observations
+        has_changed = seen.assigns or seen.written
+        try:
+            if step.graph or has_changed or not step.takes_leaf or grad is None or deferred is not None:
+                return self._graph_of(step, streams).backward([grad], deferred)[0]
+            leaf = self._stream.decode(streams[0]).requires_grad_()
             with span("rebuild"), ctx.autocast_of_reruns:
-                self._graph, update = self._run(handed, is_first=False)
-            self._graph.finish([update])
-            update = update.detach()
-        layer.stream.subtract(total, update, self._record)
-        return [total, b]
+                update = step.run(leaf, ctx.generators)
+            self._stream.subtract(streams[1], update, step.record)
+            edge = edge_of(update)
+            del update
+            _torch.backward([edge], [grad])
+        except Exception as error:
+            note_layer(error, step.layer.name)
+            raise
+        return leaf.grad
+
+    def _graph_of(self, step: _Step, streams: list[Tensor]) -> Graph:
+        """Return the branch's graph. If that takes a rerun, its output is taken off the second stream."""
+        if step.graph is None:
+            assert step.contents
+            run = LayerRun.after_stateless_run(step.layer, self._ctx, step.contents)
+            step.graph, output = run.in_new_graph(Activation([self._stream.decode(streams[0])], [True]))
+            self._stream.subtract(streams[1], output.tensors[0], step.record)
+        return step.graph

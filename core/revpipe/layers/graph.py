@@ -5,6 +5,7 @@ same order however the model is cut. The graph holds neither inputs nor outputs,
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from revpipe.errors import ConfigError
 from revpipe.layers.split_backward import split_backward
 
 Grads = list[Tensor | None]
-Deferred = list[Callable[[], None]]  # jobs that add weight gradients
+Deferred = list[Callable[[], object]]  # jobs that add weight gradients
 
 # Makes a function's output need a gradient. It never gets one itself.
 with torch.inference_mode(False):
@@ -85,6 +86,19 @@ def depends_on_input(tensor: Tensor) -> bool:
 _apply_input = fast_apply(_Input)
 
 
+def closed_input(value: Tensor, name: str) -> Tensor:
+    """Make `value` the input of a run of that layer whose graph will be dropped."""
+    return _apply_input(_ANCHOR, [value], _Caught(name))  # type: ignore[no-any-return]
+
+
+def in_this_thread() -> AbstractContextManager[None]:
+    """Return a context for layers' backward passes, in which the caller's thread runs a GPU's nodes too.
+
+    Autograd would hand each layer's graph to the GPU's own thread and wait for it, at the host's expense.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 class Graph:
     def __init__(self, name: str) -> None:
         self._caught = _Caught(name)
@@ -104,11 +118,11 @@ class Graph:
     def finish(self, outputs: Sequence[Tensor]) -> None:
         if not torch.is_grad_enabled():  # a view of a parameter would claim a gradient, and have no node
             return
-        self._outputs = [(_edge(t), t.dtype) if t.requires_grad else None for t in outputs]
+        self._outputs = [(edge_of(t), t.dtype) if t.requires_grad else None for t in outputs]
 
     def add_root(self, loss: Tensor, factor: float) -> None:
         """Backward will also start from `factor * loss`."""
-        self.losses.append((_edge(loss), torch.full_like(loss, factor)))
+        self.losses.append((edge_of(loss), torch.full_like(loss, factor)))
 
     def roots(self) -> list[Node | None]:
         """Return the nodes that made the outputs."""
@@ -142,7 +156,7 @@ class Graph:
         return caught
 
 
-def _edge(output: Tensor) -> GradientEdge:
+def edge_of(output: Tensor) -> GradientEdge:
     """Do what `get_gradient_edge` does, with a short way for the output of torch's own operators."""
     if (node := output.grad_fn) is None or isinstance(node, FunctionCtx):
         return get_gradient_edge(output)

@@ -28,6 +28,11 @@ class Observations:
     independent: set[Modes] = field(default_factory=set)  # the modes in which its chunks do not interact
     tileable: dict[Any, bool] = field(default_factory=dict)  # the verdicts on the modules that it is to tile
 
+    def show_no_state(self, contents: Contents) -> bool:
+        """Say whether a rerun on those contents needs nothing put back, as a closely watched run showed."""
+        has_state = self.assigns or self.written or self.generators or not contents.is_stateless
+        return not has_state and contents.modes in self.examined
+
     def note_changes(self, contents: Contents, versions: list[int]) -> None:
         """Learn what a run has assigned or written. `versions` are the trained tensors' from before it."""
         self.assigns = self.assigns or contents.has_helpers or not contents.unchanged()

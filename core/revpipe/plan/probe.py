@@ -25,7 +25,7 @@ from revpipe.layers.audit import Audit
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
 from revpipe.layers.extras import Collector
-from revpipe.layers.graph import Deferred
+from revpipe.layers.graph import Deferred, in_this_thread
 from revpipe.layers.layer import Layer
 from revpipe.layers.observations import Observations
 from revpipe.layers.parts import joined
@@ -105,7 +105,7 @@ class Probe:
             likeness = repr((layer.module, _switches(layer.module), layer.settings(), trainable, inputs))
             before = given
             if likeness not in known or not self.model.repeats_outputs:
-                with copying as copy:
+                with copying as copy, in_this_thread():
                     self._give_values(copy, given[0].ctx.device)
                     if likeness not in known:
                         measured = copy._replace(layer=copy.layer.compiled()) if self.compile else copy

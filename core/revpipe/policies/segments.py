@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar, Final
 
 from torch import Tensor
@@ -21,7 +22,7 @@ from torch import Tensor
 from revpipe.layers.activation import Activation
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
-from revpipe.layers.direct import forward_directly
+from revpipe.layers.direct import Branches
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
@@ -65,6 +66,10 @@ class Segment(ABC):
     def units(self, may_share_graph: Callable[[Layer], bool]) -> Sequence[Layer]:
         """Return what the stage has to pass to `forward`, in turn."""
         return self.layers
+
+    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
+        """Return what the stage may pass to `forward` in place of several branches."""
+        return ()
 
     def reruns(self, layer: Layer) -> bool:
         return True
@@ -112,16 +117,15 @@ class Kept(Segment):
     def units(self, may_share_graph: Callable[[Layer], bool]) -> Sequence[Layer]:
         return chained(self.layers, lambda layer: self._policy_of(layer) is Store and may_share_graph(layer))
 
+    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
+        return _loops(self.layers, lambda layer: self._policy_of(layer) is Store and may_join(layer), False)
+
     def reruns(self, layer: Layer) -> bool:
         return self._policy_of(layer).reruns
 
     def forward(self, layer: Layer, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         streams = self.streams_to_return(layer, x)
-        policy = self._policy_of(layer)
-        done = (
-            forward_directly(layer, x, ctx, inverted=False, in_place=not streams) if policy is Store else None
-        )
-        x, saved = done or layer.forward(x, policy, ctx)
+        x, saved = layer.forward(x, self._policy_of(layer), ctx)
         tape.append(Entry(layer.index, self, saved, streams))
         return x
 
@@ -157,16 +161,17 @@ class NestedGroup(Kept):
 class Inverted(Segment):
     needs_output = True
 
-    def forward(self, layer: Coupling, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
+    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
+        return _loops(self.layers, may_join, True)
+
+    def forward(self, layer: Coupling | Branches, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         streams = self.streams_to_return(layer, x)
-        x, saved = forward_directly(layer, x, ctx, inverted=True) or layer.forward(
-            x, Reverse, ctx, inverted=True
-        )
+        x, saved = layer.forward(x, Reverse, ctx, inverted=True)
         tape.append(Entry(layer.index, self, saved, streams))
         return x
 
     def streams_to_return(self, layer: Layer, x: Activation) -> list[Tensor] | None:
-        return REBUILT_STREAMS if self.returns_input or layer is not self.layers[0] else []
+        return REBUILT_STREAMS if self.returns_input or layer.index != self.layers[0].index else []
 
     def prepare(self, tape: Tape, streams: list[Tensor]) -> None:
         entry = tape[-1]
@@ -262,6 +267,11 @@ class Restarted(Recomputed):
                 return
             streams[:] = output.tensors
         tape[-1].saved.prepare_backward(streams)
+
+
+def _loops(layers: Sequence[Any], may_join: Callable[[Layer], bool], inverted: bool) -> list[Branches]:
+    groups = groupby(layers, lambda own: type(own) is Coupling and own.stream.exact and may_join(own))
+    return [loop for joins, group in groups if joins for loop in Branches.of(list(group), inverted)]
 
 
 def _recompute(tape: Tape, keeps_graph: Callable[[int], bool] = lambda index: True) -> Activation:

@@ -19,6 +19,7 @@ from revpipe.distributed.replicas import Replicas
 from revpipe.distributed.tied import TiedWeights
 from revpipe.distributed.transport import Transport
 from revpipe.errors import ConfigError
+from revpipe.layers.graph import in_this_thread
 from revpipe.layers.layer import Layer
 from revpipe.layers.random_state import random_state_kept
 from revpipe.layers.snapshot import Snapshots
@@ -131,6 +132,7 @@ class Worker:
         with (
             self.mesh.watchdog.reporting_errors(),
             random_state_kept(device),
+            in_this_thread(),
             torch.autocast(device.type, enabled=False, cache_enabled=False),
             self.tied.catching_strays() if work.has_backward else nullcontext(),
         ):

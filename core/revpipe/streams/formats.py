@@ -76,7 +76,7 @@ class ExactStream(StreamFormat):
         return 2.0**self.fraction_bits
 
     @cached_property
-    def _kernels(self) -> Callable[[Tensor, Tensor], ModuleType]:
+    def kernels(self) -> Callable[[Tensor, Tensor], ModuleType]:
         """A tracer sees only torch's own operators. A sequence makes its StreamFormat anew for each call."""
         traced = torch.jit.is_tracing() or get_proxy_mode() is not None
         return (lambda first, second: eager) if traced else kernels_for
@@ -94,18 +94,18 @@ class ExactStream(StreamFormat):
         will_subtract: bool = False,
     ) -> None:
         update, checksum = _floats(update), ORIGINAL if will_subtract else None
-        kernels = self._kernels(update if state is None else state, update)
+        kernels = self.kernels(update if state is None else state, update)
         kernels.couple(state, update, total, decoded, record.values, self.scale, False, checksum)
 
     def subtract(self, state: Tensor, update: Tensor, record: Record) -> None:
         update = _floats(update)
-        self._kernels(state, update).couple(
+        self.kernels(state, update).couple(
             state, update, None, None, record.values, self.scale, True, REBUILT
         )
 
     def decode(self, state: Tensor, dtype: torch.dtype) -> Tensor:
         decoded = torch.empty_like(state, dtype=dtype, memory_format=torch.contiguous_format)
-        self._kernels(state, state).couple(state, None, None, decoded, None, self.scale, False, None)
+        self.kernels(state, state).couple(state, None, None, decoded, None, self.scale, False, None)
         return decoded
 
 

@@ -64,17 +64,20 @@ def kernels_for(first: Tensor, second: Tensor) -> ModuleType:
     """
     if getattr(_torch.dispatch_mode(), "skips_arithmetic", False):
         return idle
-    if not (type(first) is type(second) is Tensor and _is_dense(first)):
+    if not (type(first) is type(second) is Tensor and is_dense(first)):
         return eager
-    if second is not first and not (_is_dense(second) and second.numel() == first.numel()):
+    if second is not first and not (is_dense(second) and second.numel() == first.numel()):
         return eager
     if first.is_cpu and second.is_cpu:
         return backend("cpu")
     return backend("cuda") if first.is_cuda and first.device == second.device else eager
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    """An empty tensor has no address, and neither has a lazy zero. Under vmap, asking for it raises."""
+def is_dense(tensor: Tensor) -> bool:
+    """Say whether a fused kernel can take its address.
+
+    An empty tensor has none, and neither has a lazy zero. Under vmap, asking for it raises.
+    """
     try:
         return (
             tensor.dtype in _DTYPES

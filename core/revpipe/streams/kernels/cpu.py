@@ -4,7 +4,8 @@ import ctypes
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -112,11 +113,12 @@ def couple(
         subtract,
         checksum,
     )
-    _launch(
-        loop,
-        (update if state is None else state).numel(),  # type: ignore[union-attr]
+    size = (update if state is None else state).numel()  # type: ignore[union-attr]
+    (loop if size < 2 * _ELEMENTS_A_THREAD else partial(_in_threads, loop))(
+        0,
+        size,
         scale,
-        record,
+        None if record is None else record.data_ptr(),
         None if state is None else state.data_ptr(),
         None if update is None else update.data_ptr(),
         None if total is None else total.data_ptr(),
@@ -126,29 +128,27 @@ def couple(
 
 def add_and_cast(first: Tensor, second: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     total, cast = torch.empty_like(first), torch.empty_like(first, dtype=dtype)
-    _launch(
-        _add_and_cast(dtype), first.numel(), 0.0, None, *map(Tensor.data_ptr, (first, second, total, cast))
-    )
+    addresses = map(Tensor.data_ptr, (first, second, total, cast))
+    _in_threads(_add_and_cast(dtype), 0, first.numel(), 0.0, None, *addresses)
     return total, cast
 
 
-def _launch(
-    loop: Callable[..., None], size: int, scalar: float, record: Tensor | None, *addresses: int | None
+def _in_threads(
+    loop: Callable[..., None], begin: int, end: int, scalar: float, record: int | None, *addresses: int | None
 ) -> None:
     """Run the loop on as many threads as torch may use and the size repays."""
-    if (
-        size < 2 * _ELEMENTS_A_THREAD
-        or (threads := min(torch.get_num_threads(), size // _ELEMENTS_A_THREAD)) == 1
-    ):
-        loop(0, size, scalar, None if record is None else record.data_ptr(), *addresses)
+    if (threads := min(torch.get_num_threads(), (end - begin) // _ELEMENTS_A_THREAD)) <= 1:
+        loop(begin, end, scalar, record, *addresses)
         return
     records = torch.zeros(threads, 4, dtype=torch.int32, device="cpu")
+    bounds = pairwise(begin + (end - begin) * number // threads for number in range(threads + 1))
     with ThreadPoolExecutor(threads) as pool:  # ctypes releases the interpreter's lock
-        shares = [(size * i // threads, size * (i + 1) // threads, scalar) for i in range(threads)]
         for job in [
-            pool.submit(loop, *s, r.data_ptr(), *addresses) for s, r in zip(shares, records, strict=True)
+            pool.submit(loop, *share, scalar, own.data_ptr(), *addresses)
+            for share, own in zip(bounds, records, strict=True)
         ]:
             job.result()
     if record is not None:
-        record[:ORIGINAL].clamp_(min=records[:, :ORIGINAL].amax(0))
-        record[ORIGINAL:].add_(records[:, ORIGINAL:].sum(0, dtype=torch.int32))
+        slots = torch.frombuffer((ctypes.c_int32 * 4).from_address(record), dtype=torch.int32)
+        slots[:ORIGINAL].clamp_(min=records[:, :ORIGINAL].amax(0))
+        slots[ORIGINAL:].add_(records[:, ORIGINAL:].sum(0, dtype=torch.int32))
