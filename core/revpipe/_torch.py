@@ -44,6 +44,8 @@ ATTENTIONS = [
 UNDECLARED_VIEW = torch.ops.aten._unsafe_view.default
 # A loop over the tensors would launch a kernel for each.
 norm_each, multiply_each, divide_each = torch._foreach_norm, torch._foreach_mul_, torch._foreach_div_
+# They join tensors, of which there must be several for it to be a copy, and split the result into views.
+flatten_all, unflatten_all = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
 def schema_of(operator: Any) -> Any:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 _ATOMS = frozenset({NoneType, EllipsisType, bool, int, float, complex, str, bytes, torch.dtype, torch.Size})
 # A skeleton is an atom, an _Opaque, or a tuple that begins with one of these.
 _TENSOR, _SEEN, _TUPLE, _SLICE, _MUTABLE = range(5)
+ONE_TENSOR = (_TENSOR, 0)  # the skeleton of a tensor on its own
 _EMPTY = (), ()  # the contents of a container without keys, attributes or items
 
 ContextValues = Mapping[ContextVar[Any], Any]  # Hugging Face models collect their blocks' outputs in one
@@ -201,13 +202,13 @@ class Nest:
 def flatten(value: Any) -> tuple[list[Tensor], Any]:
     """Return the tensors in its tuples, lists and dicts, and the skeleton. Other objects stay as they are."""
     if isinstance(value, Tensor):
-        return [value], (_TENSOR, 0)
+        return [value], ONE_TENSOR
     nest = Nest(opens_objects=False)
     return nest.tensors, nest.flatten(value)
 
 
 def unflatten(tensors: Sequence[Tensor], skeleton: Any) -> Any:
-    return tensors[0] if skeleton == (_TENSOR, 0) else Nest(tensors).build(skeleton)
+    return tensors[0] if skeleton == ONE_TENSOR else Nest(tensors).build(skeleton)
 
 
 def invoke(function: Callable[..., Any], skeleton: Any, nest: Nest) -> Outcome:

@@ -62,11 +62,7 @@ class Weights:
         }
         self.own = [usage for usage in self.usages if usage.name in self._holders]
         modules = [module for layer in layers.values() for module in layer.whole().modules()]
-        self._readers = [  # of the tables of parameters and of children
-            table.values
-            for module in modules
-            for table in (_torch.parameters_of(module), _torch.children_of(module))
-        ]
+        self._tables = [read(own) for own in modules for read in (_torch.parameters_of, _torch.children_of)]
         self._children = [
             (path, _torch.children_of(own), dict(_torch.children_of(own)))
             for path, own in model.containers().items()
@@ -93,6 +89,8 @@ class Weights:
         return list(chain.from_iterable(map(call, self._readers)))
 
     def _note_contents(self) -> None:
+        self._empty = [table for table in self._tables if not table]
+        self._readers = [table.values for table in self._tables if table]
         self._contents = self._listed()
         named = dict(self.named(parameters=True))
         self.names, self.parameters = list(named), list(named.values())  # as of `change`
@@ -106,7 +104,8 @@ class Weights:
                 )
                 return _too_late(f"the module {joined(path, name)} was added or replaced")
         listed = self._listed()
-        if len(listed) != len(self._contents) or not all(map(is_, listed, self._contents)):
+        is_same = len(listed) == len(self._contents) and all(map(is_, listed, self._contents))
+        if not is_same or any(self._empty):
             if unknown := self._unknown_parameter():
                 return _too_late(f"the parameter {unknown} was made")
             self._note_contents()

@@ -108,10 +108,11 @@ class Averaging:
         grads, are_new, copies = list(self._taken(bucket)), self._are_new[bucket], []
         if (flat := bucket.tensor_under(grads, any(are_new))) is None:
             device = self._mesh.device
-            flat = torch.cat([shards.local(grad).reshape(-1).to(device) for grad in grads])
             if all(are_new) and bucket.is_plain and all(own.device == device for own in grads):
-                grads = bucket.views_of(flat)
+                flat = _torch.flatten_all(grads) if len(grads) > 1 else grads[0].flatten().clone()
+                grads = _torch.unflatten_all(flat, grads)
             else:
+                flat = torch.cat([shards.local(grad).reshape(-1).to(device) for grad in grads])
                 grads = [
                     grad.clone() if is_new else grad for grad, is_new in zip(grads, are_new, strict=True)
                 ]

@@ -6,10 +6,10 @@ input, and its earlier runs have shown that it has no state. The loop gives the 
 the modules, and leaves the rerun to `rerun.py` if a run has changed anything.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from revpipe.layers.coupling import Coupling
 from revpipe.layers.graph import Deferred, Graph, closed_input, edge_of
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
-from revpipe.layers.rerun import LayerRun
+from revpipe.layers.rerun import LayerRun, run_plainly
 from revpipe.spans import span
 from revpipe.streams.bound import BoundStream
 from revpipe.streams.checks import Record
@@ -42,28 +42,6 @@ class _Step:
     graph: Graph | None = None
     update_dtype: torch.dtype | None = None
     takes_leaf: bool = False  # as the input of its rerun
-
-    def run(self, value: Tensor, generators: list[torch.Generator]) -> Tensor:
-        layer, shape = self.layer, value.shape
-        for generator in generators:
-            generator.manual_seed(self.seed)
-        try:
-            update = layer.call(layer.module, value, {})
-            if not isinstance(update, Tensor) or update.shape != shape:
-                raise layer.wrong_output(update, shape)
-        except Exception as error:
-            note_layer(error, layer.name)
-            raise
-        return update
-
-
-@contextmanager
-def _reporting_to(site: extras.Site) -> Iterator[None]:
-    outer, extras.current.site = extras.current.site, site
-    try:
-        yield
-    finally:
-        extras.current.site = outer
 
 
 @dataclass(eq=False)
@@ -108,7 +86,7 @@ class Branches(Layer):
         watched = [(step.layer, step.contents, step.contents.versions()) for step in steps if step.contents]
         exact, dropped = self.layers[0].stream, Graph(self.name)
         assert isinstance(exact, ExactStream)
-        with _reporting_to(ctx.site(dropped)):
+        with extras.reporting_to(ctx.site(dropped)):
             output = self._loop(steps, x, ctx, exact, dropped)
         for layer, contents, versions in watched:
             layer.observations.note_changes(contents, versions)
@@ -122,19 +100,24 @@ class Branches(Layer):
         assert dtype is not None
         x.tensors, x.decoded = [], None  # or the caller would hold them until the last branch has run
         stream, overwritable = BoundStream(exact, a, b, dtype), self.in_place and x.overwritable
+        shape, generators = a.shape, ctx.generators
         for step in steps:
             layer, value = step.layer, stream.decode(b) if value is None else value
             if self.inverted:
-                update = step.run(value := closed_input(value, layer.name), ctx.generators)
+                value = closed_input(value, layer.name)
+            else:
+                step.graph = Graph(layer.name)
+                value, extras.current.site = step.graph.input(value, True), ctx.site(step.graph)
+            update = run_plainly(layer, value, step.seed, generators)
+            if not isinstance(update, Tensor) or update.shape != shape:
+                raise layer.wrong_output(update, shape)
+            if step.graph:
+                step.graph.finish([update])
+            else:
                 # A leaf costs less, but can be neither overwritten nor freed before its backward pass.
                 is_usual = update.requires_grad and not dropped.losses
                 step.takes_leaf = is_usual and _torch.is_saved_unchanged(value)
                 dropped.losses.clear()
-            else:
-                step.graph = Graph(layer.name)
-                extras.current.site = ctx.site(step.graph)
-                update = step.run(step.graph.input(value, True), ctx.generators)
-                step.graph.finish([update])
             step.update_dtype, update = update.dtype, update.detach()
             del value  # and with that, an inverted branch's graph is gone
             total = a if overwritable else torch.empty_like(a)
@@ -146,8 +129,14 @@ class Branches(Layer):
         return Activation([a, b], [True, True], None, dtype, value, overwritable)
 
 
+def _rerun_in_context(ctx: StepContext, *arguments: Any) -> object:
+    with span("rebuild"), ctx.autocast_of_reruns:
+        return run_plainly(*arguments)
+
+
 class _Saved(Saved):
-    _stream: BoundStream  # once the output of inverted branches has come back
+    _stream: BoundStream  # both once the output of inverted branches has come back
+    _rerun: Callable[..., object]
 
     def __init__(self, steps: list[_Step], ctx: StepContext, exact: ExactStream, output: Activation) -> None:
         assert output.working_dtype is not None
@@ -158,6 +147,9 @@ class _Saved(Saved):
         if (last := self._steps[-1]).graph:
             return []
         self._stream = BoundStream(self._exact, streams[0], streams[1], self._dtype)
+        self._rerun = run_plainly
+        if self._ctx.autocast.enabled or _torch.is_profiling():
+            self._rerun = partial(_rerun_in_context, self._ctx)
         self._graph_of(last, streams)
         return streams[::-1] if len(self._steps) == 1 else []
 
@@ -165,7 +157,7 @@ class _Saved(Saved):
         # The gradients are those of a branch's outputs (b, a + branch(b)). Both are None, or neither.
         (grad_b, grad_a), streams, cast, ctx = gradient.tensors, gradient.streams, gradient.cast, self._ctx
         gradient.tensors, gradient.cast = [], None
-        with _reporting_to(ctx.site(Graph(""), rerun=True)):
+        with extras.reporting_to(ctx.site(Graph(""), rerun=True)):
             while self._steps:
                 step = self._steps.pop()
                 if grad_a is None and self._graph_of(step, streams).losses:
@@ -188,14 +180,15 @@ class _Saved(Saved):
         self, step: _Step, streams: list[Tensor], grad: Tensor | None, deferred: Deferred | None
     ) -> Tensor | None:
         """Take the gradient back through the branch. One that has no graph yet is first inverted."""
-        ctx, seen = self._ctx, step.layer.observations
+        seen = step.layer.observations
         has_changed = seen.assigns or seen.written
         try:
             if step.graph or has_changed or not step.takes_leaf or grad is None or deferred is not None:
                 return self._graph_of(step, streams).backward([grad], deferred)[0]
             leaf = self._stream.decode(streams[0]).requires_grad_()
-            with span("rebuild"), ctx.autocast_of_reruns:
-                update = step.run(leaf, ctx.generators)
+            update = self._rerun(step.layer, leaf, step.seed, self._ctx.generators)
+            if not isinstance(update, Tensor) or update.shape != self._shape:
+                raise step.layer.wrong_output(update, self._shape)
             self._stream.subtract(streams[1], update, step.record)
             edge = edge_of(update)
             del update

@@ -79,6 +79,15 @@ current = _Current()
 
 
 @contextmanager
+def reporting_to(site: Site) -> Iterator[None]:
+    outer, current.site = current.site, site
+    try:
+        yield
+    finally:
+        current.site = outer
+
+
+@contextmanager
 def part(fraction: float) -> Iterator[None]:
     """Wrap code that runs on this fraction of the microbatch. With 0, its reports count for nothing."""
     site = current.site

@@ -55,6 +55,10 @@ class Ordinary(Layer):
         else:
             with row_gradients(self.has_large_table):
                 result = self.call(self.module, value, side)
+        return self.output_of(result, graph, inputs)
+
+    def output_of(self, result: object, graph: Graph, inputs: aliases.Inputs) -> Activation:
+        """Finish the graph with what the module has returned."""
         tensors, skeleton = flatten(result)
         if not (self.is_last or isinstance(result, Tensor)) and (foreign := tree.foreign_type(result)):
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""Runs a layer's module, runs it again, and checks that it did the same. Only `direct.py` also runs one.
+"""Runs a layer's module, runs it again, and checks that it did the same.
 
 A rerun must find what the first run found: the random state, autocast and the module's own state. Its result
 is then compared with the first run's:
@@ -18,6 +18,7 @@ from itertools import zip_longest
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from revpipe import tree
 from revpipe._torch import next_node_number
@@ -31,7 +32,7 @@ from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Graph
 from revpipe.layers.observations import Observations
 from revpipe.layers.saved_tensors import SavedTensors
-from revpipe.layers.side import Unchanged
+from revpipe.layers.side import Caller, Unchanged, call
 from revpipe.layers.state import State
 from revpipe.spans import span
 from revpipe.streams.checks import Fault, Record, RerunRecord, other_result
@@ -48,11 +49,25 @@ class Runnable(Protocol):
     name: str
     observations: Observations
     tiled: tuple[str, ...]
+    module: nn.Module
 
+    @property
+    def call(self) -> Caller: ...
     def compute(self, x: Activation, graph: Graph, ctx: StepContext, side: dict[str, Any]) -> Activation: ...
     def contents(self, ctx: StepContext) -> Contents: ...
     def side_inputs(self, ctx: StepContext, chunk: int) -> dict[str, Any]: ...
     def tiling(self) -> AbstractContextManager[Any]: ...
+
+
+def run_plainly(layer: Runnable, value: Tensor, seed: int, generators: list[torch.Generator]) -> object:
+    """Call the module on one tensor, for a loop that knows it to need nothing but its own random numbers."""
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        return layer.module(value) if layer.call is call else layer.call(layer.module, value, {})
+    except Exception as error:
+        note_layer(error, layer.name)
+        raise
 
 
 class LayerRun:

@@ -67,13 +67,17 @@ def _counted(layers: Sequence[Layer], stages: int) -> list[int]:
     return starts
 
 
-def estimated_work(layers: Sequence[Layer], stages: int) -> dict[int, int]:
-    """Return by index the relative work of the layers that count, as their weights foretell it if they do."""
+def _foretold_work(layers: Sequence[Layer], stages: int) -> dict[int, int] | None:
     trained = _with_parameters(layers)
     costs = multiplications([layer.module for layer in trained])
     if costs is None or len(trained) < stages:
-        return dict.fromkeys(_counted(layers, stages), 1)
+        return None
     return {layer.index: cost for layer, cost in zip(trained, costs, strict=True)}
+
+
+def estimated_work(layers: Sequence[Layer], stages: int) -> dict[int, int]:
+    """Return by index the relative work of the layers that count, as their weights foretell it if they do."""
+    return _foretold_work(layers, stages) or dict.fromkeys(_counted(layers, stages), 1)
 
 
 def by_tapered_cost(layers: Sequence[Layer], places: Sequence[int], taper: float) -> tuple[int, ...]:
@@ -88,11 +92,10 @@ def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
 
     A layer without parameters stays with the one before it, so that no optimizer is empty.
     """
-    trained = _with_parameters(layers)
-    costs = multiplications([layer.module for layer in trained])
-    if costs is None or len(trained) < stages:
+    if (work := _foretold_work(layers, stages)) is None:
         return even(layers, stages)
-    return (0, *(trained[start].index for start in balanced(costs, stages)[1:-1]), len(layers))
+    starts = list(work)
+    return (0, *(starts[start] for start in balanced(list(work.values()), stages)[1:-1]), len(layers))
 
 
 def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:

@@ -15,13 +15,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from revpipe._torch import fast_apply
+from revpipe.layers import aliases, extras
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import StepContext
 from revpipe.layers.graph import Deferred, Grads, Graph
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.ordinary import Join, Ordinary
 from revpipe.layers.policy import Policy
-from revpipe.layers.rerun import LayerRun
+from revpipe.layers.rerun import LayerRun, run_plainly
+from revpipe.nests import ONE_TENSOR
 
 
 class _Link(torch.autograd.Function):
@@ -101,14 +103,32 @@ class Chain(Layer):
         self, x: Activation, policy: Callable[[LayerRun], Policy], ctx: StepContext
     ) -> tuple[Activation, Saved]:
         graph, given = _SharedGraph(self.name), x
-        for layer in self.layers:
-            x = LayerRun(layer, ctx, graph=graph).once(layer.writable(x, copy=False))[1]
-            given.tensors = []  # or the caller would hold the first layer's input until the last has run
-            if layer is not self.layers[-1]:
-                graph.link(x, partial(ctx.after_layer, layer.index + 1))
-                ctx.after_layer(layer.index)
+        first, *inner, last = self.layers
+        x = LayerRun(first, ctx, graph=graph).once(first.writable(x, copy=False))[1]
+        given.tensors = []  # or the caller would hold the first layer's input until the last has run
+        graph.link(x, partial(ctx.after_layer, first.index + 1))
+        with extras.reporting_to(ctx.site(graph)):
+            for layer in inner:
+                ctx.after_layer(layer.index - 1)
+                x = _run_and_link(layer, x, graph, ctx)
+        ctx.after_layer(last.index - 1)
+        x = LayerRun(last, ctx, graph=graph).once(x)[1]
         graph.close()
         return x, _Saved(graph)
+
+
+def _run_and_link(layer: Ordinary, x: Activation, graph: _SharedGraph, ctx: StepContext) -> Activation:
+    """A module that takes one tensor and gives one, as most do, is spared the general way's Python."""
+    on_leaving = partial(ctx.after_layer, layer.index + 1)
+    if ctx.audit or layer.tiled or layer.has_large_table or x.skeleton != ONE_TENSOR:
+        x = LayerRun(layer, ctx, graph=graph).once(x)[1]
+    else:
+        result = run_plainly(layer, x.tensors[0], ctx.seed(layer.index, 0), ctx.generators)
+        if type(result) is Tensor and result.requires_grad:
+            return Activation([_link(result, [result.detach().contiguous()], on_leaving)], [True], ONE_TENSOR)
+        x = layer.output_of(result, graph, aliases.Inputs((), None))
+    graph.link(x, on_leaving)
+    return x
 
 
 class _Saved(Saved):

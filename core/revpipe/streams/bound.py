@@ -5,7 +5,7 @@ from torch import Tensor
 
 from revpipe.streams.checks import Record
 from revpipe.streams.formats import ExactStream
-from revpipe.streams.kernels import eager, is_dense
+from revpipe.streams.kernels import FLOATS, eager, is_dense
 from revpipe.streams.kernels.eager import ORIGINAL, REBUILT
 
 
@@ -22,8 +22,8 @@ class BoundStream:
         self._couple, self._device = kernels.couple, None if kernels is eager else a.device
 
     def _takes(self, update: Tensor) -> bool:
-        is_float = type(update) is Tensor and update.is_floating_point()
-        return is_float and update.device == self._device and is_dense(update)
+        is_alike = type(update) is Tensor and update.device == self._device
+        return is_alike and is_dense(update, FLOATS)
 
     def add(
         self,

@@ -111,13 +111,19 @@ def stream_bytes(device: torch.device, bf16: bool) -> float:
 
 
 def host_seconds(device: torch.device, bf16: bool, rounds: int) -> dict[str, float]:
-    """Return the host's seconds for one branch, as medians over rounds in which all take turns."""
+    """Return the host's seconds for one branch, as medians over rounds in which all take turns.
+
+    The model that runs first also brings a step's code back into the processor's caches. That would not
+    cancel, so each round has both orders.
+    """
     shallow, deep = (_passes(depth, _TINY, device, bf16) for depth in _DEPTHS)
-    times = [
-        {name: seconds(device, deep[name]) - seconds(device, shallow[name]) for name in deep}
-        for _ in range(rounds)
-    ]
-    return {name: median(own[name] for own in times) / _ADDED_BRANCHES for name in deep}
+    times: dict[str, list[float]] = {name: [] for name in deep}
+    for _ in range(rounds):
+        ahead = {name: seconds(device, deep[name]) - seconds(device, shallow[name]) for name in deep}
+        behind = {name: seconds(device, shallow[name]) - seconds(device, deep[name]) for name in deep}
+        for name, own in times.items():
+            own.append((ahead[name] - behind[name]) / 2)
+    return {name: median(own) / _ADDED_BRANCHES for name, own in times.items()}
 
 
 def run(device_name: str, rounds: int, out: Path) -> None:

@@ -18,7 +18,8 @@ from revpipe.streams.kernels import eager, idle
 
 _FUSED = {"cpu": "cpu", "cuda": "gpu"}
 _NAMES = {"cpu": "llvm", "cuda": "triton"}
-_DTYPES = frozenset({torch.int32, torch.float64, torch.float32, torch.bfloat16, torch.float16})
+FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+_DTYPES = FLOATS | {torch.int32}
 
 
 @cache
@@ -73,14 +74,14 @@ def kernels_for(first: Tensor, second: Tensor) -> ModuleType:
     return backend("cuda") if first.is_cuda and first.device == second.device else eager
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor, dtypes: frozenset[torch.dtype] = _DTYPES) -> bool:
     """Say whether a fused kernel can take its address.
 
     An empty tensor has none, and neither has a lazy zero. Under vmap, asking for it raises.
     """
     try:
         return (
-            tensor.dtype in _DTYPES
+            tensor.dtype in dtypes
             and tensor.is_contiguous()
             and tensor.data_ptr() != 0
             and not tensor.is_neg()
