@@ -139,6 +139,14 @@ def backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
     _run_engine(tuple(edges), tuple(grads), False, False, (), True, True)
 
 
+def failing_in_backward(message: str) -> Callable[[Tensor], Tensor]:
+    """Return an identity whose result may be overwritten, and raises a RuntimeError if it gets a gradient.
+
+    An autograd.Function would take longer.
+    """
+    return torch._C._functions.DelayedError(message, 1)  # type: ignore[attr-defined, no-any-return]
+
+
 def leaf_of(node: Node | None) -> Tensor | None:
     """Return the tensor in whose `.grad` that node accumulates, if it is such a node."""
     return getattr(node, "variable", None)

@@ -26,8 +26,20 @@ class Penalised(nn.Linear):
         return super().forward(x)
 
 
+class Constant(nn.Linear):
+    def forward(self, x):
+        return self.bias.expand_as(x)
+
+
+class Transposed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).transpose(0, -1).contiguous().transpose(0, -1)
+
+
 def second_step(activations, schedule, bf16):
-    model = classifier(3, dropout=0.3)
+    model = classifier(5, dropout=0.3)
+    model[1].blocks[3].f, model[1].blocks[3].g = Constant(WIDTH, WIDTH), nn.Identity()
+    model[1].blocks[4].f = Transposed(WIDTH, WIDTH)
     model[1].blocks[1].f = Penalised(WIDTH, WIDTH)
     model[1].blocks[2].f = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH))
     pipe = pipeline(model, 3, (schedule, 1), activations=activations)
@@ -91,3 +103,36 @@ def test_one_that_begins_to_misbehave_is_refused(awakening, act, error, message)
     ACTS.append(act)
     with pytest.raises(error, match=rf"blocks\.1\.f .*{message}"):
         awakening[1].step(*batch(4))
+
+
+def test_one_that_begins_to_hand_its_input_to_a_later_layer_is_refused():
+    model, kept = classifier(2), []
+    pipe = pipeline(model, 1, loss_fn=lambda y, _: y.mean() + sum(x.sum() for x in kept), loss_weight=len)
+    model[1].blocks[1].f.register_forward_hook(lambda _, args, out: kept.extend(args * (pipe.steps == 2)))
+    for _ in range(2):
+        pipe.step(*batch(4))
+    with pytest.raises(RuntimeError, match=r"gradient reaches layer 1\.blocks\.1\.f by another way"):
+        pipe.step(*batch(4))
+
+
+class Cut(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.detach())
+
+
+@pytest.mark.parametrize("activations", ["reverse", "store"])
+def test_an_extra_loss_gives_a_gradient_where_the_model_s_own_loss_gives_none(activations):
+    def run(activations):
+        model = classifier(3)
+        model[1].blocks[1].g = Penalised(WIDTH, WIDTH)
+        pipe = pipeline(
+            nn.Sequential(model[0], model[1], Cut(2 * WIDTH, 2 * WIDTH), model[2]), 2, activations=activations
+        )
+        for seed in range(2):
+            pipe.zero_grad()
+            pipe.step(*batch(4, seed))
+        return gradients(pipe)
+
+    found = run(activations)
+    assert_same_bits(found, run("checkpoint"))
+    assert found["0.weight"].any() and found["1.blocks.2.f.0.weight"] is None

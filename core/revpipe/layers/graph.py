@@ -6,7 +6,7 @@ same order however the model is cut. The graph holds neither inputs nor outputs,
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -87,8 +87,13 @@ _apply_input = fast_apply(_Input)
 
 
 def closed_input(value: Tensor, name: str) -> Tensor:
-    """Make `value` the input of a run of that layer whose graph will be dropped."""
-    return _apply_input(_ANCHOR, [value], _Caught(name))  # type: ignore[no-any-return]
+    """Return `value` as the input of a run of that layer whose graph will be dropped at once."""
+    return _refusal_of_gradients(name)(value.requires_grad_())
+
+
+@cache
+def _refusal_of_gradients(name: str) -> Callable[[Tensor], Tensor]:
+    return _torch.failing_in_backward(bypass_message(name))
 
 
 def in_this_thread() -> AbstractContextManager[None]:
