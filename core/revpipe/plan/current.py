@@ -14,6 +14,7 @@ from revpipe.layers.coupling import set_chunks
 from revpipe.layers.layer import Layer
 from revpipe.log import logger
 from revpipe.plan.pacing import estimated_pace
+from revpipe.plan.partition import EstimatedWork
 from revpipe.plan.plan import Plan
 from revpipe.plan.planning import Planner
 from revpipe.plan.sample import Given
@@ -65,7 +66,9 @@ class CurrentPlan:
         set_chunks(layers, plan.branch_chunks)
         set_tiles(layers, () if self._planner.compile else plan.tiled)
         self.plan, self.schedule = plan, schedule
-        self.pace = plan.pace or estimated_pace(layers, plan.schedule, plan.bounds, plan.activations)
+        self.pace = plan.pace or estimated_pace(
+            EstimatedWork(layers), plan.schedule, plan.bounds, plan.activations
+        )
 
     def _adopt(self, plan: Plan) -> None:
         self._take(plan, plan.microbatches(self._planner.request.microbatches))

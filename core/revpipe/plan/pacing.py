@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from revpipe.layers.layer import Layer
-from revpipe.plan.partition import estimated_work
+from revpipe.plan.partition import EstimatedWork
 from revpipe.policies.registry import reruns
 from revpipe.schedule.generators import record_of
 from revpipe.schedule.pace import Pace
 
 
 def estimated_pace(
-    layers: Sequence[Layer], schedule: str, bounds: Sequence[int], policies: Sequence[str]
+    estimate: EstimatedWork, schedule: str, bounds: Sequence[int], policies: Sequence[str]
 ) -> Pace:
     """Judge it from the weights. All ranks come to the same."""
-    known, stages = estimated_work(layers, len(bounds) - 1), []
+    known, stages = estimate.by_index(len(bounds) - 1), []
     for start, end in pairwise(bounds):
         work = {index: known.get(index, 0) for index in range(start, end)}
         stages.append(

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from revpipe.choices import count
@@ -67,35 +68,39 @@ def _counted(layers: Sequence[Layer], stages: int) -> list[int]:
     return starts
 
 
-def _foretold_work(layers: Sequence[Layer], stages: int) -> dict[int, int] | None:
-    trained = _with_parameters(layers)
-    costs = multiplications([layer.module for layer in trained])
-    if costs is None or len(trained) < stages:
-        return None
-    return {layer.index: cost for layer, cost in zip(trained, costs, strict=True)}
+class EstimatedWork:
+    """The layers' relative work as their weights foretell it, and the cuts that follow from it."""
 
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = layers
 
-def estimated_work(layers: Sequence[Layer], stages: int) -> dict[int, int]:
-    """Return by index the relative work of the layers that count, as their weights foretell it if they do."""
-    return _foretold_work(layers, stages) or dict.fromkeys(_counted(layers, stages), 1)
+    @cached_property
+    def _foretold(self) -> dict[int, int]:
+        """It is empty where the weights foretell nothing."""
+        trained = _with_parameters(self.layers)
+        costs = multiplications([layer.module for layer in trained])
+        return {layer.index: cost for layer, cost in zip(trained, costs or (), strict=False)}
 
+    def by_index(self, stages: int) -> dict[int, int]:
+        """Return that of the layers that count. If too little is foretold, they all count alike."""
+        if len(self._foretold) < stages:
+            return dict.fromkeys(_counted(self.layers, stages), 1)
+        return self._foretold
 
-def by_tapered_cost(layers: Sequence[Layer], places: Sequence[int], taper: float) -> tuple[int, ...]:
-    check_stages(len(layers), len(places))
-    work = estimated_work(layers, len(places))
-    starts = list(work)
-    return (0, *(starts[start] for start in tapered(list(work.values()), places, taper)[1:-1]), len(layers))
+    def equal_cut(self, stages: int) -> tuple[int, ...]:
+        """A layer without parameters stays with the one before it, so that no optimizer is empty."""
+        if len(self._foretold) < stages:
+            return even(self.layers, stages)
+        return self._in_layers(self._foretold, balanced(list(self._foretold.values()), stages))
 
+    def tapered_cut(self, places: Sequence[int], taper: float) -> tuple[int, ...]:
+        check_stages(len(self.layers), len(places))
+        work = self.by_index(len(places))
+        return self._in_layers(work, tapered(list(work.values()), places, taper))
 
-def by_cost(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:
-    """Return equal shares of the arithmetic as the weights foretell it, and where they do not, the even cut.
-
-    A layer without parameters stays with the one before it, so that no optimizer is empty.
-    """
-    if (work := _foretold_work(layers, stages)) is None:
-        return even(layers, stages)
-    starts = list(work)
-    return (0, *(starts[start] for start in balanced(list(work.values()), stages)[1:-1]), len(layers))
+    def _in_layers(self, work: dict[int, int], bounds: Sequence[int]) -> tuple[int, ...]:
+        starts = list(work)
+        return (0, *(starts[bound] for bound in bounds[1:-1]), len(self.layers))
 
 
 def by_parameters(layers: Sequence[Layer], stages: int) -> tuple[int, ...]:

@@ -64,10 +64,10 @@ class Request:
         return self.has_auto or self.has_budget or self.partition == "time"
 
     def fixed_bounds(
-        self, layers: Sequence[Layer], places: Sequence[int], taper: float | None
+        self, estimate: partitions.EstimatedWork, places: Sequence[int], taper: float | None
     ) -> tuple[int, ...]:
         """Return the cut, as far as it can be made without measuring. `places` has each stage's rank."""
-        stages = len(places)
+        layers, stages = estimate.layers, len(places)
         if isinstance(self.partition, tuple):
             return partitions.by_hand(layers, stages, self.partition)
         if self.partition == "even":
@@ -75,9 +75,9 @@ class Request:
         elif self.partition == "parameters":
             bounds = partitions.by_parameters(layers, stages)
         elif taper:
-            bounds = partitions.by_tapered_cost(layers, places, taper)
+            bounds = estimate.tapered_cut(places, taper)
         else:
-            bounds = partitions.by_cost(layers, stages)
+            bounds = estimate.equal_cut(stages)
         return partitions.with_work_for_all(layers, bounds)
 
     def first_plan(self, layers: Sequence[Layer], ranks: int) -> Plan:
@@ -89,7 +89,7 @@ class Request:
             places = resolve(name, ranks, self.microbatches).placement
         else:
             places = placement(name, ranks, chunks)
-        bounds = self.fixed_bounds(layers, places, record_of(name).taper)
+        bounds = self.fixed_bounds(partitions.EstimatedWork(layers), places, record_of(name).taper)
         return Plan(name, chunks, bounds, self.first_policies(layers))
 
     def first_policies(self, layers: Sequence[Layer]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from revpipe.plan.costs import STORE, STRATEGIES, UNCHUNKED, LayerCosts
 from revpipe.plan.footprint import Budget, Footprint, Lasting
 from revpipe.plan.links import Links
 from revpipe.plan.pacing import estimated_pace
-from revpipe.plan.partition import balanced, tapered, trained_layers, with_work_for_all
+from revpipe.plan.partition import EstimatedWork, balanced, tapered, trained_layers, with_work_for_all
 from revpipe.plan.plan import Plan
 from revpipe.plan.request import Request
 from revpipe.plan.tiling import tiled_paths
@@ -134,6 +134,10 @@ class Search:
         return self.settled is None and self.request.partition in (None, "time")
 
     @cached_property
+    def _work(self) -> EstimatedWork:
+        return EstimatedWork(self.costs.layers)
+
+    @cached_property
     def _starts(self) -> list[tuple[ScheduleCandidate, tuple[int, ...]]]:
         """Each schedule, with a cut that does not depend on timing."""
         return [
@@ -146,9 +150,11 @@ class Search:
     ) -> tuple[ScheduleCandidate, tuple[int, ...]]:
         layers, request = self.costs.layers, self.request
         bounds = (
-            self.settled.bounds if self.settled else request.fixed_bounds(layers, schedule.placement, taper)
+            self.settled.bounds
+            if self.settled
+            else request.fixed_bounds(self._work, schedule.placement, taper)
         )
-        pace = estimated_pace(layers, schedule.name, bounds, request.first_policies(layers))
+        pace = estimated_pace(self._work, schedule.name, bounds, request.first_policies(layers))
         if self.waits:
             schedule = forwards_first(schedule)
         return ScheduleCandidate(schedule, chunks, pace, taper, self.nccl), bounds

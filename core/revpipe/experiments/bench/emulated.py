@@ -27,7 +27,7 @@ from revpipe.models.blocks import transformer
 from revpipe.own_forward.model import layered
 from revpipe.pipeline import Pipeline
 from revpipe.plan.links import Links, measure_links
-from revpipe.plan.partition import by_cost
+from revpipe.plan.partition import EstimatedWork
 from revpipe.schedule.generators import SCHEDULES
 from revpipe.schedule.lowering import lower
 from revpipe.schedule.simulator import lower_bound
@@ -86,7 +86,7 @@ def _trainer(mesh: Mesh, entry: Entry, blocks: int, body: Callable[[Any], nn.Mod
     layers, places = layered(model, None).layers, torch_placement(entry.schedule, mesh.world, entry.chunks)
     stages = {
         index: nn.Sequential(*under_policy([layer.module for layer in layers[start:end]], entry.policy))
-        for index, (start, end) in enumerate(pairwise(by_cost(layers, len(places))))
+        for index, (start, end) in enumerate(pairwise(EstimatedWork(layers).equal_cut(len(places))))
         if places[index] == mesh.rank
     }
     schedule = torch_schedule(entry.schedule, stages, len(places), microbatches, F.mse_loss, mesh.device)
