@@ -29,17 +29,6 @@ def test_a_view_is_another_user_of_the_memory():
     assert _torch.shares_memory(view) and _torch.shares_memory(other)
 
 
-@pytest.mark.parametrize(
-    ("use", "expected"), [(torch.sin, True), (torch.neg, False), (lambda x: x.neg_().sin(), False)]
-)
-def test_an_input_that_fails_in_backward_shows_whether_it_was_saved_unchanged(use, expected):
-    value = _torch.failing_in_backward("not this way")(torch.ones(2, requires_grad=True))
-    result = use(value)
-    assert _torch.is_saved_unchanged(value) == expected
-    with pytest.raises(RuntimeError, match="not this way"):
-        result.sum().backward()
-
-
 def test_flattened_tensors_are_copied_and_come_back_as_views():
     tensors = [torch.arange(6.0).view(2, 3).T, torch.tensor(6.0)]
     flat = _torch.flatten_all(tensors)

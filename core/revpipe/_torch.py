@@ -73,11 +73,6 @@ def shares_memory(tensor: Tensor) -> bool:
     return _users_of_memory(tensor) > 1 + (tensor._base is not None)
 
 
-def is_saved_unchanged(tensor: Tensor) -> bool:
-    """Say whether a graph or a view holds that new tensor, and no operator has written to it."""
-    return tensor._use_count() > 1 and not tensor._version  # type: ignore[attr-defined]
-
-
 def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values. The public methods add up duplicates first, which rounds otherwise."""
     return tensor._indices(), tensor._values()
@@ -137,14 +132,6 @@ def backward(edges: list[GradientEdge], grads: list[Tensor]) -> None:
     Nor does it pass context variables to the engine's threads: see `graph.in_this_thread`.
     """
     _run_engine(tuple(edges), tuple(grads), False, False, (), True, True)
-
-
-def failing_in_backward(message: str) -> Callable[[Tensor], Tensor]:
-    """Return an identity whose result may be overwritten, and raises a RuntimeError if it gets a gradient.
-
-    An autograd.Function would take longer.
-    """
-    return torch._C._functions.DelayedError(message, 1)  # type: ignore[attr-defined, no-any-return]
 
 
 def leaf_of(node: Node | None) -> Tensor | None:

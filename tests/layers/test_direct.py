@@ -36,10 +36,17 @@ class Transposed(nn.Linear):
         return super().forward(x).transpose(0, -1).contiguous().transpose(0, -1)
 
 
+class Gated(nn.Linear):
+    @torch.autocast("cpu", torch.bfloat16)  # it caches the casts of leaves
+    def forward(self, x):
+        return x * torch.sigmoid(super().forward(x) + x @ self.weight)
+
+
 def second_step(activations, schedule, bf16):
     model = classifier(5, dropout=0.3)
     model[1].blocks[3].f, model[1].blocks[3].g = Constant(WIDTH, WIDTH), nn.Identity()
-    model[1].blocks[4].f = Transposed(WIDTH, WIDTH)
+    model[1].blocks[4].f, model[1].blocks[4].g = Transposed(WIDTH, WIDTH), Gated(WIDTH, WIDTH)
+    model[1].blocks[2].g.register_buffer("unused", torch.ones(1))  # which interrupts the loop
     model[1].blocks[1].f = Penalised(WIDTH, WIDTH)
     model[1].blocks[2].f = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, WIDTH))
     pipe = pipeline(model, 3, (schedule, 1), activations=activations)
@@ -64,7 +71,7 @@ class Awakening(nn.Linear):
         return super().forward(ACTS[-1](self, x) if ACTS else x)
 
 
-ACTS, CALLS = [], itertools.count()
+ACTS, CALLS, SCALES = [], itertools.count(), (2.0, 3.0, 4.0)
 
 
 @pytest.fixture
@@ -111,7 +118,7 @@ def test_one_that_begins_to_hand_its_input_to_a_later_layer_is_refused():
     model[1].blocks[1].f.register_forward_hook(lambda _, args, out: kept.extend(args * (pipe.steps == 2)))
     for _ in range(2):
         pipe.step(*batch(4))
-    with pytest.raises(RuntimeError, match=r"gradient reaches layer 1\.blocks\.1\.f by another way"):
+    with pytest.raises(ConfigError, match=r"gradient reaches layer 1\.blocks\.1\.f by another way"):
         pipe.step(*batch(4))
 
 
@@ -136,3 +143,37 @@ def test_an_extra_loss_gives_a_gradient_where_the_model_s_own_loss_gives_none(ac
     found = run(activations)
     assert_same_bits(found, run("checkpoint"))
     assert found["0.weight"].any() and found["1.blocks.2.f.0.weight"] is None
+
+
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.shift, self.scale = nn.Parameter(torch.zeros(WIDTH)), 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.scale + self.shift[None]
+
+
+@pytest.mark.parametrize("activations", ["reverse", "store"])
+def test_parameters_that_take_over_a_stream_s_gradient_do_not_share_it(activations):
+    model = classifier(3)
+    blocks = model[1].blocks
+    blocks[1].f, blocks[1].g, blocks[2].f = Shifted(), Constant(WIDTH, WIDTH), Shifted()
+    expected = reference(copy.deepcopy(model), *batch(2))[1]
+    pipe = pipeline(model, 2, activations=activations)
+    for _ in range(2):
+        pipe.zero_grad()
+        pipe.step(*batch(2))
+    assert_matches(pipe, expected)
+
+
+def test_a_branch_is_rerun_with_what_an_earlier_one_has_handed_to_it():
+    model = classifier(3)
+    later = model[1].blocks[2].f = Shifted()
+    twin, pipe = copy.deepcopy(model), pipeline(model, 1)
+    model[1].blocks[1].f.register_forward_hook(lambda *_: setattr(later, "scale", SCALES[pipe.steps]))
+    for _ in SCALES:
+        pipe.zero_grad()
+        pipe.step(*batch(4))
+    twin[1].blocks[2].f.scale = SCALES[-1]
+    assert_matches(pipe, reference(twin, *batch(4))[1])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 from revpipe.errors import note_layer
 from revpipe.layers.activation import Activation, Gradient
 from revpipe.layers.context import AfterLayer, StepContext
+from revpipe.layers.coupling import Coupling
+from revpipe.layers.direct import can_begin
 from revpipe.layers.graph import Deferred
 from revpipe.layers.layer import Layer, Saved
 from revpipe.policies.layout import segments
@@ -66,11 +69,28 @@ class Stage:
             for segment in divided
             for layer in segment.units(self._may_share_graph)
         }
-        self._loops = {loop.index: loop for segment in divided for loop in segment.loops(self._may_join_loop)}
+        self._loops = {
+            index: branches for segment in divided for index, branches in self._loops_in(segment).items()
+        }
 
-    def _may_join_loop(self, layer: Layer) -> bool:
-        """Say whether a branch's backward pass needs nothing of the stage that its neighbours' do not."""
-        return self.members[layer.index].can_defer and not self._options.scope_of(layer.index)
+    def _loops_in(self, segment: Segment) -> dict[int, Sequence[Coupling]]:
+        """Return for each branch that may begin a loop the branches that the loop may run.
+
+        The first of a row runs alone: the stage may send its input back, or fetch an offloaded input during
+        its backward pass. So does each if their weights' gradients are put off.
+        """
+
+        def may_loop(layer: Any) -> bool:
+            if type(layer) is not Coupling or not layer.stream.exact or not segment.may_loop(layer):
+                return False
+            return self.members[layer.index].can_defer and not self._options.scope_of(layer.index)
+
+        rows: list[list[Any]] = [list(row) for loops, row in groupby(segment.layers, may_loop) if loops]
+        return {
+            layer.index: row[place:] if place and not self._options.splits_backward else [layer]
+            for row in rows
+            for place, layer in enumerate(row)
+        }
 
     def _may_share_graph(self, layer: Layer) -> bool:
         """Say whether a stored layer may be in one graph with its neighbours.
@@ -85,15 +105,22 @@ class Stage:
     def forward(self, x: Activation, ctx: StepContext) -> tuple[Activation, Tape]:
         """Take over `x`. The caller keeps no reference to it, so that only one layer's input is alive."""
         tape: Tape = []
-        done = -1  # the index of the last layer that a loop has run
+        following = self._indices[0]
         with self._running(ctx):
             for index, member in self.members.items():
-                if (loop := self._loops.get(index)) and loop.suits(x, ctx):
-                    x, done = member.segment.forward(loop, x, ctx, tape), loop.layers[-1].index
-                elif index > done:
+                if index < following:  # a loop has run it
+                    continue
+                if branches := self._loop_from(member, x, ctx):
+                    x, count = member.segment.forward_in_loop(branches, x, ctx, tape)
+                    following = index + count
+                else:
                     x = self.run(member, x, ctx, tape)
         x.decoded = None
         return x, tape
+
+    def _loop_from(self, member: Member, x: Activation, ctx: StepContext) -> Sequence[Coupling]:
+        branches = self._loops.get(member.layer.index, ())
+        return branches if branches and can_begin(branches[0], x, ctx, member.segment.needs_output) else ()
 
     @contextmanager
     def _running(self, ctx: StepContext) -> Iterator[None]:
@@ -108,6 +135,8 @@ class Stage:
         ctx.after_layer(layer.index - 1)
         if not ctx.has_backward:
             return layer.forward(x, Store, ctx)[0]
+        if branches := self._loop_from(member, x, ctx):
+            return segment.forward_in_loop(branches[:1], x, ctx, tape)[0]
         if not (member.finishes_loss and ctx.criterion and not ctx.criterion.repeatable):
             return segment.forward(layer, x, ctx, tape)
         streams = segment.streams_to_return(layer, x)

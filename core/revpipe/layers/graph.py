@@ -6,7 +6,7 @@ same order however the model is cut. The graph holds neither inputs nor outputs,
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,14 +86,20 @@ def depends_on_input(tensor: Tensor) -> bool:
 _apply_input = fast_apply(_Input)
 
 
-def closed_input(value: Tensor, name: str) -> Tensor:
-    """Return `value` as the input of a run of that layer whose graph will be dropped at once."""
-    return _refusal_of_gradients(name)(value.requires_grad_())
+class OneInput(_Caught):
+    """It takes the place of a Graph that has one input, one root and a whole backward pass, in less time."""
 
+    __slots__ = ()
 
-@cache
-def _refusal_of_gradients(name: str) -> Callable[[Tensor], Tensor]:
-    return _torch.failing_in_backward(bypass_message(name))
+    def input(self, value: Tensor) -> Tensor:
+        self.grads.append(None)
+        return _apply_input(_ANCHOR, [value], self)  # type: ignore[no-any-return]
+
+    def backward(self, root: GradientEdge, grad: Tensor) -> Tensor | None:
+        self.expected = True
+        _torch.backward([root], [grad])
+        self.expected = False
+        return self.grads.pop()
 
 
 def in_this_thread() -> AbstractContextManager[None]:

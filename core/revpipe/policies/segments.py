@@ -14,7 +14,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from typing import Any, ClassVar, Final
 
 from torch import Tensor
@@ -22,7 +21,7 @@ from torch import Tensor
 from revpipe.layers.activation import Activation
 from revpipe.layers.context import StepContext
 from revpipe.layers.coupling import Coupling
-from revpipe.layers.direct import Branches
+from revpipe.layers.direct import Loop
 from revpipe.layers.layer import Layer, Saved
 from revpipe.layers.policy import Policy
 from revpipe.layers.rerun import LayerRun
@@ -31,6 +30,7 @@ from revpipe.policies.nested import Nested
 from revpipe.policies.registry import KEEPING
 from revpipe.policies.rerun import Rerun, Restart, Reverse
 from revpipe.policies.store import Store
+from revpipe.streams.formats import ExactStream
 
 REBUILT_STREAMS: Final = None  # it stands for the streams that a layer's backward pass has yet to rebuild
 
@@ -67,9 +67,20 @@ class Segment(ABC):
         """Return what the stage has to pass to `forward`, in turn."""
         return self.layers
 
-    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
-        """Return what the stage may pass to `forward` in place of several branches."""
-        return ()
+    def may_loop(self, layer: Layer) -> bool:
+        """Say whether that branch on an exact stream may be passed to `forward_in_loop`."""
+        return False
+
+    def forward_in_loop(
+        self, layers: Sequence[Coupling], x: Activation, ctx: StepContext, tape: Tape
+    ) -> tuple[Activation, int]:
+        """Act like `forward` for as many of those branches as are plain, and also return their number."""
+        first, inverted = layers[0], self.needs_output
+        assert isinstance(first.stream, ExactStream)
+        streams, loop = self.streams_to_return(first, x), Loop(x, ctx, first.stream, inverted)
+        x = loop.forward(layers, x, in_place=inverted or not streams)
+        tape.append(Entry(first.index, self, loop, streams))
+        return x, len(loop.steps)
 
     def reruns(self, layer: Layer) -> bool:
         return True
@@ -117,8 +128,8 @@ class Kept(Segment):
     def units(self, may_share_graph: Callable[[Layer], bool]) -> Sequence[Layer]:
         return chained(self.layers, lambda layer: self._policy_of(layer) is Store and may_share_graph(layer))
 
-    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
-        return _loops(self.layers, lambda layer: self._policy_of(layer) is Store and may_join(layer), False)
+    def may_loop(self, layer: Layer) -> bool:
+        return self._policy_of(layer) is Store
 
     def reruns(self, layer: Layer) -> bool:
         return self._policy_of(layer).reruns
@@ -161,17 +172,17 @@ class NestedGroup(Kept):
 class Inverted(Segment):
     needs_output = True
 
-    def loops(self, may_join: Callable[[Layer], bool]) -> Sequence[Branches]:
-        return _loops(self.layers, may_join, True)
+    def may_loop(self, layer: Layer) -> bool:
+        return True
 
-    def forward(self, layer: Coupling | Branches, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
+    def forward(self, layer: Coupling, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         streams = self.streams_to_return(layer, x)
         x, saved = layer.forward(x, Reverse, ctx, inverted=True)
         tape.append(Entry(layer.index, self, saved, streams))
         return x
 
     def streams_to_return(self, layer: Layer, x: Activation) -> list[Tensor] | None:
-        return REBUILT_STREAMS if self.returns_input or layer.index != self.layers[0].index else []
+        return REBUILT_STREAMS if self.returns_input or layer is not self.layers[0] else []
 
     def prepare(self, tape: Tape, streams: list[Tensor]) -> None:
         entry = tape[-1]
@@ -267,11 +278,6 @@ class Restarted(Recomputed):
                 return
             streams[:] = output.tensors
         tape[-1].saved.prepare_backward(streams)
-
-
-def _loops(layers: Sequence[Any], may_join: Callable[[Layer], bool], inverted: bool) -> list[Branches]:
-    groups = groupby(layers, lambda own: type(own) is Coupling and own.stream.exact and may_join(own))
-    return [loop for joins, group in groups if joins for loop in Branches.of(list(group), inverted)]
 
 
 def _recompute(tape: Tape, keeps_graph: Callable[[int], bool] = lambda index: True) -> Activation:

@@ -14,6 +14,7 @@ from revpipe.streams.kernels.eager import ORIGINAL, STATE_PEAK, UPDATE_PEAK
 from revpipe.streams.kernels.loop import F32, F64, I32, Loop
 
 _ELEMENTS_A_THREAD = 2**19  # fewer would not repay the thread's start
+_SLOTS = 4  # of a record
 _BLOCK, _READ_WHOLE = 256, 2**17  # bytes
 
 
@@ -114,7 +115,9 @@ def couple(
         checksum,
     )
     size = (update if state is None else state).numel()  # type: ignore[union-attr]
-    (loop if size < 2 * _ELEMENTS_A_THREAD else partial(_in_threads, loop))(
+    if size >= 2 * _ELEMENTS_A_THREAD:  # a small tensor is spared the further call
+        loop = partial(_in_threads, loop)
+    loop(
         0,
         size,
         scale,
@@ -140,7 +143,7 @@ def _in_threads(
     if (threads := min(torch.get_num_threads(), (end - begin) // _ELEMENTS_A_THREAD)) <= 1:
         loop(begin, end, scalar, record, *addresses)
         return
-    records = torch.zeros(threads, 4, dtype=torch.int32, device="cpu")
+    records = torch.zeros(threads, _SLOTS, dtype=torch.int32, device="cpu")
     bounds = pairwise(begin + (end - begin) * number // threads for number in range(threads + 1))
     with ThreadPoolExecutor(threads) as pool:  # ctypes releases the interpreter's lock
         for job in [
@@ -149,6 +152,6 @@ def _in_threads(
         ]:
             job.result()
     if record is not None:
-        slots = torch.frombuffer((ctypes.c_int32 * 4).from_address(record), dtype=torch.int32)
+        slots = torch.frombuffer((ctypes.c_int32 * _SLOTS).from_address(record), dtype=torch.int32)
         slots[:ORIGINAL].clamp_(min=records[:, :ORIGINAL].amax(0))
         slots[ORIGINAL:].add_(records[:, ORIGINAL:].sum(0, dtype=torch.int32))
