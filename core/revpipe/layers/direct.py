@@ -8,7 +8,6 @@ still watches the modules, and leaves the rerun to `rerun.py` if a run has chang
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +26,10 @@ from revpipe.spans import span
 from revpipe.streams.bound import BoundStream
 from revpipe.streams.checks import Record
 from revpipe.streams.formats import ExactStream, add_gradients
+
+_Watched = list[
+    tuple[Coupling, Contents, list[int]]
+]  # each with its trained tensors' versions before the run
 
 
 def can_begin(layer: Coupling, x: Activation, ctx: StepContext, inverted: bool) -> bool:
@@ -58,7 +61,7 @@ class _Step:
 class Loop(Saved):
     """One microbatch's way through branches that are all stored or all inverted."""
 
-    _stream: BoundStream  # for the streams at hand: those of the forward pass, and later of the backward pass
+    _stream: BoundStream  # for the streams that come back to inverted branches
 
     def __init__(self, x: Activation, ctx: StepContext, exact: ExactStream, inverted: bool) -> None:
         assert x.working_dtype is not None
@@ -68,7 +71,7 @@ class Loop(Saved):
 
     def forward(self, layers: Sequence[Coupling], x: Activation, in_place: bool) -> Activation:
         """Take over `x`, and run the layers as far as they are plain. With `in_place`, nobody keeps it."""
-        watched: list[tuple[Coupling, Contents, list[int]]] = []
+        watched: _Watched = []
         dropped = Graph(layers[0].name)  # it gets the extra losses of inverted branches
         with extras.reporting_to(self._ctx.site(dropped)):
             output = self._forward(layers, x, in_place, dropped, watched)
@@ -81,18 +84,19 @@ class Loop(Saved):
         return output
 
     def _forward(
-        self, layers: Sequence[Coupling], x: Activation, in_place: bool, dropped: Graph, watched: list[Any]
+        self, layers: Sequence[Coupling], x: Activation, in_place: bool, dropped: Graph, watched: _Watched
     ) -> Activation:
         ctx, dtype, inverted = self._ctx, self._dtype, self._inverted
         (a, b), value, overwritable = x.tensors, x.decoded, in_place and x.overwritable
         x.tensors, x.decoded = [], None  # or the caller would hold them until the last branch has run
         stream = BoundStream(self._exact, a, b, dtype)
-        for layer in layers:
+        prepared = [(layer, ctx.seed(layer.index, 0), layer.record(ctx, 0)) for layer in layers]
+        for layer, seed, record in prepared:
+            # Only now, since an earlier branch may have handed this one something.
             contents = layer.contents(ctx) if inverted else None
             if not _is_plain(layer, ctx, contents):
                 break
             value = stream.decode(b) if value is None else value
-            seed, record = ctx.seed(layer.index, 0), layer.record(ctx, 0)
             if contents:
                 watched.append((layer, contents, contents.versions()))
                 update = self._run(layer, OneInput(layer.name).input(value), seed)
