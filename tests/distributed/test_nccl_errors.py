@@ -23,14 +23,14 @@ OWN = {
 def failed(text):
     pipe = pipeline(classifier())
     broken = mock.patch.object(dist, "isend", side_effect=dist.DistBackendError(text))
-    send = pipe._worker.transport.send
+    post = pipe._worker.transport.post
 
-    def sending(*arguments):
+    def posting(pending):
         with broken:
-            return send(*arguments)
+            return post(pending)
 
     if dist.get_rank() == 1:
-        pipe._worker.transport.send = sending
+        pipe._worker.transport.post = posting
     with pytest.raises(RuntimeError) as caught:
         pipe.step(*batch(8))
     return str(caught.value), is_out_of_memory(caught.value)

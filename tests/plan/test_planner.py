@@ -64,7 +64,8 @@ def predicted(schedule):
         pipe = pipeline(
             network(), 4, schedule, activations=mode, partition="even", memory_budget=2**30, sample=(X, Y)
         )
-        assert pipe.plan.predicted_bytes[pipe.mesh.rank] == pytest.approx(measured(pipe), rel=0.1), mode
+        planned, peak = pipe.plan.predicted_bytes[pipe.mesh.rank], measured(pipe)
+        assert planned == pytest.approx(peak, rel=0.1), f"{mode}: {planned} bytes predicted, {peak} measured"
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule[0])

@@ -1,5 +1,6 @@
 """A rank computes while its messages are on their way, and transfers keep their one order."""
 
+import operator
 import random
 import time
 from dataclasses import replace
@@ -11,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from reference import Apply, assert_matches, batch, classifier, pipeline, reference
+from reference import ALL_SCHEDULES, Apply, assert_matches, batch, classifier, pipeline, reference
 from revpipe import Pipeline, Plan, ReversibleBlock, ReversibleSequence
+from revpipe.distributed.frames import Incoming
+from revpipe.measure.memory import peak_bytes
 from revpipe.schedule.pace import Pace
 
 
@@ -108,6 +111,28 @@ def changing_shapes(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_shapes_may_change_at_every_microbatch_at_any_pace(ranks, seed):
     ranks(3).run(changing_shapes, seed)
+
+
+def peaks_with_early_and_late_headers(schedule, seed):
+    """A rank either waits for each header as soon as it expects it, or sees none until it has to."""
+    rng, (x, y), peaks = random.Random(seed), batch(6 * 256), []
+    usual = pipeline(classifier(6), 6, schedule).plan
+    pace = Pace.estimated([(rng.choice([1, 2, 9]), 0) for _ in usual.bounds[1:]], rng.choice([0, 0.1, 2]))
+    pipe = pipeline(classifier(6), 6, plan=replace(usual, pace=pace))
+    pipe.step(x, y)
+    for early in (True, False):
+        with patch.object(Incoming, "has_come", return_value=early):
+            peaks.append(peak_bytes(torch.device("cpu"), lambda: pipe.step(x, y)))
+    return peaks
+
+
+@pytest.mark.parametrize("schedule", ALL_SCHEDULES, ids=lambda schedule: schedule[0])
+def test_the_peak_does_not_depend_on_when_headers_come(ranks, schedule):
+    # Under `looped-bfs`, a rank can reach its peak before the first header from one of the stages.
+    agree = operator.le if schedule[0] == "looped-bfs" else operator.eq
+    for seed in range(3):
+        for early, late in ranks(3).run(peaks_with_early_and_late_headers, schedule, seed):
+            assert agree(late, early), f"seed {seed}: {late} bytes with late headers, {early} with early ones"
 
 
 def transfers(schedule, chunks):

@@ -3,11 +3,13 @@
 An activation is announced by a header with its shapes, so they may change at any microbatch. Each tensor
 travels as it is, without packing, and a buffer lives no longer than its message. A tensor that a model on a
 GPU keeps on the host stays there, and travels by gloo. A `partner` is a pipeline rank.
+
+A transfer is first made, which takes all the memory that it needs, then posted, and at last waited for.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,19 +37,15 @@ _HOST = torch.device("cpu")
 
 @dataclass
 class Pending:
-    """A transfer under way. It owns the tensors until `Transport.wait`, which may be called only once."""
+    """A transfer. It owns the tensors until `Transport.wait`, which may be called only once."""
 
-    rank: int
+    partner: int
+    sends: bool
     tensors: list[Tensor]
-    nccl_works: list[Any]
-    gloo_works: list[Any]
-    flags: bytearray = field(default_factory=bytearray)  # of gradients: which of them are not None
     spec: list[Buffer] = field(default_factory=list)  # of received tensors
-
-
-class Reserved(NamedTuple):
-    spec: list[Buffer]
-    tensors: list[Tensor]
+    flags: bytearray = field(default_factory=bytearray)  # of gradients: which of them are not None
+    nccl_works: list[Any] = field(default_factory=list)
+    gloo_works: list[Any] = field(default_factory=list)
 
 
 class Transport:
@@ -72,32 +70,60 @@ class Transport:
             self._mesh.watchdog.await_gpu()
 
     def send(self, tensors: list[Tensor], partner: int) -> Pending:
+        return self.post(self.outgoing(tensors, partner))
+
+    def receive(self, spec: list[Buffer], partner: int) -> Pending:
+        return self.post(self.incoming(spec, partner))
+
+    def outgoing(self, tensors: list[Tensor], partner: int) -> Pending:
         with span("transfer"):
             payload = [shards.settled(tensor).contiguous() for tensor in tensors]
             payload = [tensor if tensor.is_cpu else tensor.to(self._wire) for tensor in payload]
         self.bytes_sent += sum(tensor.nbytes for tensor in payload)
         self._note_held(payload, 1)
-        return self._start(dist.isend, payload, partner)
+        return Pending(partner, True, payload)
 
-    def receive(self, spec: list[Buffer], partner: int) -> Pending:
-        return self._receive_into(self.reserve(spec), partner)
+    def incoming(self, spec: list[Buffer], partner: int) -> Pending:
+        buffers = list(map(self._allocated, spec))
+        self._note_held(buffers, 1)
+        return Pending(partner, False, buffers, spec)
 
-    def reserve(self, spec: list[Buffer]) -> Reserved:
-        """Make the buffers for a receive."""
-        reserved = Reserved(spec, list(map(self._allocated, spec)))
-        self._note_held(reserved.tensors, 1)
-        return reserved
+    def outgoing_gradients(self, grads: list[Tensor | None], spec: list[Buffer], partner: int) -> Pending:
+        """The receiver posts its buffers ahead, so a blank travels for a gradient that is None.
 
-    def _receive_into(self, reserved: Reserved, partner: int) -> Pending:
-        pending = self._start(dist.irecv, reserved.tensors, partner)
-        pending.spec = reserved.spec
+        Flags on the host say which those are, since to read a mark in the tensor would stall a GPU.
+        """
+        tensors = [
+            self._allocated(own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)
+        ]
+        pending = self.outgoing(tensors, partner)
+        pending.flags = bytearray(grad is not None for grad in grads)
+        return pending
+
+    def incoming_gradients(self, spec: list[Buffer], partner: int) -> Pending:
+        pending = self.incoming(spec, partner)
+        pending.flags = bytearray(len(spec))
         return pending
 
     def _allocated(self, buffer: Buffer) -> Tensor:
         return torch.empty(buffer.shape, dtype=buffer.dtype, device=_HOST if buffer.on_host else self._wire)
 
+    def post(self, pending: Pending) -> Pending:
+        rank, operation = self._mesh.rank_of(pending.partner), dist.isend if pending.sends else dist.irecv
+        member, group = self._members[rank], self._groups[pending.partner]
+        gloo_group = self._control.group if self._mesh.nccl else group
+        raw = [as_bytes(tensor) for tensor in pending.tensors if tensor.numel()]
+        with self._waiting_for(rank, "transfer"):
+            pending.gloo_works += [operation(tensor, member, gloo_group) for tensor in raw if tensor.is_cpu]
+            if batch := [dist.P2POp(operation, tensor, member, group) for tensor in raw if not tensor.is_cpu]:
+                pending.nccl_works = dist.batch_isend_irecv(batch)
+            if pending.flags:
+                flags = as_tensor(pending.flags)
+                pending.gloo_works.append(operation(flags, member, self._control.group, FLAGS_TAG))
+        return pending
+
     def announce(self, x: Activation, partner: int) -> Pending:
-        """Send its header. Its tensors have to follow by `send`."""
+        """Send its header. Its tensors have to follow."""
         rank = self._mesh.rank_of(partner)
         # If this rank has no GPU, its tensors go to whatever device the next rank has.
         has_gpu = self._mesh.device.type != "cpu"
@@ -110,29 +136,7 @@ class Transport:
                 for part, tag in parts
                 if part
             ]
-        return Pending(rank, [], [], works)
-
-    def send_gradients(self, grads: list[Tensor | None], spec: list[Buffer], partner: int) -> Pending:
-        """The receiver posts its buffers ahead, so a blank travels for a gradient that is None.
-
-        Flags on the host say which those are, since to read a mark in the tensor would stall a GPU.
-        """
-        tensors = [
-            self._allocated(own) if grad is None else grad for grad, own in zip(grads, spec, strict=True)
-        ]
-        flags = bytearray(grad is not None for grad in grads)
-        return self._with_flags(dist.isend, flags, self.send(tensors, partner))
-
-    def receive_gradients(self, spec: list[Buffer], partner: int) -> Pending:
-        return self._with_flags(dist.irecv, bytearray(len(spec)), self.receive(spec, partner))
-
-    def _with_flags(self, operation: Any, flags: bytearray, pending: Pending) -> Pending:
-        pending.flags = flags
-        if flags:
-            with self._waiting_for(pending.rank, "transfer"):
-                member = self._members[pending.rank]
-                pending.gloo_works.append(operation(as_tensor(flags), member, self._control.group, FLAGS_TAG))
-        return pending
+        return Pending(partner, True, [], gloo_works=works)
 
     def gradients_arrived(self, pending: Pending) -> list[Tensor | None]:
         return [
@@ -146,11 +150,11 @@ class Transport:
             return Incoming(HEADER_BYTES, self._members[rank], self._control.group, HEADER_TAG)
 
     def receive_activation(
-        self, expected: Incoming, partner: int, reserved: Reserved | None = None
+        self, expected: Incoming, partner: int, reserved: Pending | None = None
     ) -> tuple[Activation, Pending]:
         """Wait for the header. The Activation's tensors are what `arrived` returns.
 
-        They come into the `reserved` buffers if those fit, which are freed otherwise.
+        `reserved` is a receive that was made ahead. It is posted if its shapes fit, and dropped otherwise.
         """
         rank, control = self._mesh.rank_of(partner), self._control
         with self._waiting_for(rank):
@@ -165,10 +169,10 @@ class Transport:
             self._note_held(reserved.tensors, -1)
             reserved.tensors.clear()
             reserved = None
-        return Activation([], *rest), self._receive_into(reserved or self.reserve(spec), partner)
+        return Activation([], *rest), self.post(reserved or self.incoming(spec, partner))
 
     def wait(self, pending: Pending) -> list[Tensor]:
-        with self._waiting_for(pending.rank):
+        with self._waiting_for(self._mesh.rank_of(pending.partner)):
             while pending.nccl_works:
                 pending.nccl_works.pop().wait()  # orders two streams; the host goes on
             while pending.gloo_works:
@@ -187,13 +191,3 @@ class Transport:
             self._bytes_held += sign * sum(tensor.nbytes for tensor in tensors)
             with span("messages", self._bytes_held):
                 pass
-
-    def _start(self, operation: Any, tensors: list[Tensor], partner: int) -> Pending:
-        rank = self._mesh.rank_of(partner)
-        member, group = self._members[rank], self._groups[partner]
-        gloo_group = self._control.group if self._mesh.nccl else group
-        raw = [as_bytes(tensor) for tensor in tensors if tensor.numel()]
-        with self._waiting_for(rank, "transfer"):
-            gloo_works = [operation(tensor, member, gloo_group) for tensor in raw if tensor.is_cpu]
-            batch = [dist.P2POp(operation, tensor, member, group) for tensor in raw if not tensor.is_cpu]
-            return Pending(rank, tensors, dist.batch_isend_irecv(batch) if batch else [], gloo_works)

@@ -7,28 +7,26 @@ An activation's receive needs its header, which has the shapes. Until that has c
 queue, and so do all later transfers, since they must keep their order. The rank computes meanwhile, and looks
 for the header between layers. It stands still only for a transfer that it cannot do without.
 
-A receive's buffers are made as it joins the queue, in the shapes of the activation before it. A step's peak
-of memory then does not depend on how soon the headers come.
+A transfer takes its memory as it joins the queue, so that a step's peak does not depend on how soon the
+headers come. An activation's buffers get the shapes of the one before it. So they cannot be made before the
+step's first header from that stage has been read, and a peak that falls before then is lower than planned.
 """
 
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
 from revpipe.distributed.frames import Incoming
-from revpipe.distributed.transport import Pending, Reserved, Transport
+from revpipe.distributed.transport import Pending, Transport
 from revpipe.layers.activation import Activation, Buffer, Gradient, GradientLayout
 from revpipe.schedule.actions import Message, Pass, Program, Schedule, Transfer
 
 
 class _Queued(NamedTuple):
     message: Message
-    post: Callable[[], None]
-    header: Incoming | None = None  # that it waits for
+    transfer: Pending | Incoming  # for an activation's receive, the header that it waits for
 
 
 class Mailbox:
@@ -68,68 +66,79 @@ class Mailbox:
                 self._transport.wait(self._pending_streams.pop(message))
             self._transport.wait(self._pending.pop(message))
         elif kind == "send" and message.forward:
-            x = self.activations.pop(message)
-            announced = self._transport.announce(x, partner)  # at once, so that no queue waits for another
-            self._enqueue(message, partial(self._send_activation, message, x, announced))
+            self._send_activation(message, partner)
         elif kind == "send":
-            gradient = self.gradients.pop(message)
-            if message != self._sent_ahead:
-                self._enqueue(message, partial(self._send_streams, message, gradient.streams))
-            self._enqueue(message, partial(self._send_gradients, message, gradient.tensors))
+            self._send_gradient(message, partner)
         elif message.forward:
-            header = self._headers.pop(message)
-            reserved = self._transport.reserve(self._latest_specs.get(message.source, []))
-            self._enqueue(message, partial(self._receive_activation, message, header, reserved), header)
+            self._queue.append(_Queued(message, self._headers.pop(message)))
         else:
-            self._enqueue(message, partial(self._receive_gradients, message))
+            self._receive_gradient(message, partner)
+        self.post_ready()
 
     def send_ahead(self, message: Message, streams: list[Tensor]) -> None:
         """Send the streams from within the pass, but only if they are the next transfer anyway."""
         if message in self._sends_after_pass:
             self._sent_ahead = message
-            self._enqueue(message, partial(self._send_streams, message, streams[:]))
+            self._send_streams(message, streams)
+            self.post_ready()
 
-    def _enqueue(self, message: Message, post: Callable[[], None], header: Incoming | None = None) -> None:
-        self._queue.append(_Queued(message, post, header))
-        self.post_ready()
-
-    def post_ready(self) -> None:
-        """Post the transfers that wait for no header."""
-        queue = self._queue
-        while queue and (queue[0].header is None or queue[0].header.has_come()):
-            queue.popleft().post()
-
-    def post_all(self) -> None:
-        while self._queue:
-            self._queue.popleft().post()
-
-    def _post_through(self, message: Message) -> None:
-        while any(queued.message == message for queued in self._queue):
-            self._queue.popleft().post()
-        self.post_ready()
-
-    def _send_activation(self, message: Message, x: Activation, announced: Pending) -> None:
-        pending = self._pending[message] = self._transport.send(x.tensors, self._placement[message.target])
-        pending.gloo_works += announced.gloo_works
+    def _send_activation(self, message: Message, partner: int) -> None:
+        x = self.activations.pop(message)
+        announced = self._transport.announce(x, partner)  # at once, so that no queue waits for another
+        self._enqueue(self._pending, message, self._transport.outgoing(x.tensors, partner))
+        self._pending[message].gloo_works += announced.gloo_works
 
     def _send_streams(self, message: Message, streams: list[Tensor]) -> None:
         if self._layouts[message].streams:
-            self._pending_streams[message] = self._transport.send(streams, self._placement[message.target])
+            pending = self._transport.outgoing(streams, self._placement[message.target])
+            self._enqueue(self._pending_streams, message, pending)
 
-    def _send_gradients(self, message: Message, grads: list[Tensor | None]) -> None:
-        layout, partner = self._layouts.pop(message), self._placement[message.target]
-        self._pending[message] = self._transport.send_gradients(layout.pack(grads), layout.gradients, partner)
+    def _send_gradient(self, message: Message, partner: int) -> None:
+        gradient = self.gradients.pop(message)
+        if message != self._sent_ahead:
+            self._send_streams(message, gradient.streams)
+        layout = self._layouts.pop(message)
+        pending = self._transport.outgoing_gradients(layout.pack(gradient.tensors), layout.gradients, partner)
+        self._enqueue(self._pending, message, pending)
 
-    def _receive_activation(self, message: Message, header: Incoming, reserved: Reserved) -> None:
-        received = self._transport.receive_activation(header, self._placement[message.source], reserved)
+    def _receive_gradient(self, message: Message, partner: int) -> None:
+        layout = self._layouts[message]
+        if layout.streams:
+            self._enqueue(self._pending_streams, message, self._transport.incoming(layout.streams, partner))
+        self._enqueue(self._pending, message, self._transport.incoming_gradients(layout.gradients, partner))
+
+    def _enqueue(self, table: dict[Message, Pending], message: Message, pending: Pending) -> None:
+        table[message] = pending
+        self._queue.append(_Queued(message, pending))
+
+    def post_ready(self) -> None:
+        """Post the transfers that wait for no header, and make buffers for the activations that do."""
+        queue = self._queue
+        while queue and (isinstance(queue[0].transfer, Pending) or queue[0].transfer.has_come()):
+            self._post_next()
+        for message, transfer in queue:
+            lacks_buffers = isinstance(transfer, Incoming) and message not in self._pending
+            if lacks_buffers and (spec := self._latest_specs.get(message.source)):
+                self._pending[message] = self._transport.incoming(spec, self._placement[message.source])
+
+    def post_all(self) -> None:
+        while self._queue:
+            self._post_next()
+
+    def _post_through(self, message: Message) -> None:
+        while any(queued.message == message for queued in self._queue):
+            self._post_next()
+        self.post_ready()
+
+    def _post_next(self) -> None:
+        message, transfer = self._queue.popleft()
+        if isinstance(transfer, Pending):
+            self._transport.post(transfer)
+            return
+        partner, reserved = self._placement[message.source], self._pending.get(message)
+        received = self._transport.receive_activation(transfer, partner, reserved)
         self.activations[message], self._pending[message] = received
         self._latest_specs[message.source] = self._pending[message].spec
-
-    def _receive_gradients(self, message: Message) -> None:
-        layout, partner = self._layouts[message], self._placement[message.source]
-        if layout.streams:
-            self._pending_streams[message] = self._transport.receive(layout.streams, partner)
-        self._pending[message] = self._transport.receive_gradients(layout.gradients, partner)
 
     def wait_for_streams(self, message: Message) -> list[Tensor] | None:
         """Return the streams that come with a gradient from another rank, or None if it is this rank's."""
