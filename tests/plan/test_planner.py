@@ -65,11 +65,11 @@ def predicted(schedule):
             network(), 4, schedule, activations=mode, partition="even", memory_budget=2**30, sample=(X, Y)
         )
         planned, peak = pipe.plan.predicted_bytes[pipe.mesh.rank], measured(pipe)
-        assert planned == pytest.approx(peak, rel=0.1), f"{mode}: {planned} bytes predicted, {peak} measured"
+        assert peak <= planned <= 1.1 * peak, f"{mode}: {planned} bytes predicted, {peak} measured"
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule[0])
-def test_memory_is_predicted_within_a_tenth(ranks, schedule):
+def test_the_predicted_peak_is_at_most_a_tenth_above_the_real_one(ranks, schedule):
     ranks(2).run(predicted, schedule)
 
 

@@ -86,6 +86,7 @@ class _Surcharges:
     def __init__(self, costs: LayerCosts, indices: np.ndarray, strategies: np.ndarray) -> None:
         self._stored_before = np.append(0, costs.table[indices, STORE, HELD].cumsum())
         self._made, self._offloaded = costs.made_bytes[indices], costs.offloaded_bytes[indices]
+        self.inputs = costs.output_bytes[indices - 1] - costs.carried_bytes[indices]
         self.strategies = strategies.copy()  # as the segments will really run the layers
         self.extra_input = np.zeros(strategies.shape)
         self.graphs = np.zeros(strategies.shape)  # what was rebuilt or fetched for the layers before this one
@@ -110,6 +111,8 @@ class _Surcharges:
                 held = np.minimum(stored_before[start:stop], stored_before[start + together])
                 self.graphs[option, start:stop] = held - stored_before[start]
                 self.reruns_first[option, start:stop] |= start + together == len(policies)
+            if segment.holds_rebuilt_input:
+                self.graphs[option, start + 1 : stop] += self.inputs[start]
             if segment.rebuilds_inputs:
                 dropped = self.dropped[option, start + 1 : stop] = self._made[start + 1 : stop]
                 self.graphs[option, start + 1 : stop] = dropped.cumsum() - dropped
@@ -133,8 +136,7 @@ def stage_options(
         more.add(option, policies, segments(layers, policies, *place))
 
     column = dict(zip(FIELDS, np.moveaxis(costs.table[indices, more.strategies], -1, 0), strict=True))
-    own_inputs = costs.output_bytes[indices - 1] - costs.carried_bytes[indices]
-    extra = more.extra_input * own_inputs
+    extra = more.extra_input * more.inputs
     held, held_for_w = np.maximum(column["held"] - more.dropped, 0) + extra, column["held for W"]
     carried = costs.carried_bytes[indices].max()
     # Forward's own code makes the idle tensors. On a later stage they are only placeholders.
@@ -149,7 +151,7 @@ def stage_options(
     again = (column["F"] * more.runs_twice).sum(1)
     again_first = (column["F"] * more.runs_twice * more.in_last_segment).sum(1)
     first_reruns = (np.maximum(column["B"] - stored["B"], 0) * more.reruns_first).sum(1)
-    streams_back = own_inputs[0] if place.after_inverted else 0
+    streams_back = more.inputs[0] if place.after_inverted else 0
     return {
         "F": column["F"].sum(1),
         "B": column["B"].sum(1) + again,

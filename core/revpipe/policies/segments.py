@@ -59,6 +59,7 @@ class Segment(ABC):
     returns_input: bool  # with the gradient, since the layer before it is inverted
 
     needs_output: ClassVar[bool] = False  # back from the layer after it
+    holds_rebuilt_input: ClassVar[bool] = False  # through the backward passes of all its layers
     rebuilds_inputs: ClassVar[bool] = (
         False  # all but its last layer run once more, for the later ones' inputs
     )
@@ -194,6 +195,7 @@ class InvertedAtOnce(Segment):
     """It is a baseline, whose memory grows with its depth."""
 
     needs_output = True
+    holds_rebuilt_input = True
 
     def forward(self, layer: Coupling, x: Activation, ctx: StepContext, tape: Tape) -> Activation:
         # From a float stream the inputs come back with an error, so the results cannot be compared.
