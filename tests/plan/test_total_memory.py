@@ -59,7 +59,7 @@ def within_its_total(policy, tied):
         weights = sum(parameter.nbytes for parameter in pipe.parameters())
         totals = pipe.mesh.gather(weights + peak_bytes(CPU, train))  # from the very first step on
         peaks = pipe.mesh.gather(peak_bytes(CPU, lambda pipe=pipe: pipe.step(inputs, None)))
-        assert max(totals) <= total
+        assert max(totals) <= total, f"{pipe.plan}\n{totals} of {total}"
         assert pipe.plan.predicted_total_bytes == pytest.approx(totals, rel=0.1)
         assert pipe.plan.predicted_bytes == pytest.approx(peaks, rel=0.1), f"{pipe.plan}\n{peaks}"
 

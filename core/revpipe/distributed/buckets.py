@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from revpipe import _torch, shards
+from revpipe.distributed.collectives import Reduction
 from revpipe.distributed.gradients import added
 from revpipe.distributed.mesh import Mesh
 
@@ -70,7 +71,7 @@ def buckets_of(members: Iterable[Member]) -> list[Bucket]:
 
 
 class _Started(NamedTuple):
-    work: Any
+    work: Reduction
     copies: list[tuple[Tensor, Tensor]]  # of the means, from the bucket to the gradients
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from revpipe import shards
 from revpipe.choices import count
+from revpipe.distributed import collectives
 from revpipe.distributed.communicators import communicators
 from revpipe.distributed.control import ControlPlane
 from revpipe.distributed.launch import new_group
@@ -146,7 +147,7 @@ class Mesh:
             tensor = shards.local(tensor)
             dense = tensor.detach().contiguous()
             with self.watchdog.waiting_for():
-                dist.broadcast(as_bytes(dense), self.members[source], group)
+                collectives.broadcast(as_bytes(dense), self.members[source], group)
             if dense.data_ptr() != tensor.data_ptr():
                 once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # it may be expanded
                 tensor.detach()[once].copy_(dense[once])
@@ -168,13 +169,12 @@ class Mesh:
     def all_reduce(self, tensor: Tensor, group: Any, kind: str = "wait") -> Tensor:
         if group is not None:
             with self.watchdog.waiting_for(kind=kind):
-                dist.all_reduce(tensor, group=group)
+                collectives.all_reduce(tensor, group)
         return tensor
 
-    def start_all_reduce(self, tensor: Tensor, group: Any) -> Any:
-        """Return the work, for which the caller has to wait."""
+    def start_all_reduce(self, tensor: Tensor, group: Any) -> collectives.Reduction:
         with self.watchdog.waiting_for(kind="transfer"):
-            return dist.all_reduce(tensor, group=group, async_op=True)
+            return collectives.Reduction(tensor, group)
 
 
 DIMENSIONS = ("dp", "tp", "pp")

@@ -50,7 +50,7 @@ class Meter:
 
     On a GPU, a freed tensor counts until its memory can be used again. For a message that is only when NCCL's
     stream has finished with it. On CPU, tensors made before the meter started are not seen, even when they
-    are freed.
+    are freed, and a tensor that another thread frees counts until the meter ends.
     """
 
     def __init__(self, device: torch.device) -> None:
