@@ -60,8 +60,9 @@ test-mock-gpu: .venv/triton .venv/mock_cuda.so
 	PYTHONPATH=.venv/triton:tests/mock_cuda MOCK_CUDA_LIBRARY=.venv/mock_cuda.so TRITON_INTERPRET=1 \
 		"$(BIN)/pytest" -m gpu tests/gpu/test_gpu*.py $(ARGS)
 
+MARKERS ?= slow
 test-slow: install
-	"$(BIN)/pytest" --numprocesses=2 --dist=loadfile -m slow $(ARGS)
+	"$(BIN)/pytest" --numprocesses=2 --dist=loadfile -m "$(MARKERS)" $(ARGS)
 
 test-cluster: install .venv/triton
 	tests/cluster/run $(ARGS)

@@ -33,6 +33,7 @@ def test_the_streams_traffic_is_what_its_kernels_must_move(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_an_own_forward_is_set_against_a_sequential_with_the_same_loss(tmp_path):
     main(["bench", "unmodified", "--rounds=1", "--device=cpu", f"--out={tmp_path}"])
     rows = [line.split("|") for line in (tmp_path / "unmodified.md").read_text().splitlines()[4:]]
@@ -48,6 +49,7 @@ def table_of(name, folder, scale):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_revpipe_and_transformers_are_compared_on_the_same_loss(tmp_path):
     whole, by_hand, ours, *_ = table_of("language", tmp_path, 0.05)
     for row in (by_hand, ours):
@@ -55,6 +57,7 @@ def test_revpipe_and_transformers_are_compared_on_the_same_loss(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_so_are_trl_and_its_pipeline_which_keeps_the_logits_small(tmp_path):
     whole, by_sample, ours = table_of("sft", tmp_path, 0.125)
     assert float(ours["Last loss"]) == pytest.approx(float(whole["Last loss"]), abs=1e-4)
@@ -62,6 +65,7 @@ def test_so_are_trl_and_its_pipeline_which_keeps_the_logits_small(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_emulated_layers_wait_as_long_as_the_bound_assumes(tmp_path):
     rows = table_of("emulated", tmp_path, 0.05)
     ours = {row["Schedule"]: row for row in rows if row["Engine"] == "revpipe"}

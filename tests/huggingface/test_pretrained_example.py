@@ -36,6 +36,7 @@ def blank(folder):
     return adapted(model)
 
 
+@pytest.mark.longest
 def test_the_example_follows_a_plain_run_and_its_result_loads(folder, tmp_path):
     assert len(EXAMPLE.read_text().splitlines()) <= 60
     found = list(map(float, re.findall(r"loss (\S+)", torchrun(2, EXAMPLE, cwd=tmp_path).stdout)))

@@ -30,6 +30,7 @@ def python(script, folder):
     return done.stdout
 
 
+@pytest.mark.longest
 def test_pretraining_learns_samples_and_leaves_a_folder_for_transformers(tmp_path):
     printed = python(EXAMPLES / "pretrain.py", tmp_path)
     assert printed.count("Sample: The ") == 4
@@ -46,6 +47,7 @@ def test_pretraining_learns_samples_and_leaves_a_folder_for_transformers(tmp_pat
     assert loss < torch.special.entr(frequencies).sum()  # it has learnt more than the letters' frequencies
 
 
+@pytest.mark.longest
 def test_fine_tuning_takes_25_lines_and_follows_trl_in_one_process(tmp_path):
     text = (EXAMPLES / "sft.py").read_text()
     assert len(text.splitlines()) <= 25
@@ -87,6 +89,7 @@ def test_the_readmes_script_learns_and_leaves_an_adapter_for_transformers(tmp_pa
     assert tokenizer.decode(tokens[0]) == "Locker 500 belongs to Ada."
 
 
+@pytest.mark.longest
 def test_dpo_follows_a_plain_loop_with_a_separate_reference_model(tmp_path):
     found = list(map(float, re.findall(r"loss (\S+)", torchrun(2, EXAMPLES / "dpo.py", cwd=tmp_path).stdout)))
 

@@ -46,7 +46,7 @@ def test_a_deeper_run_costs_its_share_more_than_the_rehearsed_one(tmp_path):
 
 @pytest.mark.slow
 @needs("pdftotext")
-@pytest.mark.parametrize("scale", ["gpu", "paper"])
+@pytest.mark.parametrize("scale", [pytest.param("gpu", marks=pytest.mark.longest), "paper"])
 def test_a_gpu_scale_rehearses_without_gpus_or_data_and_marks_every_artifact(tmp_path, scale):
     output = Checkout(tmp_path, small=False).snakemake("all", "--config", f"scale={scale}", "rehearse=true")
     assert "not measured" in output  # the cost, from shrunk models

@@ -111,6 +111,7 @@ def test_a_table_gives_each_value_its_own_rows(single, swept, name):
 
 
 @pytest.mark.slow
+@pytest.mark.longest
 def test_so_it_is_from_the_configuration_to_the_files(tmp_path):
     def widen(config):
         scale = config["scales"]["quick"]
