@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from revpipe.choices import MAX_MICROBATCHES
-from revpipe.plan.costs import BYTES, CHUNKS, PEAK, SECONDS, LayerCosts
+from revpipe.plan.costs import BYTES, CHUNKS, PEAK, SECONDS, STORE, LayerCosts
 
 _MOST_TIMED = 5
 _STEP = 1.15  # the least ratio of two sizes that are both worth trying
+_MOST_FOR_STORING = 0.999  # of the time under any other strategy. It is below 1 so that storing wins a tie
 
 
 def _on_the_line(measured: Mapping[int, LayerCosts], size: float, name: str) -> np.ndarray:
@@ -49,6 +50,23 @@ def without_outliers(timed: Mapping[int, LayerCosts]) -> dict[int, LayerCosts]:
     return {size: replace(timed[size], table=table) for size, table in zip(sizes, tables, strict=True)}
 
 
+def with_storing_fastest(costs: LayerCosts) -> LayerCosts:
+    """Lower each stored layer's seconds, if need be, to less than those of any other strategy.
+
+    The others do all that storing does, and more. If one seems faster, the stored runs were held up by
+    something else on the machine, and a plan with memory to spare would rerun layers for nothing.
+    """
+    table = costs.table.copy()
+    forward, backward, inputs, weights = np.moveaxis(table[..., : len(SECONDS)], -1, 0)
+    cycles = np.stack([forward + backward, forward + inputs + weights])  # [whole or split, layer, strategy]
+    others = costs.usable.copy()
+    others[:, STORE] = False
+    limits = _MOST_FOR_STORING * np.where(others, cycles, np.inf).min(-1)
+    shares = limits / np.maximum(cycles[..., STORE], 1e-12)
+    table[:, STORE, : len(SECONDS)] *= np.minimum(shares.min(0), 1)[:, None]
+    return replace(costs, table=table)
+
+
 @dataclass
 class Sizes:
     timed: dict[int, LayerCosts] = field(default_factory=dict)
@@ -66,7 +84,7 @@ class Sizes:
         ]
         known = [*(self.timed[size] for size in around), *filter(None, [self.metered.get(largest)])]
         usable = np.all([costs.usable for costs in known], axis=0) & (largest % CHUNKS == 0)
-        return replace(known[0], table=table, usable=usable, **sizes)
+        return with_storing_fastest(replace(known[0], table=table, usable=usable, **sizes))
 
     def largest_within(self, budget: float, most: int) -> int:
         """Return the largest size at which no layer alone exceeds the budget under every strategy."""
