@@ -21,14 +21,23 @@ _SECONDS_TO_END = 15  # for stopping the ranks
 
 def main(arguments: list[str]) -> None:
     began = time.monotonic()
-    parser = Parser("revpipe gpu-check", f"{COMMANDS['gpu-check']}. Nothing else should use them meanwhile.")
+    parser = Parser(
+        "revpipe gpu-check",
+        f"{COMMANDS['gpu-check']}. Nothing else should use them meanwhile.",
+        epilog="A case fails if it crashes or takes more than a sixth of the time limit, and the rest go on. "
+        f"The exit status is 1 if a case failed or was not run, and {_SKIPPED} if there is no GPU.",
+    )
     parser.add_argument("--out", type=Path, default=Path("gpu-check.md"), help="default: gpu-check.md")
     parser.add_argument(
         "--minutes", type=float, default=8, metavar="X", help="the limit of the whole check (default: 8)"
     )
     parser.add_argument("--shrunk", action="store_true", help="use tiny models, to try the check itself")
     parser.add_argument(
-        "--only", action="append", default=[], metavar="X", help=f"{', '.join(PARTS)}; two narrow it further"
+        "--only",
+        action="append",
+        default=[],
+        metavar="X",
+        help=f"run one part: {', '.join(PARTS)}. Give it twice for, say, the speeds over NCCL",
     )
     given = parser.parse(arguments)
     only = [choose("only", part, PARTS) for part in given.only]

@@ -18,15 +18,20 @@ from revpipe.experiments.parsing import settings_from
 from revpipe.files import read_json
 
 MAX_VARIANTS = 10_000
+_STATUSES = (
+    "A rank's exit status is 2 for bad input, 75 for a run that saved and stopped,\n"
+    "and 1 for any other failure. torchrun itself then exits with 1."
+)
 
 
 def main(arguments: list[str]) -> None:
+    commands = "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items())
     parser = Parser(
         "revpipe",
         "Train or measure a model through a reversible pipeline.\n"
         "For several ranks: torchrun --nproc_per_node=N -m revpipe [flags]",
         usage="revpipe [flags] | revpipe COMMAND --help",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
+        epilog=f"commands:\n{commands}\n\n{_STATUSES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"revpipe {__version__}")
@@ -34,9 +39,15 @@ def main(arguments: list[str]) -> None:
         "--variants", metavar="FILE", help="a JSON list of settings that override the flags; each is a run"
     )
     parser.add_argument(
-        "--variant", metavar="JSON", action="append", default=[], help="one such run; it may be repeated"
+        "--variant",
+        metavar="JSON",
+        action="append",
+        default=[],
+        help="""one such run, as in '{"depth": 6, "out": "runs/a"}'; it may be repeated""",
     )
-    parser.add_argument("--alternate", action="store_true", help="time the variants a step each in turn")
+    parser.add_argument(
+        "--alternate", action="store_true", help="keep all variants in memory; time them a step each in turn"
+    )
     parser.add_settings()
     given = parser.parse(arguments)
 

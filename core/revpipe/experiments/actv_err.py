@@ -1,4 +1,9 @@
-"""The activation-error experiment: one batch with stored and with rebuilt activations, layer by layer."""
+"""The activation-error experiment: one batch with stored and with rebuilt activations, layer by layer.
+
+There is a row for each set of weights, whose `step` is their training step. It has `activation_error`,
+`gradient_error` and `gradient_cosine` for the whole model, and under `layers` for each layer. `stages` has
+the `sample_errors` at each stage's first branch. The summary is a copy of the last row.
+"""
 
 import warnings
 from collections import defaultdict

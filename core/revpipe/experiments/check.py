@@ -1,7 +1,8 @@
 """`--exp-mode=check`: what a site offers a run, found without training.
 
-The summary has the transports that NCCL chose, the speed of each link, and the data loader's rate. On GPUs
-the check fails unless the stream's fused kernels run, since every timing would be that of the eager ones.
+The summary has the `transports` that NCCL chose, the `bytes_per_second` of the link from each rank to the
+next, and `loader_samples_per_second`. There are no rows, and NCCL's log goes to the output. On GPUs the check
+fails unless the stream's fused kernels run, since every timing would be that of the eager ones.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""The held-out scores of a training run."""
+"""The held-out scores of a training run.
+
+Each batch counts by its targets, so padding does not change a score. `accuracy` is taken of the model's
+output or its `.logits`, and skips targets of -100. `--eval-samples` is spread over all held-out samples of an
+image folder or a spec, since those may be sorted by class.
+"""
 
 import math
 from collections import defaultdict

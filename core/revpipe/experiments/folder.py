@@ -1,4 +1,13 @@
-"""A run's folder. One process writes it; docs/formats.md describes it."""
+"""A run's folder. One process writes it; docs/formats.md describes it.
+
+`run.json` has an `identity`, which a resumed run must share: the settings that decide the result, the data's
+digest, and those of the digests in `_CHANGES` that apply. It also has a random `token` that the run's
+checkpoints repeat, so that one from another run is refused. What a user's spec leaves unknown is null there.
+Under `--num-microbatches=auto`, its `settings` have the number that was chosen, which a resumed run keeps.
+
+`checkpoints/rows.jsonl` is a second copy of the metrics, from which a cut file is mended. A checkpoint
+without a readable `checkpoint.json` is renamed to `damaged-step-N-1` when its step is saved again.
+"""
 
 import errno
 import fcntl

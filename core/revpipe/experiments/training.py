@@ -1,4 +1,15 @@
-"""The training experiment: AdamW with warm-up and cosine decay, evaluation, and checkpoints."""
+"""The training experiment: AdamW with warm-up and cosine decay, evaluation, and checkpoints.
+
+Each row of `metrics.jsonl` has `step`, `loss`, `lr` and `grad_norm`, or under fp16 `loss_scale` and `skipped`
+in place of the last. It also has the streams' `drift` if there is any, the model's own `metric/NAME`, and the
+held-out scores if they were taken. A step that `--skip-steps` left out has `skipped`. Rows hold no times, so
+that those of two runs can be compared.
+
+The summary has `steps`, `loss`, `seconds`, `test_loss`, and `test_accuracy` or `test_perplexity` as the
+spec's `score` says. Its `seconds_per_step` is the mean over the later half of the last attempt's steps.
+
+With `--accumulate`, each batch counts by its targets, so padding does not change the result.
+"""
 
 import math
 import signal

@@ -1,4 +1,11 @@
-"""Class folders of images, laid out like ImageNet: `train/CLASS/FILE` and `val/CLASS/FILE`."""
+"""Class folders of images, laid out like ImageNet: `train/CLASS/FILE` and `val/CLASS/FILE`.
+
+A class has every image that Pillow opens, in subfolders too. Photos are turned upright, pixels of 16 bits or
+floats are scaled to 8 bits, and the alpha channel is dropped unless it alone holds the picture.
+
+One rank lists the files for all that were given the same path. If that path is a copy on each node, a file
+that one copy lacks ends the run when it is first read.
+"""
 
 import os
 from dataclasses import dataclass
