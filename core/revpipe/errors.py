@@ -4,11 +4,18 @@ _IN_LAYER = "in layer "
 
 
 class RevpipeError(Exception):
-    """All errors below derive from it."""
+    """All of revpipe's errors derive from it.
+
+    An error that a layer raises keeps its own class. Its traceback ends with the layer's name and the
+    microbatch, and the other ranks repeat those.
+    """
 
 
 class ConfigError(RevpipeError, ValueError):
-    """An argument, setting or file cannot be used."""
+    """An argument, setting, file or layer cannot be used, or the ranks disagree.
+
+    It is raised on all ranks. After a bad batch, nothing has changed.
+    """
 
 
 class NewerFormatError(ConfigError):
@@ -16,11 +23,19 @@ class NewerFormatError(ConfigError):
 
 
 class StreamError(RevpipeError, RuntimeError):
-    """A step was stopped because its result would have been wrong."""
+    """A step was stopped because its result would have been wrong.
+
+    The cause is a NaN, values that no grid holds, or a layer that differs when it is rerun. It is raised on
+    all ranks. `.grad` is cleared, the buffers are as they were before the step, and the pipeline can go on.
+    """
 
 
 class RankError(RevpipeError, RuntimeError):
-    """Another rank failed or stopped answering."""
+    """Another rank raised an error, died or stopped answering. The message names that rank.
+
+    The pipeline is closed, so restart from a checkpoint. If that rank was stopped in the midst of a step by
+    a ConfigError or a StreamError, this error is of that class too.
+    """
 
     def __init__(self, message: str, silent: tuple[int, ...] = ()) -> None:
         super().__init__(message)
@@ -40,15 +55,20 @@ class Stopped(RevpipeError):
 
 
 class RevpipeWarning(UserWarning):
-    """A result may not be what the plain model would give. The warnings below derive from it."""
+    """The work goes on, but not quite as expected. All of revpipe's warnings derive from it.
+
+    It is given if the fused kernels do not run, which only costs time. It is also given if a resumed run
+    cannot repeat its microbatches, which changes the rounding, and if `weights` lacks a head or has tensors
+    to spare, which is handled as `from_pretrained` does.
+    """
 
 
 class DriftWarning(RevpipeWarning):
-    """Activations rebuilt from a float stream are far from the original ones."""
+    """Activations rebuilt from a float stream of 32 bits or fewer are over 1% from the original ones."""
 
 
 class PrecisionWarning(RevpipeWarning):
-    """An exact stream's values are too small for its grid."""
+    """An exact stream's values are so small that a fixed `fraction_bits` rounds them by over 0.1%."""
 
 
 def note_layer(error: BaseException, name: str) -> None:

@@ -72,8 +72,10 @@ def _copied(item: Any, what: str, remedy: str) -> bytes:
 def launch(function: Callable[[], T], ranks: int) -> T:
     """Call `function()` on that many ranks of this machine, and return what it returns on rank 0.
 
-    The ranks have joined as by `init_distributed()`. Each gets copies of the variables that the function
-    uses, so the caller's own stay as they are.
+    It takes the place of torchrun and `init_distributed` in a plain script or a notebook. Each rank gets
+    copies of the variables that the function uses, so the caller's own model is not trained. Build the
+    Pipeline or the trainer within the function, and a large model too. Return plain data or tensors, such as
+    `pipe.full_state_dict()`, and not those objects. What the ranks print is shown.
 
     Example:
         >>> launch(lambda: torch.distributed.get_world_size(), ranks=2)
@@ -85,7 +87,8 @@ def launch(function: Callable[[], T], ranks: int) -> T:
 
     Raises:
         ConfigError: If the function cannot be copied, or this process is a rank already.
-        RankError: If a rank ends without an answer. An error that a rank raises is raised here as it is.
+        RankError: If a rank ends without an answer. If a rank raises an error, the others are ended, and
+            that error is raised here as it is.
     """
     ranks = count("ranks", ranks, _MOST_RANKS)
     if not callable(function):

@@ -22,7 +22,8 @@ class ChunkedCrossEntropy:
 
     As a Pipeline's `loss_fn` it runs the model's head on at most `tokens` positions at a time, and `weight`
     is the default `loss_weight`. The head of an `nn.Sequential` is its last layer, which must treat positions
-    independently. A model with a forward of its own returns the logits, or an object with `.logits`.
+    independently, as the first step tests. A model with a forward of its own returns the logits, or an object
+    with `.logits`. The targets are taken as they are, so shift them yourself.
 
     Example:
         >>> model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 1000))
@@ -30,8 +31,8 @@ class ChunkedCrossEntropy:
         >>> loss = pipe.step(torch.randint(1000, (4, 32)), torch.randint(1000, (4, 32)))
 
     Args:
-        tokens: The most positions whose logits are alive at once. By default 1,024, or on a GPU more if
-            that many would leave it idle.
+        tokens: The most positions whose logits are alive at once. By default 1,024. On a GPU, a narrow head
+            takes as many as make 2^24 logits or hidden values, since small chunks would leave it idle.
         ignore_index: Targets of this value do not count.
 
     Raises:
@@ -44,6 +45,7 @@ class ChunkedCrossEntropy:
         self.ignore_index = ignore_index
 
     def weight(self, target: Tensor) -> Tensor:
+        """Count the targets that are not ignored. The microbatches are weighted by that."""
         return (target != self.ignore_index).sum()
 
     def __call__(self, output: Any, target: Tensor) -> Tensor:

@@ -53,7 +53,20 @@ class Pipeline:
     """Cuts a model over the default process group (one rank if there is none) and trains it.
 
     Every rank builds the same Pipeline and makes the same calls on it. A *layer* is an ordinary module or
-    one branch of a reversible block, and a *stage* is consecutive layers on one rank.
+    one branch of a reversible block, and a *stage* is consecutive layers on one rank. Nested `nn.Sequential`s
+    are opened up. `print(pipe)` shows the schedule, the cut, the policies and each rank's parameters, and one
+    rank can do that alone.
+
+    A parameter has several copies if there are replicas, or if it is tied across stages. All copies start
+    from the first rank's values, and every step checks that they are still equal. After each step, every
+    replica takes over the first replica's buffers, except those that differ in shape.
+
+    Dropout's masks depend only on the seed of `torch.manual_seed`, the step, the replica, the microbatch and
+    the layer. So with the same seed, kind of device and number of threads, a run gives the same bits on any
+    cut, schedule and policy. Sums change their order only with another number of replicas or microbatches,
+    with other chunks or tiles, or for a parameter that more than four layers share. On a GPU the same bits
+    also need `torch.use_deterministic_algorithms(True)`, since fused attention's backward otherwise adds in
+    any order. Activations are rebuilt exactly without it.
 
     Example:
         >>> blocks = [ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)]
@@ -65,39 +78,76 @@ class Pipeline:
 
     Args:
         model: An `nn.Sequential`, or any module whose `forward` runs a list of blocks in turn. On the meta
-            device, each rank gives memory only to its own layers.
+            device, each rank gives memory only to its own layers. It initialises them by their modules'
+            `reset_parameters()`, children first, from a seed that depends on the layer alone. A shared tensor
+            is initialised by the first layer that uses it, and one that nothing initialises is an error.
         loss_fn: `loss_fn(output, target)` gives the loss of a batch. A step has its value and gradient on
-            the whole batch, whatever the function.
+            the whole batch, whatever the function. Its trained parameters belong in the model's last layer.
         num_microbatches: Into how many a replica's batch is split, or `auto`, which needs `sample` or `plan`.
+            A batch with fewer samples is split into fewer.
         schedule: A schedule's name, the path of a CSV file, or `auto`.
         chunks_per_rank: The number of stages on each rank, for `interleaved`, `looped-bfs` and `tapered-v`.
+            The last has at least 2, and `zb-v` always has 2.
         activations: What layers keep for backward: `store`, `selective`, `checkpoint`, `nested`, `offload`,
-            `reverse`, `restart`, `reverse-stage`, or `auto`.
-        data_parallel: The number of replicas of the whole pipeline.
+            `reverse`, `restart`, `reverse-stage`, or `auto`. It overrides the policy of each
+            ReversibleSequence, except that `auto` leaves those inside your own modules alone. Under
+            `reverse`, layers that cannot be reversed are recomputed. Under `nested`, reversible branches are
+            checkpointed. A compiled layer hides its products, so under `selective` it keeps only its input.
+        data_parallel: The number of replicas of the whole pipeline. If each has P ranks, rank r belongs to
+            replica r // P.
         loss_weight: `loss_weight(target)` declares that the loss is the mean of the microbatches' losses
-            with those weights. By default the pipeline finds out how they add up.
+            with those weights, over all replicas. By default the pipeline finds out how they add up.
         memory_budget: The activation memory that the planner may use on each rank: bytes, or such as `8GiB`.
         timeout: The seconds to wait for another rank.
-        partition: Where to cut: `cost` (the default), `even`, `parameters`, `time`, each stage's number of
-            layers, or the names of the layers that begin the second and later stages.
+        partition: Where to cut. Give each stage's number of layers, or the names from `layer_names` at which
+            the second and later stages begin, or what the stages should have about equally:
+
+            - `cost`, the default, is arithmetic, as estimated from the sizes of the weight matrices.
+              Embedding tables count as free. The head counts if it has an output for each row of such a
+              table, or has the class of the layer before it. The estimate would be wrong for a model with
+              convolutions or with blocks of several widths, so that is cut as by `even`.
+            - `even` is the number of layers. Layers without parameters, and a first or last layer unlike
+              its neighbour, are not counted.
+            - `parameters` is the number of parameters.
+            - `time` is measured on `sample`. Use it for convolutions, for blocks of several widths, and for
+              a mixture of experts.
+
+            Under `tapered-v`, `cost` and `time` make the ranks equal and the stages unequal. No other cut
+            is tapered.
         sample: `(inputs, targets)` or `(inputs, targets, side inputs)`, for the planner to measure.
         plan: A Plan or its file, in place of `schedule`, `partition` and `activations`.
         device: By default the model's GPU, or else the device of `init_distributed`, or else this rank's
-            GPU if the process group is NCCL.
+            GPU if the process group is NCCL, or else the CPU.
         compile: Whether to `torch.compile` each layer.
         blocks: The dotted path of the model's list of blocks, or several. It is found if there is no doubt.
-        weights: A folder of safetensors files, from which each rank reads its own tensors.
-        device_mesh: A torch DeviceMesh with the dimension `pp`, and optionally `dp` and `tp`, in place of the
-            default process group and `data_parallel`.
+        weights: A safetensors file or a folder of them, from which each rank reads its own tensors, in the
+            type that the model has. A Hugging Face model gets what `from_pretrained` would give it: converted
+            names and layouts, the folder's own head even if the config ties it, the modules that stay in
+            fp32, and the generation config. For any other model the files need its state dict's keys. What
+            they lack after the last block, such as a new head, is initialised with a warning. Any other
+            missing weight is an error.
+        device_mesh: A torch DeviceMesh with the dimension `pp`, and optionally `dp` and `tp`, in any order.
+            It takes the place of the default process group and `data_parallel`. Ranks that it leaves out
+            build no Pipeline on it. "Rank 0" is then its lowest rank, and errors number the ranks within it.
         loss_over: `batch` calls the loss once on all of a replica's outputs. `auto` does so only if the
             microbatches' losses do not add up.
         total_memory: A budget for all that a rank holds: weights, gradients, AdamW's state and activations.
-            On a GPU, `auto` with neither budget takes what is free.
+            On a GPU, `auto` with neither budget takes 90% of what is free, or if nothing fits into that,
+            the plan that needs least.
 
     Raises:
         ConfigError: On all ranks, for a bad argument or batch, or if the ranks were given different ones.
         StreamError: From a step whose gradient would have been wrong. It leaves no gradient behind.
         RankError: If another rank failed or stopped answering. The pipeline is then closed.
+
+    Attributes:
+        device: This rank's device.
+        layer_names: The names of all the model's layers, in their order.
+        metrics: The last call's values from `log_metric` and `add_loss`, by name, on every rank.
+        is_loss_unsplit: Whether the last call's loss took all of a replica's outputs at once.
+        drift: The largest relative error of a rebuilt float stream in the last step.
+        steps: The number of steps taken so far.
+        mesh: The ranks. `mesh.gather(item)` returns every rank's `item`, on every rank.
     """
 
     def __init__(
@@ -228,7 +278,10 @@ class Pipeline:
 
     @property
     def replica_group(self) -> Any:
-        """The process group of the ranks that hold copies of this one's layers."""
+        """The process group of the ranks that hold copies of this one's layers.
+
+        It is None if no process group was started.
+        """
         return self.mesh.replica_group() or self.mesh.group_of_one()
 
     @property
@@ -247,7 +300,24 @@ class Pipeline:
         return self._worker.transport.bytes_sent
 
     def step(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
-        """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank."""
+        """Add the batch's gradient to `.grad`, and return its loss (a CPU scalar) on every rank.
+
+        It honours an enclosing `torch.autocast`, and also works under `no_grad` and `inference_mode`. Call it
+        several times to accumulate gradients. If every target is ignored, the loss is NaN and no gradient is
+        added. Ranks that pass the same argument must pass the same values, and they compare a sample of them.
+
+        Args:
+            inputs: The batch, or a list of microbatches, each of which may have another shape. For a model
+                with a forward of its own, a batch is that forward's first argument or a mapping of its
+                keywords. A rank that does not use it may pass None.
+            targets: The second argument of `loss_fn`, in the same form. Only the last rank needs it.
+            side: Side inputs, such as a mask. Each goes to the layers whose `forward` names it, also inside
+                an `nn.Sequential` or a wrapper that takes `**kwargs`, and a name that no layer takes is an
+                error. A tensor has a row for every sample. A list or NumPy array with an item for each sample
+                is split likewise, also inside a dict, but a tuple is not. One that needs a gradient gets the
+                sum over all stages, on every rank that passed it. If it comes from a module outside the
+                pipeline, that module's gradients are averaged over the replicas.
+        """
         if self._current.needs_planning:
             self._current.measure((inputs, targets, side), placed=True)
             self._follow_plan()
@@ -271,18 +341,32 @@ class Pipeline:
             return train_step(call, self.loss_scale, self._current.check_weighting)
 
     def evaluate(self, inputs: Any, targets: Any, **side: Any) -> Tensor:
-        """Return the batch's loss in eval mode, on every rank."""
+        """Return the batch's loss in eval mode, on every rank. The arguments are those of `step`."""
         return self._infer(EVALUATE, inputs, targets, side)[0]
 
     def predict(self, inputs: Any, **side: Any) -> Any:
-        """Return the model's outputs in eval mode on the rank with the last stage, and None on the others."""
+        """Return the model's outputs in eval mode on the rank with the last stage, and None on the others.
+
+        The arguments are those of `step`, and a list of microbatches gives a list. An output without rows,
+        such as a model's own loss, has an entry for each microbatch.
+        """
         return self._infer(PREDICT, inputs, None, side)[1]
 
     @torch.compiler.disable
     def generate(self, inputs: Any = None, **options: Any) -> Any:
         """Run the model's own `generate` with those options, and return its tokens on every rank.
 
-        Each stage keeps the cache of its layers. The first rank's options, streamer and random numbers count.
+        Each stage keeps the cache of its layers. The first rank's prompts, options, streamer and random
+        numbers count, and each replica has its own prompts. A list of batches as `inputs` gives a list of
+        results. It changes neither gradients nor dropout, so it may be called between steps. A model of your
+        own needs a `generate` that calls `self(...)`, and one with a cache of its own kind needs
+        `use_cache=False`.
+
+        Raises:
+            ConfigError: For an encoder-decoder model, tensor parallelism, peft's prompt learning and
+                `adapter_names`, `guidance_scale`, `custom_generate`, and a cache or `cache_implementation`
+                of your own.
+            StreamError: If a later token overflows the exact stream's grid.
         """
         return generate(self._worker, self.steps, inputs, options)
 
@@ -296,7 +380,8 @@ class Pipeline:
     def loss_shares(self, batches: Sequence[tuple[Any, Any]], training: bool = True) -> list[float]:
         """Return the weight of each batch's loss in the loss of all of them. The weights add up to 1.
 
-        A batch is `(inputs, targets)`, each a list of microbatches or None. Every rank must call this.
+        They serve to accumulate over padded batches. A batch is `(inputs, targets)`, each a list of
+        microbatches or None. Without `training`, the model is in eval mode. Every rank must call this.
         """
         worker = self._worker
         inputs, targets = (
@@ -312,9 +397,11 @@ class Pipeline:
         return self.weights.named(parameters=True)  # type: ignore[return-value]
 
     def parameters(self) -> Iterator[nn.Parameter]:
+        """Return this rank's parameters, for its optimizer."""
         return (parameter for _, parameter in self.named_parameters())
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Return this rank's buffers, under their names in the uncut model."""
         return self.weights.named(parameters=False)
 
     def state_dict(self) -> dict[str, Any]:
@@ -322,11 +409,19 @@ class Pipeline:
         return self.model_state.state_dict()
 
     def full_state_dict(self) -> dict[str, Any] | None:
-        """Return a copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks."""
+        """Return a copy of the uncut model's state dict on the CPU of rank 0, and None on the other ranks.
+
+        Every rank must call this.
+        """
         return gathered_state(self.mesh, self.model_state)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write a Hugging Face or peft model for `from_pretrained`. Every rank must call this."""
+        """Write a Hugging Face or peft model for `from_pretrained`. Every rank must call this.
+
+        Each rank writes its own tensors, so `folder` has to be on a file system that all share. Of a peft
+        model only the adapters are saved, and a whole model is not saved into an adapter's folder. An earlier
+        model in the folder is replaced in one move, even if the job is killed, and other files stay.
+        """
         save_pretrained(Path(folder), self._model.module, self)
 
     def load_weights(self, folder: str | Path) -> None:
@@ -340,11 +435,12 @@ class Pipeline:
         self._worker.other_ranks.give_up(with_meta=False)
 
     def zero_grad(self) -> None:
+        """Set the gradients of this rank's parameters to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip by the whole model's gradient norm, and return that norm."""
+        """Clip the whole model's gradient norm to `max_norm`, and return the norm that it had."""
         if not max_norm > 0:
             raise ConfigError(f"max_norm must be positive, not {max_norm}")
         norm = grad_norm(self.mesh, self.weights)

@@ -13,7 +13,9 @@ _SMALLEST_SCALE = 2.0**-14
 
 
 class LossScaler:
-    """Scales the pipeline's loss from now on. `scaler.step(optimizer)` replaces `optimizer.step()`.
+    """Scales the pipeline's loss from now on. Training in fp16 needs this.
+
+    `scaler.step(optimizer, max_norm)` takes the place of clipping and `optimizer.step()`.
 
     Example:
         >>> pipe = Pipeline(nn.Sequential(nn.Linear(3, 2)), loss_fn=nn.CrossEntropyLoss(), num_microbatches=2)
@@ -45,7 +47,11 @@ class LossScaler:
         return self._pipe.loss_scale
 
     def step(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> bool:
-        """Unscale, clip and step. If any rank's gradient is not finite, all skip and False is returned."""
+        """Unscale the gradients, clip them to `max_norm` if that is given, and step the optimizer.
+
+        If any rank's gradient or any branch's output is not finite, all ranks skip the step, halve the scale
+        and return False.
+        """
         pipe = self._pipe
         divide_gradients(pipe.parameters(), self.scale)
         norm = pipe.clip_grad_norm_(math.inf if max_norm is None else max_norm)

@@ -30,7 +30,32 @@ from revpipe.shards import is_sharded
 def load_checkpoint(
     path: str | Path, pipe: Trained, optimizer: Optimizer | None = None, **stateful: Stateful | None
 ) -> Any:
-    """Restore what `save_checkpoint` wrote, on any number of ranks, and return its `extra`."""
+    """Restore what `save_checkpoint` wrote, on any number of ranks, and return its `extra`.
+
+    Every rank must call this. On the same ranks and cut, each rank gets back what it saved. On others:
+
+    - The model, optimizers and their schedulers are matched by parameter name. Parameters that had different
+      options cannot share a group.
+    - An entry that is named after a parameter or buffer, as in an `AveragedModel`, comes from a rank that
+      held that tensor.
+    - Anything that all ranks saved alike is restored, except a list that might hold one item for each of a
+      rank's parameters.
+    - Anything else is refused. That includes an `extra` that differs between the ranks.
+
+    If the planner chose the number of microbatches, the pipeline goes back to the checkpoint's microbatches,
+    chunks and tiles. If those no longer fit the budget, it warns and keeps the new plan. So if you split
+    batches yourself, read `pipe.num_microbatches` after loading.
+
+    Args:
+        path: The checkpoint's folder.
+        pipe: A Pipeline of the same model, on any cut and any number of replicas.
+        optimizer: This rank's optimizer. A sharded optimizer's state also loads into a plain one.
+        stateful: The further objects to restore, under the keywords with which they were saved.
+
+    Raises:
+        ConfigError: If the checkpoint is broken, or does not suit the model or the objects. Nothing has then
+            been changed.
+    """
     control = pipe.mesh.control
     with control.together("load_checkpoint"):
         path = verify(Path(path), control)

@@ -36,8 +36,28 @@ def save_checkpoint(
 ) -> None:
     """Write the folder `path`, replacing a checkpoint that is there. Every rank must call this.
 
-    Each rank's own `optimizer`, `stateful` objects (a learning-rate scheduler, a LossScaler, an averaged
-    model) and `extra` (plain data, such as the place in the data) are saved. Other files in the folder stay.
+    A checkpoint holds the model's state and grids, the state of torch's generators on the CPU and the GPU,
+    and what each rank passes here. If the planner chose the number of microbatches, it holds the plan too.
+    The model is saved through the state-dict methods and hooks of its modules, including those that contain
+    the layers. `revpipe export PATH model.safetensors` makes weights of it that load into the plain model.
+
+    A save is whole or absent, also if it is killed or another job saves to the same path. It follows a
+    symbolic link, and other files in the folder stay. What is left of a broken checkpoint is moved into a
+    subfolder.
+
+    Args:
+        path: The folder, on a file system that all ranks share.
+        pipe: The Pipeline.
+        optimizer: This rank's optimizer. A ZeroRedundancyOptimizer needs no `consolidate_state_dict`.
+        extra: Plain data, such as the place in the data set. `load_checkpoint` returns it.
+        stateful: Any objects with `state_dict` and `load_state_dict`, such as a learning-rate scheduler, a
+            LossScaler or an averaged model. A rank that has no such object passes None. Their state may hold
+            tensors, NumPy arrays, numbers, strings, tuples, lists, sets, plain dicts, and classes that you
+            have given to `torch.serialization.add_safe_globals`.
+
+    Raises:
+        ConfigError: If a state holds anything else, or the ranks do not share the file system.
+        RankError: If a rank could not write its part.
     """
     path, control = Path(path).resolve(), pipe.mesh.control
     with ExitStack() as stack:

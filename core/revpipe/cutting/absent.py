@@ -2,6 +2,9 @@
 
 From the first step or load on, their tensors are *absent*. They keep their shape, type and device, but have
 no memory, and any use of their values is refused. Loading values into one makes it an ordinary tensor again.
+
+Meta tensors would not do, since some operations on them pass silently. Nor are the values fetched: a rank
+would have to hold and receive them in every step, which tying does where the user asks for it.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Averages dense gradients over the replicas, many in one transfer, while the backward pass goes on."""
+"""Averages dense gradients over the replicas, many in one transfer, while the backward pass goes on.
+
+Which gradients exist is known only from the ranks' reports, after the program. A mean that all replicas
+lacked is dropped then.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate

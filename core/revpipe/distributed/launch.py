@@ -23,8 +23,20 @@ _chosen: torch.device | None = None  # by the last call of `init_distributed`
 def init_distributed(device: str = "auto", timeout: float = 600.0) -> torch.device:
     """Join the ranks that torchrun started, if it did, and return this rank's device.
 
-    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise. The device
-    becomes the default of every Pipeline in this process.
+    The backend is NCCL (RCCL on ROCm) where each rank has a GPU to itself, and gloo otherwise. Under gloo,
+    GPU tensors travel through the host's memory. The device becomes the default of every Pipeline in this
+    process.
+
+    On NCCL, pipelines with the same ranks and `timeout` share their process groups, because each group takes
+    GPU memory that cannot be given back. A rank's failure therefore closes all of those pipelines. One that
+    you build afterwards gets new groups.
+
+    Args:
+        device: `cpu`, `cuda` (also for ROCm), or `auto`, which takes a GPU if there is one.
+        timeout: The seconds that the default process group waits for another rank. It waits at least 60.
+
+    Raises:
+        ConfigError: If `cuda` finds no GPU, or one of several nodes has fewer GPUs than ranks.
     """
     return join_ranks(device, timeout)
 

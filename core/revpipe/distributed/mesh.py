@@ -3,6 +3,9 @@
 A *rank* here counts the processes that take part, in the default group's order. Without a DeviceMesh those
 are all, and rank r has the pipeline rank `r % pp_size` in replica `r // pp_size`. Under tensor parallelism
 each shard has a pipeline of its own. Those of one replica meet only in their modules' own collectives.
+
+Only the ranks are taken from a DeviceMesh, and not its groups. Tied weights need groups that it lacks, and
+after a failure the groups are closed, which must not happen to the user's.
 """
 
 from collections.abc import Iterable, Sequence

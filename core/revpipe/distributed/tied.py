@@ -4,7 +4,8 @@ Sums are taken in an order that does not depend on the cut. So each layer that u
 its own part of the gradient, and the parts are added in layer order when the step ends.
 
 The first layer's part is `.grad` itself, with what earlier steps have left there. The other ranks' copies of
-that are not needed, so each holds its rank's first part. A rank with one user thus has one gradient.
+that are not needed, so each holds its rank's first part. A rank with one user thus has one gradient, and
+a rank with two holds a second during the step.
 """
 
 from collections.abc import Iterator, Mapping

@@ -64,7 +64,7 @@ class Transport:
         """Call this before each pass, so that the host does not queue several ahead of a GPU.
 
         A message's memory cannot be reused until the GPU is done with it, so a rank's memory would then grow
-        with the number of microbatches.
+        with the number of microbatches. The price is a pause of the GPU, which has not been measured.
         """
         if self._mesh.nccl and self._mesh.pp_size > 1:
             self._mesh.watchdog.await_gpu()

@@ -1,4 +1,8 @@
-"""Keeps the folders of Hugging Face models that `make_reversible` has changed apart from ordinary ones."""
+"""Keeps the folders of Hugging Face models that `make_reversible` has changed apart from ordinary ones.
+
+Such a folder keeps its `model_type`, since tokenizers, peft and the conversion of weights go by that. It is
+the names of the weights' files that keep the ordinary class out.
+"""
 
 from functools import partial
 from pathlib import Path

@@ -114,6 +114,7 @@ class StepContext:
     records: dict[tuple[int, int], Record] = field(default_factory=dict)  # by position and chunk
     collector: Collector = field(default_factory=Collector)  # of extra losses and metrics
     # Side inputs on the device by name, and whole masks by their packed forms. A pass's end empties it.
+    # A copy for each layer would stall the GPU, and one for each step would hold every microbatch's.
     uploads: dict[Any, Any] = field(default_factory=dict)
 
     @property

@@ -3,6 +3,9 @@
 Two of them make a block. One rerun of the branch serves both to invert it, a = (a + branch(b)) − branch(b),
 and to differentiate it. A branch that treats the slices of one dimension independently can run in chunks, so
 that only one chunk's activations are alive when it is rerun.
+
+In forward, the kernel that adds a branch also writes the next branch's input. In reverse it does not, since
+that tensor would be alive during the backward pass, which is the peak of memory.
 """
 
 from collections.abc import Callable, Sequence

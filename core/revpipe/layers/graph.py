@@ -55,7 +55,10 @@ class _Caught:
 
 
 class _Input(torch.autograd.Function):
-    """An input that catches its gradient. Unlike a leaf it can be freed, and overwritten in place."""
+    """An input that catches its gradient. Unlike a leaf it can be freed, and overwritten in place.
+
+    A leaf would take less of the host's time, but autocast would also cache its cast, which changes the bits.
+    """
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, value: list[Tensor], caught: _Caught) -> Tensor:

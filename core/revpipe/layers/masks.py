@@ -3,6 +3,11 @@
 Along a row, a causal, padded, packed or windowed mask changes its value only a few times. Its code lists
 those changes. A table of relative positions is constant along its diagonals instead, and its code is its
 first row and column. Either code is made from the values, so it is exact however the model has computed them.
+
+Making a mask again by its own operations would not do, since those may write in place, run under `vmap`, or
+be the caller's. A square tensor that needs a gradient, as T5's position bias does, or that has neither
+pattern, stays whole. Within a block, torch's attention may turn a mask into floats, and that copy lives as
+long as the block's other activations.
 """
 
 from dataclasses import dataclass

@@ -7,6 +7,9 @@ is then compared with the first run's:
     a rerun that stops early      by the one saved tensor that depends on all the others
     any other                     by its outputs
 
+A layer that differs is refused, and not stored instead. The fault shows only when the first run's activations
+are gone, and storing it from then on would break a memory budget.
+
 First runs have gradients enabled even where the graph is dropped at once. Some modules, and
 torch.compile, take other kernels under `no_grad`, and a rerun must give the same bits.
 """

@@ -3,6 +3,9 @@
 The trial runs on a short random input, and leaves no trace. It must not pass by the accident of today's
 values. So weights that are all zero, as a new adapter's are, get random ones. And it also runs on positions
 that are all alike, which fills any capacity that a mixture has for an expert.
+
+A module is left whole if it has hooks on its parts, changes its state, reports an extra loss, or draws random
+numbers other than by `nn.Dropout`. It is worth tiling if it saves at least as much again as its input.
 """
 
 import warnings

@@ -2,7 +2,7 @@
 
 A tiled module keeps only its input. Backward runs each tile again and frees it before the next, so the
 module's wide activations never exist for all positions at once. Positions lie along the last dimension but
-one.
+one. A tile is an eighth of them.
 """
 
 from collections.abc import Callable, Iterator

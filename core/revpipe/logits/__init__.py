@@ -5,6 +5,10 @@ a lazy tensor instead, and whatever it does to that is noted as further steps. A
 small, such as a cross-entropy, then runs all of them on a few positions at a time. A step that cannot run so
 makes the logits whole, and they become an ordinary tensor.
 
+A chunk of logits is as large as the hidden state, but has at least 64 positions on a CPU and 1,024 on a GPU.
+A trained head gets a temporary gradient if the loss is logged, or goes through a function that is not linear,
+before `loss_fn` returns.
+
 A *row* is one position's logits. They lie along the *class dimension*.
 
     head.py         catches the product, and decides what becomes of each operation on a lazy tensor

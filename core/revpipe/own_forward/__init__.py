@@ -5,6 +5,9 @@ activation, so up to its own first layer it only *replays*: no operation runs, a
 of the logged shape. From there it computes, with the tensors that came along, and adds to the log. At the
 next stage's first layer it leaves forward by an exception.
 
+A trace would fix the shapes and the branches of one batch, and Hugging Face's masks depend on both. Calling
+the blocks by hand would need code for each family of models.
+
 Before the first step:
 
     model.py           decides whether a model needs this package, and lists its layers

@@ -1,4 +1,8 @@
-"""Measures the links that a cut may cross: between neighbours, and from the last rank to the first."""
+"""Measures the links that a cut may cross: between neighbours, and from the last rank to the first.
+
+On NCCL, a pair's transfers are assumed to wait for one another. On gloo, they are assumed to take time from
+the rank's own work.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Searches numbers of microbatches, schedules and cuts for the shortest simulated step within a budget."""
+"""Searches numbers of microbatches, schedules and cuts for the shortest simulated step within a budget.
+
+Each candidate's stages begin with the policies that need least memory, and `chooser.py` spends the rest of
+the budget. The best tapered proposals are then tried with other lags and tapers. The best cuts are improved,
+by evening out their stages and then moving one bound at a time. The winner's transfers are placed by its
+measured pace, if that is faster and still fits.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""A plan names the modules that run in tiles by their paths in the model. Each layer has its own of them."""
+"""A plan names the modules that run in tiles by their paths in the model. Each layer has its own of them.
+
+Tiles are for all layers or none, since a choice for each layer would double the planner's strategies.
+"""
 
 from collections.abc import Sequence
 

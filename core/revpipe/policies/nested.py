@@ -3,6 +3,9 @@
 Backward comes to the last layer of a group first. That reruns the others from the group's first, and leaves
 each with its input, as a checkpoint would have kept it. An input that forward's own code has changed between
 two blocks is no longer what the first has made, and so is kept.
+
+A stage may have several groups. With only one, a deep stage would hold all its layers' inputs during
+backward, and further groups cost no more time.
 """
 
 import weakref

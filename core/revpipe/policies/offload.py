@@ -3,6 +3,8 @@
 The copies run on a stream of their own: out beside the layer's forward pass, and back beside the next layer's
 backward pass. The computing stream waits for a copy before its source is freed or its target is read. So all
 device memory belongs to that one stream, and can be used again as soon as the host has freed it.
+`record_stream` would hold each input until the GPU had caught up with the host, so the peak would grow with
+depth.
 """
 
 from functools import cache

@@ -24,6 +24,8 @@ from revpipe.streams.grid import MOST_TRIES, NO_GRID, USUAL_BITS
 class ReversibleBlock(nn.Module):
     """`y1 = x1 + f(x2)`, `y2 = x2 + g(y1)`, whose input can be computed from its output.
 
+    It keeps its two branches as `f` and `g`. Called on its own, it works in plain floats.
+
     Example:
         >>> block = ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8))
         >>> x1, x2 = block.inverse(*block(torch.randn(2, 8), torch.randn(2, 8)))
@@ -33,8 +35,9 @@ class ReversibleBlock(nn.Module):
         g: Another such module.
         chunks: In a ReversibleSequence, run each branch on this many slices in turn, which shrinks the
             memory of a rerun. One number, or one each for `f` and `g`. It suits only branches that treat
-            the slices independently.
-        chunk_dim: The dimension that is sliced.
+            the slices independently, which the first run tests. Along the batch, that is any branch without
+            BatchNorm. Along the tokens, it is a position-wise branch such as an MLP.
+        chunk_dim: The dimension that is sliced. Side inputs are sliced too, but only if it is 0.
 
     Raises:
         ConfigError: If `f` or `g` is not a module, or `chunks` is not a positive whole number.
@@ -60,6 +63,7 @@ class ReversibleBlock(nn.Module):
         return y1, x2 + call(self.g, y1, taken(self.g, side))
 
     def inverse(self, y1: Tensor, y2: Tensor, **side: Any) -> tuple[Tensor, Tensor]:
+        """Return the inputs that gave these outputs, up to the rounding of floats."""
         x2 = y2 - call(self.g, y1, taken(self.g, side))
         return y1 - call(self.f, x2, taken(self.f, side)), x2
 
@@ -79,16 +83,33 @@ class ReversibleSequence(nn.Module):
     Args:
         blocks: One or more ReversibleBlocks.
         stream: The streams' format: `exact` (int32 fixed point), `fp64`, `fp32`, `bf16` or `fp16`.
-        activations: What backward works from: `store`, `selective`, `checkpoint` or `reverse`.
+        activations: What backward works from, as for a Pipeline. On the exact stream all policies give the
+            same bits. Outside a Pipeline, `restart` and `reverse-stage` are the same as `reverse`, and
+            `create_graph=True` needs `store`.
         dim: The dimension along which the two streams are joined.
-        fraction_bits: With k of them, the exact stream resolves 2^−k and holds ±2^(31−k). With `auto`, k
-            begins at 16 and follows the size of the values, and a call on a poor grid is repeated.
+        fraction_bits: The exact stream's *grid*. With k bits it has steps of 2^−k and holds ±2^(31−k). A
+            number stays fixed. With `auto`, k begins at 16, and stays there while each branch's largest value
+            lies between 1/64 and 8,192. Beyond that it moves between calls, and a call that overflowed or
+            rounded by more than 0.1% is repeated on a better grid. The grid is the same on any cut, and
+            checkpoints keep it.
 
     Raises:
-        ConfigError: For a bad argument, or when called, for a branch that changes its input's shape or
-            mixes its chunks.
+        ConfigError: For a bad argument. When called, for a branch that changes its input's shape or mixes its
+            chunks, and under `torch.func` transforms or forward-mode AD. `functional_call` works.
         StreamError: When called, if a branch gives NaN or values that the exact stream cannot hold. In
             backward, if a branch gives other bits when it is rerun, or its weights changed since forward.
+
+            Even `auto` cannot hold the values in two cases. If one branch's are over a million times
+            another's, use `stream="fp64"`. If they overflow at once in a Pipeline's step that adds to earlier
+            gradients, the grid has been moved, so make the steps since `zero_grad` again. The `revpipe`
+            command does that by itself.
+
+    Note:
+        Outside a Pipeline, a rerun has the choice of kernels that its forward pass had, such as that of
+        `sdpa_kernel`. Under `cudnn.benchmark`, the branches' forward convolutions use cuDNN's deterministic
+        choice, since a timed one can differ between the two runs. If you have also asked torch for
+        deterministic kernels, a convolution of the same shape outside the sequence can still pass on its
+        timed choice, and the rerun is then refused.
     """
 
     grid_bits = USUAL_BITS  # where `auto` stands, for calls of the sequence itself

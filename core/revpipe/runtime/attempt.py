@@ -2,6 +2,9 @@
 
 An attempt can be invalid although nothing is at fault, since its weighting of the microbatches, the grids of
 its streams and the tensors that cross each cut were chosen beforehand. The caller then makes another.
+
+All checks are read from the device in one wait, for the reports, so that the host can run ahead until then.
+Targets that are on a GPU cost one more wait, since they are counted before the step.
 """
 
 import math

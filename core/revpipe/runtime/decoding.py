@@ -7,6 +7,10 @@ The function runs on the rank with the first stage, the *leader*. The other rank
 3. The ranks exchange what their checks found, and what the others have to know of their caches.
 
 Replicas keep in step with each other, and one that has finished sits the passes out.
+
+The ranks do not all run the function in step, since a time limit or another seed would make their tokens
+differ, and each would need the logits. A pass that has added to a cache cannot be repeated. So a stage sends
+every tensor that forward holds, and a grid moves only between calls of the function.
 """
 
 from collections.abc import Callable, Sequence

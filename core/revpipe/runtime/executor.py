@@ -1,4 +1,8 @@
-"""Follows one rank's program over one batch: its stages' passes, their transfers, and the replicas' means."""
+"""Follows one rank's program over one batch: its stages' passes, their transfers, and the replicas' means.
+
+`torch.distributed.pipelining` cannot do this. It allows one gradient for each forward tensor, where a
+reversed stage gets its streams back too, and it keeps a receive buffer for every microbatch.
+"""
 
 from collections.abc import Mapping
 from functools import partial

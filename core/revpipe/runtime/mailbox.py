@@ -6,6 +6,8 @@ A gradient's streams travel before its tensors, so that the stage upstream can s
 An activation's receive needs its header, which has the shapes. Until that has come, the receive waits in a
 queue, and so do all later transfers, since they must keep their order. The rank computes meanwhile, and looks
 for the header between layers. It stands still only for a transfer that it cannot do without.
+Guessing the shapes would fail on batches of changing length, and a second thread would issue NCCL's calls in
+no fixed order with the layers' own.
 
 A transfer takes its memory as it joins the queue, so that a step's peak does not depend on how soon the
 headers come. An activation's buffers get the shapes of the one before it. So they cannot be made before the

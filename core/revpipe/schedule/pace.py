@@ -1,4 +1,8 @@
-"""How long a schedule's passes and transfers are expected to take, which decides where its transfers go."""
+"""How long a schedule's passes and transfers are expected to take, which decides where its transfers go.
+
+It is fixed with the plan, and not measured during training, because the transfers' places decide how many
+messages a rank holds, which the plan has promised.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple

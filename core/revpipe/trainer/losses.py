@@ -95,7 +95,11 @@ def _twin_of(trainer: Any) -> Any:
 
 @contextmanager
 def _small_tiles(model: Any, inputs: dict[str, Any]) -> Iterator[None]:
-    """TRL runs the head itself, on all positions and 32,768 words at a time. Let it take fewer words."""
+    """TRL runs the head itself, on all positions and 32,768 words at a time. Let it take fewer words.
+
+    It does so in a custom `autograd.Function`, which lazy logits cannot follow, and its usual tile would be
+    most of a rank's peak.
+    """
     import trl.trainer.utils as fused
 
     tokens, usual = inputs["input_ids"], fused._CHUNKED_LOGPROB_CHUNK_SIZE

@@ -27,7 +27,12 @@ def pipelined(trainer_class: Kind) -> Kind:
     """Return a subclass of that Trainer class which trains on a pipeline over all ranks.
 
     It takes the same arguments, and `pipeline={...}` with those of `Pipeline`. Batch sizes mean what they do
-    in one process, however many ranks there are. `trainer.pipe` is the Pipeline.
+    in one process, however many ranks there are. `trainer.pipe` is the Pipeline. Without `weights` in
+    `pipeline`, a model on the meta device starts from random weights.
+
+    `resume_from_checkpoint=True` takes the newest checkpoint that was finished. Dropout then goes on with the
+    same random numbers, if the numbers of microbatches and replicas are the same. TRL's own metrics work as
+    they are, and any that you add to its `_metrics` counts as a mean over samples.
 
     Args:
         trainer_class: `transformers.Trainer`, or a subclass such as `trl.SFTTrainer`.

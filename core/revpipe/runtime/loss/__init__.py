@@ -1,7 +1,11 @@
 """Gives any loss the value and the gradient that it has on the whole batch.
 
 Microbatches are weighted and added only if their weighting is declared or proved. Otherwise the loss waits
-for all outputs, and is called once.
+for all outputs, and is called once. If the outputs cannot be joined either, as when a model returns a root of
+its own loss, the batch runs *merged* into one microbatch, which a memory budget refuses.
+
+A loss that the model computes is tried on its real outputs, and only the code after the last block is
+followed. `loss_over="batch"` weighs nothing, so such a model then runs merged.
 
     objective.py      the user's loss, and the weighting that it declares
     torch_losses.py   what torch's own losses divide by
