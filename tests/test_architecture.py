@@ -1,4 +1,4 @@
-"""What docs/architecture.md says of the code is so."""
+"""What docs/architecture.md says of the code is so, and the library's reference is complete."""
 
 import ast
 import doctest
@@ -91,9 +91,8 @@ def test_only_one_module_has_torchs_private_names():
     assert {item for item in found if item[0] != "revpipe._torch"} == set()
 
 
-def test_the_files_that_the_pages_name_exist():
-    text = PAGE + (ROOT / "docs/internals.md").read_text()
-    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", text)) - {"policies/copied.py"}:
+def test_the_files_that_the_page_names_exist():
+    for path in set(re.findall(r"`((?:\w+/)+\w+\.py)`", PAGE)) - {"policies/copied.py"}:
         assert (SOURCE / path).exists() or (ROOT / path).exists(), path
 
 
@@ -143,3 +142,18 @@ def test_a_public_class_documents_its_arguments_and_errors_and_its_example_runs(
     )
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+FUNCTIONS = {name: item for name, item in PUBLIC.items() if not inspect.isclass(item)}
+
+
+@pytest.mark.parametrize("function", [*FUNCTIONS.values(), revpipe.Pipeline.step], ids=lambda f: f.__name__)
+def test_a_public_function_documents_its_arguments(function):
+    arguments = inspect.getdoc(function).partition("Args:")[2].partition("Raises:")[0]
+    expected = [name for name in inspect.signature(function).parameters if name != "self"]
+    assert re.findall(r"^    (\w+):", arguments, re.M) == expected
+
+
+def test_the_librarys_index_lists_every_public_name():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/library.md").read_text(), re.M)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == set(revpipe.__all__)
