@@ -6,8 +6,9 @@ so that the model's own code still takes its usual way. The work that was left o
 the time.
 """
 
+import mmap
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ _OPERATIONS_A_BYTE = 160  # that a GPU for training does in the time that it tak
 _CPU = torch.device("cpu")
 
 
+class _Outline(NamedTuple):
+    """A call on the meta device. An operator that works in place has one of `given` in its result."""
+
+    given: list[Tensor]
+    result: Any
+    operations: float  # or as many as take the time in which its bytes are moved
+
+
 class Hollow(TorchDispatchMode):
     """`seconds` is what the work so far would take on a device with that many operations a second."""
 
@@ -31,6 +40,8 @@ class Hollow(TorchDispatchMode):
     def __init__(self, flops: float) -> None:
         super().__init__()
         self._flops, self.seconds = flops, 0.0
+        # torch finds many shapes in Python, slowly, and tiles and chunks repeat the same few calls.
+        self._outlines: dict[tuple[Any, str], _Outline | None] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -44,26 +55,53 @@ class Hollow(TorchDispatchMode):
             raise ConfigError(
                 f"the model looks up position {last:,} in a table of {len(args[0]):,}; use a shorter context"
             )
-        blanks = tree.map_tensors([args, kwargs], _on_meta)
-        try:
-            shapes = operator(*blanks[0], **blanks[1] | ({"device": "meta"} if "device" in kwargs else {}))
-        except (RuntimeError, NotImplementedError):  # it needs the values
+        call = (operator, repr(tree.map_tensors([args, kwargs], _layout)))
+        if call not in self._outlines:
+            self._outlines[call] = _outline(operator, args, kwargs)
+        if not (outline := self._outlines[call]):
             return operator(*args, **kwargs)
-        made = tree.tensors_in(shapes)
-        is_large = any(tensor.numel() >= _LARGE for tensor in (*given, *made))
-        if not (is_large and made and all(tensor.is_floating_point() for tensor in made)):
-            return operator(*args, **kwargs)
-        moved = sum(tensor.nbytes for tensor in (*given, *made))
-        self.seconds += (
-            max(_operations(operator, args, kwargs, shapes), _OPERATIONS_A_BYTE * moved) / self._flops
-        )
-        written = {id(blank): tensor for blank, tensor in zip(tree.tensors_in(blanks), given, strict=True)}
+        self.seconds += outline.operations / self._flops
+        written = {id(blank): tensor for blank, tensor in zip(outline.given, given, strict=True)}
         return tree.map_tensors(
-            shapes, lambda own: written[id(own)] if id(own) in written else _allocated(own)
+            outline.result, lambda own: written[id(own)] if id(own) in written else _allocated(own)
         )
 
     def stopwatch(self, device: torch.device) -> Stopwatch:
         return _CountingStopwatch(self)
+
+
+def untouched_zeros(like: Tensor) -> Tensor:
+    """Return zeros on the CPU, for which the system provides memory only when they are written."""
+    if like.numel() < _LARGE or not like.is_contiguous():
+        return torch.zeros_like(like, device=_CPU)
+    pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape).detach()
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _outline(operator: Any, args: Any, kwargs: dict[str, Any]) -> _Outline | None:
+    """Return None if the call has to be computed."""
+    blanks = tree.map_tensors([args, kwargs], _on_meta)
+    try:
+        result = operator(*blanks[0], **blanks[1] | ({"device": "meta"} if "device" in kwargs else {}))
+    except (RuntimeError, NotImplementedError):  # it needs the values
+        return None
+    given, made = tree.tensors_in(blanks), tree.tensors_in(result)
+    is_large = any(tensor.numel() >= _LARGE for tensor in (*given, *made))
+    if not (is_large and made and all(_may_be_hollow(operator, tensor) for tensor in made)):
+        return None
+    moved = sum(tensor.nbytes for tensor in (*given, *made))
+    operations = max(_operations(operator, args, kwargs, result), _OPERATIONS_A_BYTE * moved)
+    return _Outline(given, result, operations)
+
+
+def _may_be_hollow(operator: Any, result: Tensor) -> bool:
+    """An exact stream's integers stand for floats, so they have no values to copy either."""
+    is_stream = operator is torch.ops.aten.clone.default and result.dtype == torch.int32 and result.dim() > 2
+    return result.is_floating_point() or is_stream
 
 
 def _is_shape(argument: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from revpipe import _torch, tree
 from revpipe.cutting.model import Copy
 from revpipe.errors import is_out_of_memory
-from revpipe.measure.hollow import Hollow
+from revpipe.measure.hollow import Hollow, untouched_zeros
 from revpipe.plan.costs import BYTES, CHECKPOINT, FIELDS, HELD, OFFLOAD, SECONDS, LayerCosts
 from revpipe.plan.measuring import Measuring
 from revpipe.plan.probe import LEAST_FOR_COPIES, Microbatch, Probe
@@ -51,31 +51,67 @@ class Gpus:
         return (*lines, f"{offloading}; the GPU's own needs, such as NCCL's buffers, come on top")
 
 
+class _Passed(dict[Any, bool]):
+    """The verdicts of trials that every module passes."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: object) -> bool:
+        return True
+
+
 class _HollowProbe(Probe):
     def _give_values(self, copy: Copy, device: torch.device) -> None:
         for _, tensor in copy.layer.named_tensors():
             if tensor.is_meta:
-                values = torch.zeros_like(tensor, device=device).requires_grad_(tensor.requires_grad)
-                _torch.swap_contents(tensor, values)
+                _torch.swap_contents(tensor, untouched_zeros(tensor).requires_grad_(tensor.requires_grad))
+        # A trial computes at the real width. Whoever has named the layer's tiles has vouched for them.
+        copy.layer.observations.tileable = _Passed()
 
 
-class HollowMeasuring(Measuring):
-    def __init__(self, gpus: Gpus, *arguments: Any) -> None:
+class HollowLayers(Measuring):
+    """It measures any model's layers hollow, at the size of the sample."""
+
+    def __init__(self, flops: float, offloads: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._gpus, self._hollow, self._whole = gpus, Hollow(gpus.flops), self._sample
+        self._hollow, self._offloads = Hollow(flops), offloads
         self._probe = replace(
             _HollowProbe(**vars(self._probe)), stopwatch=self._hollow.stopwatch, checks=False
         )
+
+    def _microbatch(self, size: int) -> Microbatch:
+        microbatch = super()._microbatch(size)
+        return microbatch._replace(ctx=replace(microbatch.ctx, is_for_gpu=True))
+
+    def _measure(self, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:
+        with self._hollow:
+            found = super()._measure(sizes, min(rounds, 1))
+        return {size: self._offloading(costs) for size, costs in found.items()}
+
+    def _offloading(self, costs: LayerCosts) -> LayerCosts:
+        """A CPU cannot offload. So an offloaded block is taken for a checkpoint that holds nothing."""
+        table, usable = costs.table.copy(), costs.usable.copy()
+        is_block = [layer.runs_module for layer in costs.layers]
+        table[:, OFFLOAD] = table[:, CHECKPOINT]
+        table[:, OFFLOAD, : len(SECONDS)] *= LEAST_FOR_COPIES
+        table[is_block, OFFLOAD, HELD] = 0
+        usable[:, OFFLOAD] = self._offloads
+        return replace(costs, table=table, usable=usable)
+
+
+class HollowMeasuring(HollowLayers):
+    """It measures a language model, at shorter lengths if its context is too long."""
+
+    def __init__(self, gpus: Gpus, *arguments: Any) -> None:
+        super().__init__(gpus.flops, bool(gpus.host_bytes), *arguments)
+        self._gpus, self._whole = gpus, self._sample
 
     def _shortened(self, length: int) -> Sample:
         def cut(tensor: Tensor) -> Tensor:
             return tensor[:, :length].clone()
 
         return replace(self._whole, inputs=tree.map_tensors(self._whole.inputs, cut))
-
-    def _microbatch(self, size: int) -> Microbatch:
-        microbatch = super()._microbatch(size)
-        return microbatch._replace(ctx=replace(microbatch.ctx, is_for_gpu=True))
 
     def rehearse(self, finds_tiles: bool) -> tuple[str, ...]:
         self._sample = self._shortened(_REHEARSED)
@@ -88,7 +124,7 @@ class HollowMeasuring(Measuring):
         while True:
             lengths = (tokens,) if longest == tokens else (longest // 4, longest // 2, longest)
             try:
-                found = [self._at(length, sizes, min(rounds, 1)) for length in reversed(lengths)][::-1]
+                found = [self._at(length, sizes, rounds) for length in reversed(lengths)][::-1]
                 break
             except (
                 Exception
@@ -97,25 +133,11 @@ class HollowMeasuring(Measuring):
                     raise
                 longest //= 2
         self._gpus.lengths = lengths
-        return {
-            size: self._offloading(_extrapolated([own[size] for own in found], lengths, tokens))
-            for size in sizes
-        }
+        return {size: _extrapolated([own[size] for own in found], lengths, tokens) for size in sizes}
 
     def _at(self, length: int, sizes: list[int], rounds: int) -> dict[int, LayerCosts]:
         self._sample = self._shortened(length)
-        with self._hollow:
-            return super()._measure(sizes, rounds)
-
-    def _offloading(self, costs: LayerCosts) -> LayerCosts:
-        """A CPU cannot offload. So an offloaded block is taken for a checkpoint that holds nothing."""
-        table, usable = costs.table.copy(), costs.usable.copy()
-        is_block = [layer.runs_module for layer in costs.layers]
-        table[:, OFFLOAD] = table[:, CHECKPOINT]
-        table[:, OFFLOAD, : len(SECONDS)] *= LEAST_FOR_COPIES
-        table[is_block, OFFLOAD, HELD] = 0
-        usable[:, OFFLOAD] = bool(self._gpus.host_bytes)
-        return replace(costs, table=table, usable=usable)
+        return super()._measure(sizes, rounds)
 
 
 def _extrapolated(measured: list[LayerCosts], lengths: tuple[int, ...], tokens: int) -> LayerCosts:
