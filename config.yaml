@@ -13,6 +13,10 @@ claims:
   throughput_share: 0.60
   rivals_growth: 0.25
   budget_speedup: 1.0
+  context_gain: 1.0
+  context_speed: 0.9
+  bubble_speedup: 1.05
+  bound_share: 0.9
 
 # Under `compare`, how far the two scales' values of a claim may lie apart and still agree.
 tolerances:
@@ -22,7 +26,11 @@ tolerances:
   language_loss_rise: 0.03
   throughput_share: 0.15
   rivals_growth: 0.15
-  budget_speedup: 0.5
+  budget_speedup: 0.25
+  context_gain: 0.1
+  context_speed: 0.2
+  bubble_speedup: 0.05
+  bound_share: 0.05
 
 # Assumptions of the simulated curves in the figures scaling and memory_ranks.
 # A scale may override them.
@@ -32,10 +40,28 @@ simulation:
   bandwidth: 2e9  # bytes a second
   memory: 1GiB    # a rank, for the deepest model that fits
 
+# Texts that a group picks with `corpus`. A rule fits a byte-pair encoding to each, and tokenises it.
+corpora:
+  language-reference: {vocabulary: 1024, texts: data/language-reference.txt}  # the prose of Python's help()
+  docstrings: {vocabulary: 4096, texts: data/docstrings.txt}                  # of NumPy, SciPy and scikit-learn
+  # FineWeb-Edu (Penedo et al., 2024; ODC-By 1.0), in files of about 2 GB. The site's tokens_dir replaces it.
+  fineweb-edu-small:
+    vocabulary: 32768
+    texts: &first https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/000_00000.parquet
+  fineweb-edu:
+    vocabulary: 32768
+    texts:
+      - *first
+      - https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/001_00000.parquet
+      - https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/002_00000.parquet
+      - https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/003_00000.parquet
+
 # Bundles of settings that a sweep picks with `method`. `ordinary` takes the model's ordinary twin.
 methods:
   store: {ordinary: true, activations: store}
   checkpoint: {ordinary: true, activations: checkpoint}
+  nested: {ordinary: true, activations: nested}
+  offload: {ordinary: true, activations: offload}
   reversible-store: {activations: store}
   reverse-float: {activations: reverse, stream: fp32}
   reverse-stage: {activations: reverse-stage}
@@ -44,6 +70,8 @@ methods:
   torch-store: {ordinary: true, activations: store, engine: torch}
   torch-checkpoint: {ordinary: true, activations: checkpoint, engine: torch}
   torch-selective: {ordinary: true, activations: selective, engine: torch}
+  torch-nested: {ordinary: true, activations: nested, engine: torch}
+  torch-offloaded: {ordinary: true, activations: offloaded, engine: torch}
   deepspeed: {ordinary: true, activations: checkpoint, engine: deepspeed}  # after `make install-peers`
   data-parallel: {ordinary: true, activations: store, par_mode: dp}
   ddp: {ordinary: true, activations: store, par_mode: ddp}
@@ -52,7 +80,8 @@ methods:
 
 scales:
   quick:
-    simulation: {most_ranks: 128}
+    fit: true
+    simulation: {most_ranks: 64}
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: digits, patch: 4, batch_size: 128, num_microbatches: 2,
@@ -62,8 +91,8 @@ scales:
           - {method: [reversible-store, reverse-float], seed: 0}
         together: [method, seed]
       language:  # uncut, which takes half the time and changes only the rounding
-        settings: {model: revgpt-tiny, context: 32, batch_size: 16, num_microbatches: 1,
-                   steps: 90, lr: 6e-3, eval_every: 30, eval_samples: 128}
+        settings: {model: revllama-tiny, corpus: language-reference, context: 32, batch_size: 16, num_microbatches: 1,
+                   steps: 60, lr: 6e-3, eval_every: 20, eval_samples: 128}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2]}
           - {method: [reversible-store, reverse-float], seed: 0}
@@ -105,14 +134,37 @@ scales:
           - {ranks: 2, depth: [6, 12], num_microbatches: 2, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
+      bubble:
+        settings: {method: reverse, model: revvit-mini, patch: 1, microbatch_size: 4, measure: time, steps: 5}
+        sweep:
+          - {ranks: 1, depth: 2, num_microbatches: 3}
+          - {ranks: 2, depth: 4, num_microbatches: 6, schedule: &schedules [1f1b, interleaved, zb-v, tapered-v]}
+        together: [depth, num_microbatches, schedule]
+        alternate: true
+      emulated:  # a rank has 2 blocks and 3 microbatches, the fewest that tapered-v is made for
+        settings: &emulated {method: reverse, model: revvit-tiny, width: 32, heads: 1, patch: 1, microbatch_size: 1,
+                             emulate: 0.006, measure: [time, memory], steps: 1}
+        sweep:
+          - {ranks: 4, depth: 8, num_microbatches: 12, schedule: *schedules, measure: "time,memory,prediction"}
+          - {ranks: 16, depth: 32, num_microbatches: 48, schedule: [interleaved, zb-v]}
+          - {ranks: 16, depth: 32, num_microbatches: 48, schedule: [1f1b, tapered-v], steps: 3}
+        together: [depth, num_microbatches, schedule, measure, steps]
+        alternate: true
       frontier:
-        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 16, context: 32, batch_size: 16,
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 12, width: 32, heads: 1, context: 256, batch_size: 8,
                    num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 6}
         sweep:
-          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8]}
-          - {method: [store, checkpoint], num_microbatches: 4}
-          - {method: auto, memory_budget: [1MiB, 3MiB]}
-        together: [method, num_microbatches, memory_budget]
+          - {method: [torch-store, torch-checkpoint, torch-nested, reverse], num_microbatches: [2, 4, 8]}
+          - {method: ddp, num_microbatches: 8}
+          - {method: auto, total_memory: [3.2MiB, 10MiB]}
+        together: [method, num_microbatches, total_memory]
+        alternate: true
+      context:
+        settings: {ranks: 2, model: revllama-tiny, corpus: language-reference, vocabulary: 32000, tied: false, width: 32,
+                   heads: 1, loss_chunk: 16, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
+                   measure: [time, context], context_budget: 30MiB, steps: 5}
+        sweep: {depth: [8, 32], method: [torch-checkpoint, torch-nested, checkpoint, nested, reverse]}
+        together: [depth, method]
         alternate: true
       bandwidth:
         settings: {ranks: 2, model: revvit-tiny, depth: 18, patch: 1, microbatch_size: 4, num_microbatches: 4,
@@ -145,6 +197,7 @@ scales:
         together: [precision, stream]
 
   cpu:
+    fit: true
     training:
       vision:
         settings: {ranks: 2, model: revvit-tiny, dataset: fashion-mnist, batch_size: 256, num_microbatches: 4,
@@ -153,8 +206,8 @@ scales:
           - {method: [store, reverse], seed: [0, 1, 2, 3]}
           - {method: [reversible-store, reverse-float], seed: 0}
       language:
-        settings: {ranks: 2, model: revgpt-tiny, data_dir: data/docstrings.txt, context: 64, batch_size: 32,
-                   num_microbatches: 4, steps: 300, lr: 6e-3, eval_every: 75, eval_samples: 512}
+        settings: {model: revllama-tiny, corpus: docstrings, context: 64, batch_size: 16, num_microbatches: 1,
+                   steps: 400, lr: 6e-3, eval_every: 100, eval_samples: 512}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2, 3]}
           - {method: [reversible-store, reverse-float], seed: 0}
@@ -199,15 +252,38 @@ scales:
           - {ranks: 2, depth: [8, 16], num_microbatches: 8, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
-      frontier:
-        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 48, width: 128, context: 64, batch_size: 32,
-                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 8}
+      bubble:
+        settings: {method: reverse, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 16,
+                   measure: time, steps: 30}
         sweep:
-          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [2, 4, 8, 16, 32]}
-          - {method: torch-checkpoint, num_microbatches: [2, 8, 16], schedule: interleaved}
-          - {method: [store, checkpoint, ddp], num_microbatches: 8}
-          - {method: auto, memory_budget: [3.8MiB, 7.4MiB, 17MiB, 90MiB]}
-        together: [method, num_microbatches, schedule, memory_budget]
+          - {ranks: 1, depth: 2, num_microbatches: 3}
+          - {ranks: 2, depth: 4, num_microbatches: 6, schedule: *schedules}
+        together: [depth, num_microbatches, schedule]
+        alternate: true
+      emulated: &emulated-in-full
+        settings: {<<: *emulated, emulate: 0.01, steps: 3}
+        sweep:
+          - {ranks: 4, depth: 8, num_microbatches: 12, schedule: *schedules, measure: "time,memory,prediction"}
+          - {ranks: 8, depth: 16, num_microbatches: 24, schedule: *schedules}
+          - {ranks: 16, depth: 32, num_microbatches: 48, schedule: *schedules}
+        together: [depth, num_microbatches, schedule, measure]
+        alternate: true
+      frontier:
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 24, width: 32, heads: 1, context: 512, batch_size: 8,
+                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 20}
+        sweep:
+          - {method: [torch-store, torch-checkpoint, torch-nested, reverse], num_microbatches: [2, 4, 8]}
+          - {method: torch-checkpoint, num_microbatches: [4, 8], schedule: interleaved}
+          - {method: [torch-selective, ddp, ddp-checkpoint, fsdp], num_microbatches: 8}
+          - {method: auto, total_memory: [5.5MiB, 7MiB, 16MiB, 40MiB]}
+        together: [method, num_microbatches, schedule, total_memory]
+        alternate: true
+      context:
+        settings: {ranks: 2, model: revllama-tiny, corpus: docstrings, vocabulary: 32000, tied: false, loss_chunk: 32,
+                   partition: even, context: 256, microbatch_size: 1, num_microbatches: 2, measure: [time, context],
+                   context_budget: 88MiB, steps: 20}
+        sweep: {depth: [16, 32, 64], method: [torch-checkpoint, torch-nested, store, checkpoint, nested, reverse]}
+        together: method
         alternate: true
       bandwidth:
         settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, depth: 32, patch: 4, microbatch_size: 4,
@@ -241,23 +317,24 @@ scales:
         sweep: {precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [precision, stream]
 
-  # The frontier alone, for a model whose activations outweigh its weights.
+  # The frontier alone, with a context twice as long as at the scale cpu.
   long-context:
     profiling:
       frontier:
         settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 32, width: 32, heads: 1, context: 1024,
                    batch_size: 8, num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 10}
         sweep:
-          - {method: [torch-store, torch-checkpoint, torch-selective, fsdp, reverse], num_microbatches: 8}
+          - {method: [torch-store, torch-checkpoint, torch-nested, torch-selective, fsdp, reverse], num_microbatches: 8}
           - {method: [ddp, ddp-checkpoint], num_microbatches: [4, 8]}
-          - {method: auto, memory_budget: [8MiB, 16MiB, 50MiB, 90MiB]}
-        together: [method, num_microbatches, memory_budget]
+          - {method: auto, total_memory: [9MiB, 12MiB, 20MiB, 80MiB]}
+        together: [method, num_microbatches, total_memory]
         alternate: true
 
   # One node. With fewer than 8 GPUs, `ranks` falls to 4 or 2, and swept ranks beyond the node are left out.
   gpu:
     needs_gpus: true
     one_node: true
+    fit: true
     simulation: {latency: 1e-5, bandwidth: 25e9, memory: 32GiB}
     training:
       vision:
@@ -268,11 +345,12 @@ scales:
           - {method: [store, reverse-float, reverse], seed: [0, 1, 2]}
           - {method: reversible-store, seed: 0}  # it has the gradients of reverse, so one seed is enough
       language:
-        settings: {ranks: 8, model: revgpt-s, data_dir: data/docstrings.txt, context: 512, precision: bf16,
-                   batch_size: 64, num_microbatches: 8, steps: 1000, lr: 6e-4, dropout: 0.1, eval_every: 100,
-                   checkpoint_every: 500}
-        sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
-        together: seed
+        settings: {ranks: 8, model: revllama-s, corpus: fineweb-edu-small, context: 1024, precision: bf16,
+                   batch_size: 256, num_microbatches: 16, steps: 2500, lr: 1e-3, weight_decay: 0.1, eval_every: 250,
+                   eval_samples: 2048, checkpoint_every: 500}
+        sweep:
+          - {method: [store, reverse], seed: [0, 1, 2]}
+          - {method: [reversible-store, reverse-float], seed: 0}
     profiling:
       # With much smaller microbatches, an H100 would finish a branch before Python has launched the next.
       throughput:
@@ -313,14 +391,35 @@ scales:
           - {ranks: 8, depth: [32, 64], num_microbatches: 32, method: [store, checkpoint, reverse]}
         together: [depth, num_microbatches, method]
         alternate: true
+      bubble:
+        settings: {<<: *on-a-node, method: reverse, measure: time}
+        sweep:
+          - {ranks: 1, depth: 2, num_microbatches: 3}
+          - {ranks: 2, depth: 4, num_microbatches: 6, schedule: *schedules}
+          - {ranks: 4, depth: 8, num_microbatches: 12, schedule: *schedules}
+          - {ranks: 8, depth: 16, num_microbatches: 24, schedule: *schedules}
+        together: [depth, num_microbatches, schedule]
+        alternate: true
+      emulated: *emulated-in-full
       frontier:
         settings: {<<: *on-a-node, depth: 64, batch_size: 1024, microbatch_size: null, num_microbatches: auto, steps: 10}
         sweep:
-          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [8, 16, 32, 64]}
-          - {method: [store, checkpoint, ddp], num_microbatches: 16}
-          - {method: auto, memory_budget: [1200MiB, 2400MiB, 8GiB, 32GiB]}
-        together: [method, num_microbatches, memory_budget]
+          - {method: &pipelines [torch-store, torch-checkpoint, torch-nested, torch-offloaded, reverse],
+             num_microbatches: [8, 16, 32, 64]}
+          - {method: [store, checkpoint, nested, offload, ddp], num_microbatches: 16}
+          - {method: auto, total_memory: [2560MiB, 4GiB, 9GiB, 32GiB]}
+        together: [method, num_microbatches, total_memory]
         alternate: true
+      context:  # its tokens do not matter, so it takes the corpus that needs no download
+        settings: &long {ranks: 8, model: revllama-s, corpus: language-reference, vocabulary: 128256, tied: false,
+                         width: 2048, heads: 16, precision: bf16, partition: even, context: 8192, microbatch_size: 1,
+                         num_microbatches: 8, measure: [time, context], context_budget: 20GiB, warmup_steps: 2, steps: 10}
+        sweep:
+          depth: [16, 32, 64]
+          method: &lean [torch-checkpoint, torch-nested, torch-offloaded, checkpoint, nested, offload, reverse]
+        together: method
+        alternate: true
+        minutes: 180
       bandwidth:
         settings: {<<: *on-a-node, depth: 64, measure: bandwidth}
         sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 3GiB}]
@@ -351,6 +450,7 @@ scales:
 
   paper:
     needs_gpus: true
+    fit: true
     simulation: {latency: 1e-5, bandwidth: 25e9, memory: 64GiB}
     training:
       # The recipes follow SlowFast's REV_VIT_S.yaml and REV_VIT_B.yaml. L takes B's, with more drop_path.
@@ -370,9 +470,9 @@ scales:
         settings: {<<: *imagenet-b, model: revvit-l, drop_path: 0.4}
         sweep: {method: [store, reverse]}
       language:
-        settings: {ranks: 8, model: revgpt-s, data_dir: data/docstrings.txt, context: 1024, precision: bf16,
-                   batch_size: 64, num_microbatches: 16, steps: 1000, lr: 6e-4, dropout: 0.1, eval_every: 100,
-                   checkpoint_every: 250, keep_checkpoints: 4}
+        settings: {ranks: 8, model: revllama-s, corpus: fineweb-edu, context: 1024, precision: bf16,
+                   batch_size: 512, num_microbatches: 32, steps: 5000, lr: 1e-3, weight_decay: 0.1, eval_every: 500,
+                   eval_samples: 4096, checkpoint_every: 1250, keep_checkpoints: 4}
         sweep: {method: [store, reversible-store, reverse-float, reverse], seed: [0, 1, 2]}
     profiling:
       throughput:
@@ -415,15 +515,32 @@ scales:
           - {ranks: 64, depth: [128, 256], num_microbatches: 256, method: [store, checkpoint, reverse]}
         together: method
         alternate: true
+      bubble:
+        settings: {<<: *profiled, method: reverse, measure: time}
+        sweep:
+          - {ranks: 1, depth: 2, num_microbatches: 3}
+          - {ranks: 8, depth: 16, num_microbatches: 24, schedule: *schedules}
+          - {ranks: 16, depth: 32, num_microbatches: 48, schedule: *schedules}
+          - {ranks: 32, depth: 64, num_microbatches: 96, schedule: *schedules}
+          - {ranks: 64, depth: 128, num_microbatches: 192, schedule: *schedules}
+        together: [depth, num_microbatches, schedule]
+        alternate: true
+      emulated: *emulated-in-full
       frontier:
         settings: {<<: *profiled, model: revvit-b, depth: 96, batch_size: 1024, microbatch_size: null,
                    num_microbatches: auto}
         sweep:
-          - {method: [torch-store, torch-checkpoint, reverse], num_microbatches: [16, 32, 64, 128]}
-          - {method: [store, checkpoint], num_microbatches: 32}
-          - {method: auto, memory_budget: [640MiB, 1280MiB, 4GiB, 16GiB]}
-        together: [method, num_microbatches, memory_budget]
+          - {method: *pipelines, num_microbatches: [8, 16, 32, 64]}
+          - {method: [store, checkpoint, nested, offload], num_microbatches: 32}
+          - {method: auto, total_memory: [3GiB, 4GiB, 8GiB, 32GiB]}
+        together: [method, num_microbatches, total_memory]
         alternate: true
+      context:
+        settings: {<<: *long, ranks: 16, num_microbatches: 16}
+        sweep: {depth: [32, 64, 128], method: *lean}
+        together: method
+        alternate: true
+        minutes: 360
       bandwidth:
         settings: {<<: *profiled, depth: 96, measure: bandwidth}
         sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 2GiB}]
@@ -437,7 +554,7 @@ scales:
       initial:
         # On the language model, whose training takes minutes and not days.
         settings: &errors
-          {model: revgpt-s, data_dir: data/docstrings.txt, context: 1024, batch_size: 8, num_microbatches: 4}
+          {model: revllama-s, corpus: fineweb-edu, context: 1024, batch_size: 8, num_microbatches: 4}
         sweep: {depth: [12, 48, 192], precision: [fp32, bf16, fp16], stream: [exact, fp64, fp32, fp16, bf16]}
         together: [precision, stream]
       large-weights:

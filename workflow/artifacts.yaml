@@ -9,6 +9,9 @@ tidy:
   bandwidth: [profiling/bandwidth]
   scaling: [profiling/scaling]
   frontier: [profiling/frontier]
+  context: [profiling/context]
+  bubble: [profiling/bubble, profiling/emulated]
+  bubble_simulated: [profiling/emulated]
   passes: [profiling/timeline]
   breakdown: [profiling/timeline]
   simulated: [profiling/scaling]
@@ -29,6 +32,7 @@ figures:
   scaling: [scaling, simulated]
   frontier: [frontier]
   expansion: [frontier]
+  context: [context]
   bandwidth: [bandwidth]
   timeline: [passes]
   breakdown: [breakdown]
@@ -44,6 +48,7 @@ tables:
   accuracy: [training]
   performance: [frontier]
   traffic: [frontier]
+  fit: [fit]
   environment: [runs]
   claims: [memory, errors, training, throughput]
   site: [site]
@@ -51,4 +56,5 @@ tables:
 
 # Further tidy tables that an artifact reads if the scale has them.
 optional:
-  claims: [memory_ranks, frontier]
+  claims: [memory_ranks, frontier, context, bubble]
+  scaling: [bubble, bubble_simulated]

@@ -46,6 +46,8 @@ def load(
             frame = _with_later_columns(frame)
             if file.stem in ("runs", "site") and "kernels" not in frame:  # before version 3
                 frame["kernels"] = None
+            if "samples_per_second" in frame and "emulate" not in frame:  # likewise
+                frame[["total_memory", "emulate"]] = float("nan")
             found.setdefault(file.stem, []).append(
                 frame.fillna({name: "" for name in _LABELS if name in frame})
             )

@@ -1,4 +1,5 @@
 # Your site. Each key can also be given as `--config key=value`. Local runs read this file too.
+# Options are a list with one word in each item, or one text that is split as a shell would split it.
 
 partition:              # empty: the cluster's default
 account:                # empty: your default
@@ -12,6 +13,8 @@ cpus_per_gpu: 8         # a node's cores over its GPUs: those that no rank needs
 cpu_ranks_per_node: 32  # without GPUs, a run with more ranks than this takes several nodes
 data_dir:               # ImageNet's folder, holding train/ and val/; bound read-only
 cifar_dir:              # CIFAR-100's archive or folder. Empty: it is downloaded
+tokens_dir:             # your own tokenised corpus, as .npy or .bin files. Empty: FineWeb-Edu is downloaded
+token_type:             # of its .bin files, if they have no header; such as uint16
 time_limit: 1440        # of a job, as for sbatch; longer training saves and goes on in another
 retries: 3              # of a training job, beyond those that the time limit makes necessary
 binds: []               # further folders for the container, as SOURCE[:TARGET[:ro]]

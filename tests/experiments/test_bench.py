@@ -7,7 +7,7 @@ import pytest
 
 from revpipe.cli.main import main
 from revpipe.experiments.bench.contest import Contest
-from revpipe.experiments.bench.context import _longest
+from revpipe.measure.longest import longest_context
 from revpipe.experiments.bench.report import Score
 
 
@@ -79,7 +79,7 @@ def test_the_longest_context_is_found_where_the_total_bends():
     def total(tokens):
         return max(500 + tokens / 10, 2 * tokens)
 
-    assert _longest(total, 400) is None
+    assert longest_context(total, 400) is None
     for limit in (510, 600, 20_000):
-        tokens, found = _longest(total, limit)
+        tokens, found = longest_context(total, limit)
         assert found == total(tokens) <= limit < total(1.03 * tokens + 2)

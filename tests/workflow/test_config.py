@@ -135,7 +135,7 @@ def test_runs_that_share_a_launch_share_its_processes_memory():
 @pytest.mark.parametrize("gpus", [2, 3, 4, 6, 8])
 def test_the_gpu_scale_fits_one_node_and_a_reviewers_budget(gpus):
     launches = project(scale="gpu", accelerator="cuda", gpus_per_node=gpus).launches.values()
-    assert max(launch.ranks for launch in launches) == gpus
+    assert max(launch.ranks for launch in launches if launch.gpus) == gpus
     assert {launch.nodes for launch in launches} == {1}
     assert 10 < sum(launch.hours for launch in launches) <= 24
 

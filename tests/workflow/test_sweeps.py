@@ -32,7 +32,7 @@ WORDS = {
     "lr": ["1e-3", "1.0001e-3"],
 }
 NEED_OTHERS = {"data_parallel", "chunks_per_rank", "vocabulary", "weight_scale", "heads", "width"}
-NEED_OTHERS |= {"augment_magnitude", "augment_operations", "random_erasing", "resume", "overwrite"}
+NEED_OTHERS |= {"augment_magnitude", "augment_operations", "random_erasing", "resume", "overwrite", "emulate"}
 
 
 def sweeps():

@@ -3,6 +3,7 @@
 import json
 
 SHARED_CODE = sorted(map(str, Path("workflow/scripts/paper").glob("*.py")))
+SIMULATED = ("simulated", "projected", "bubble_simulated")
 
 
 wildcard_constraints:
@@ -13,7 +14,7 @@ rule tidy:
     input:
         lambda wildcards: {job.done for _, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])},
         rules.source.output,
-        expand("workflow/scripts/paper/{name}.py", name=["tidy", "replays", "projections", "rehearsal", "variants"]),
+        expand("workflow/scripts/paper/{name}.py", name=["tidy", "replays", "projections", "bubbles", "comparisons", "rehearsal", "variants"]),
         "workflow/scripts/launches/cost.py",
         script="workflow/scripts/tidy.py",
     output:
@@ -28,13 +29,31 @@ rule tidy:
         # Snakemake would overlook a missing mark for as long as the table exists.
         done=lambda wildcards: all(os.path.exists(job.done) for _, job in runs_in(*ARTIFACTS["tidy"][wildcards.table])),
         settings=lambda wildcards: json.dumps(
-            {"simulated": config["simulation"], "projected": config["simulation"], "cost": scale.in_full()}.get(wildcards.table)
+            (dict.fromkeys(SIMULATED, config["simulation"]) | {"cost": scale.in_full()}).get(wildcards.table)
         ),
     localrule: True
     conda:
         ENVIRONMENT
     shell:  # the runs go through a pipe, since a command's arguments have a limit
         "workflow/bin/logged {log} python3 {input.script} {output} @<(printf '%s\\n' {params.runs:q}) --settings {params.settings:q}"
+
+
+if scale.predicts_fit:
+
+    rule predict_fit:
+        """The one tidy table that comes from the planner alone."""
+        input:
+            rules.source.output,
+            script="workflow/scripts/predict_fit.py",
+        output:
+            f"{RESULTS}/fit.csv",
+        log:
+            f"{RESULTS}/logs/predict_fit.log",
+        localrule: True
+        conda:
+            ENVIRONMENT
+        shell:
+            "workflow/bin/logged {log} python3 {input.script} {output}"
 
 
 rule clear_figures:

@@ -75,7 +75,8 @@ def runs_in(*sources):
 def available(folder=None):
     """The tidy tables for which the scale has runs, or else those that stand in the folder."""
     if scale.launches and folder in (None, RESULTS):
-        return {name for name, sources in ARTIFACTS["tidy"].items() if runs_in(*sources)}
+        names = {name for name, sources in ARTIFACTS["tidy"].items() if runs_in(*sources)}
+        return names | {"fit"} if scale.predicts_fit else names
     return {file.stem for file in Path(folder or RESULTS).glob("*.csv")}
 
 

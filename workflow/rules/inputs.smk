@@ -1,5 +1,6 @@
 """What the runs need: the image and the data."""
 
+from launches import corpora
 from revpipe.files import source_digest
 
 # As functions, because Snakemake would evaluate a string as an expression.
@@ -77,6 +78,39 @@ rule text:
 use rule text as images with:
     output:
         directory("data/{name,fashion-mnist|stand-in}"),
+
+
+rule download:
+    output:
+        "data/downloads/{file}",
+    log:
+        "results/logs/download-{file}.log",
+    params:
+        url=lambda wildcards: corpora.urls(config)[f"data/downloads/{wildcards.file}"],
+    localrule: True
+    conda:
+        ENVIRONMENT
+    shell:
+        "workflow/bin/logged {log} curl --fail --location --globoff --retry 3 --no-progress-meter --output {output} --url {params.url:q}"
+
+
+rule tokenise:
+    input:
+        lambda wildcards: corpora.text_files(config, wildcards.corpus),
+    output:
+        tokens="data/tokens/{corpus}.npy",
+        tokenizer="data/tokens/{corpus}.tokenizer.json",
+    log:
+        "results/logs/tokens-{corpus}.log",
+    wildcard_constraints:
+        corpus="|".join(map(re.escape, config["corpora"])) or "(?!)",
+    params:
+        vocabulary=lambda wildcards: config["corpora"][wildcards.corpus]["vocabulary"],
+    localrule: True
+    conda:
+        ENVIRONMENT
+    shell:
+        "workflow/bin/logged {log} python3 -m revpipe data --vocabulary={params.vocabulary} -- tokens {output.tokens} {input:q}"
 
 
 rule cifar:

@@ -37,7 +37,7 @@ rule train:
         on_nodes=lambda wildcards, resources: on_nodes(launch(wildcards), resources),
         container=lambda wildcards, resources: in_container(launch(wildcards)) if IMAGE else "",
         launcher=lambda wildcards, resources: launcher(launch(wildcards), resources.nodes),
-        device="cpu" if config["accelerator"] == "cpu" else "cuda",
+        device=lambda wildcards: "cuda" if GPU and launch(wildcards).gpus else "cpu",
         resume="" if config["rehearse"] else "--resume",
         # A lone run stops in good time, since a signal would leave it only seconds to save.
         stop=lambda wildcards, resources: (
@@ -55,8 +55,9 @@ rule train:
         mem_mb=lambda wildcards: launch(wildcards).megabytes,
         cpus_per_task=lambda wildcards: launch(wildcards).cpus,
         nodes=lambda wildcards: launch(wildcards).nodes,
-        # `gres` is for each node, where the plugin's `gpu` would be for all of them together.
-        gres=lambda wildcards: GPU and f"{GPU}:{launch(wildcards).per_node}",
+        # `gres` is for each node, where the plugin's `gpu` would be for all of them together. An emulated
+        # launch uses no GPU but asks for one, since a partition of GPU nodes may refuse a job without.
+        gres=lambda wildcards: GPU and f"{GPU}:{launch(wildcards).per_node if launch(wildcards).gpus else 1}",
         tasks_per_gpu=GPU and 0,
         # `mpi` stops the plugin from wrapping a job on several nodes in an srun of one task.
         mpi=lambda wildcards: "srun" if launch(wildcards).nodes > 1 else None,

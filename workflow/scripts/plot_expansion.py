@@ -16,9 +16,9 @@ def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
 
 def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
     match = next(iter(comparisons.tightest(runs).values()), None)
-    budget = match.ours.memory_budget if match else float("inf")
+    budget = match.ours.budget if match else float("inf")
     fixed = runs[runs["activations"] != "auto"].assign(size=lambda t: t["batch_size"] / t["num_microbatches"])
-    lines = list(style.lines(fixed, "size", ["num_microbatches", "microbatch_size", "memory_budget"]))
+    lines = list(style.lines(fixed, "size", ["num_microbatches", "microbatch_size", *comparisons.BUDGETS]))
     lines = [line for line in lines if len(line[1]) > 1] or lines
     for lane, (look, rows) in enumerate(lines):
         style.estimates(top, rows["size"], list(map(speeds.rate, rows.itertuples())), mfc="white", **look)
@@ -36,10 +36,10 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
         style.nothing(top, "not measurable on this hardware")
     if match:
         bottom.axhspan(0, budget / style.MIB, color=style.YELLOW, alpha=0.25, lw=0, zorder=0)
-        words = f"budget: {budget / style.MIB:.4g} MiB"
+        words = f"budget: {style.amount(budget)}"
         bottom.text(0.98, 0.04, words, ha="right", transform=bottom.transAxes)
     top.set(ylabel="samples / s", ylim=(0, None))
-    bottom.set(ylabel="activations (MiB)", xlabel="samples in a microbatch")
+    bottom.set(ylabel=style.memory_label(runs), xlabel="samples in a microbatch")
     style.counted_x(bottom, fixed["size"])
     style.log_y(bottom, fixed["need"])
 

@@ -1,4 +1,4 @@
-"""Given a memory budget, who trains fastest? Every peer may choose its own microbatch and schedule."""
+"""Given a total memory, who trains fastest? Every peer may choose its own microbatch and schedule."""
 
 from itertools import cycle
 
@@ -23,22 +23,26 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
     for method, rows in style.by_method(rivals if planned else timed):
         axes.plot(rows["need"] / style.MIB, rows["rate"], ls="", ms=3, **style.look(method))
     if len(rivals):
-        right = 1.3 * max(timed["need"].max(), timed["memory_budget"].fillna(0).max())
+        right = 1.3 * max(timed["need"].max(), timed["budget"].fillna(0).max())
         needs, best = pd.Series([*rivals["need"], right]) / style.MIB, rivals["rate"].cummax()
         axes.step(
             needs, [*best, best.max()], where="post", color="0.3", lw=0.9, label="best of those that fit"
         )
     for dashes, (variant, matches) in zip(cycle(style.DASHES), planned.items()):
-        budgets = [match.ours.memory_budget / style.MIB for match in matches]
+        budgets = [match.ours.budget / style.MIB for match in matches]
         rates = [speeds.rate(match.ours) for match in matches]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
         for budget, rate, match in zip(budgets, rates, matches, strict=True):
             reach = f"\n±{match.ratio.high / match.ratio.value - 1:.0%}" if match.ratio.high > 0 else ""
             words = f"{match.ratio.value:.2f}×{reach}" if match.rival else "no peer\nfits"
+            words += "\npeer wins" if match.ratio.high < 1 else ""
             place = {"xytext": (0, 3), "textcoords": "offset points", "ha": "center", "fontsize": 6}
             axes.annotate(words, (budget, np.nanmax(rate)), color=style.WINE, zorder=5, **place)
-    axes.set(xscale="log", ylim=(0, 1.3 * timed["rate"].max()))
+    axes.set(xscale="log", ylim=(0, 1.35 * timed["rate"].max()))
     axes.margins(x=0.1)
+    if (state := timed["state_bytes"].min() / style.MIB) > 0:
+        axes.axvspan(state / 1.3, state, color="0.85", lw=0, label="weights and optimizer")
+        axes.set_xlim(left=state / 1.3)
     style.plain_log(axes.xaxis)
 
 
@@ -51,9 +55,7 @@ def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
         if len(failed := runs[runs["status"] != "finished"]):
             names = ", ".join(style.look(method)["label"] for method in failed["method"].unique())
             axes.text(0.98, 0.04, f"out of memory: {names}", ha="right", transform=axes.transAxes, fontsize=6)
-        axes.set(
-            title=style.subject(runs, label), xlabel="memory budget of a rank (MiB)", ylabel="samples / s"
-        )
+        axes.set(title=style.subject(runs, label), xlabel=style.memory_label(runs), ylabel="samples / s")
     style.legend(figure, columns=2)
 
 

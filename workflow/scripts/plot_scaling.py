@@ -1,18 +1,18 @@
-"""How efficient and how deep can a pipeline be as ranks are added? Points are measured, dashes simulated."""
+"""How efficient and how deep can a pipeline be as ranks are added? Schedules are above, and methods below."""
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 
-from paper import artifacts, comparisons, speeds, style, variants
+from paper import artifacts, bubble_panels, comparisons, speeds, style, variants
 from revpipe.measure.intervals import Estimate
 
 _PARTED = {"shown": ["ranks", "depth"], "in_step": ["num_microbatches"]}
 
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
-    return style.PAGE, 0.6 + 2.0 * len(variants.split(tables["scaling"], **_PARTED))
+    return style.PAGE, 0.7 + 2.0 * (len(variants.split(tables["scaling"], **_PARTED)) + ("bubble" in tables))
 
 
 def _draw_variant(left: Axes, right: Axes, runs: pd.DataFrame, projected: pd.DataFrame) -> None:
@@ -42,13 +42,20 @@ def _draw_variant(left: Axes, right: Axes, runs: pd.DataFrame, projected: pd.Dat
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:
     parts, projected = variants.split(comparisons.per_run(tables["scaling"]), **_PARTED), tables["simulated"]
     deepest = f"deepest model in {projected['budget_bytes'].iloc[0] / 2**30:g} GiB a rank, weights included"
-    for (left, right), (label, runs) in zip(
-        figure.subplots(len(parts), 2, squeeze=False), parts, strict=True
-    ):
+    panels = list(figure.subplots(len(parts) + ("bubble" in tables), 2, squeeze=False))
+    keys = [
+        Line2D([], [], ls="", marker="o", color="0.3", label="measured"),
+        Line2D([], [], ls="--", color="0.3", label="simulated"),
+    ]
+    if "bubble" in tables:
+        simulated = tables.get("bubble_simulated", pd.DataFrame(columns=["run", "ranks"]))
+        bubble_panels.draw(*panels.pop(0), tables["bubble"], simulated)
+        keys += bubble_panels.keys()
+    for (left, right), (label, runs) in zip(panels, parts, strict=True):
         _draw_variant(left, right, runs, projected[projected["run"].isin(runs["run"])])
-        left.set_title(style.text(variants.joined("efficiency", label)))
+        left.set_title(style.text(variants.joined("efficiency of each method under 1f1b", label)))
         right.set_title(deepest)
-    style.legend(figure, [Line2D([], [], ls="--", color="0.3", label="simulated")])
+    style.legend(figure, keys)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,10 @@ CLAIMS = {
     "language_loss_rise": Claim("Accuracy is kept", ".2%"),
     "throughput_share": Claim("The throughput cost is bounded", ".2f", at_least=True),
     "budget_speedup": Claim("Faster within a tight budget", ".2f", at_least=True),
+    "context_gain": Claim("A longer context fits", ".2f", at_least=True),
+    "context_speed": Claim("A longer context fits", ".2f", at_least=True),
+    "bubble_speedup": Claim("The bubble is small", ".2f", at_least=True),
+    "bound_share": Claim("The bubble is small", ".2f", at_least=True),
 }
 
 
@@ -35,7 +39,7 @@ def verdict(finding: Finding, limit: float) -> str:
     if math.isnan(value):
         return "not measurable on this hardware" if finding.has_runs else "no runs to compare"
     if math.isnan(ends[0]):
-        timed = finding.key in ("throughput_share", "budget_speedup")
+        timed = finding.key not in ("accuracy_drop", "language_loss_rise")
         return f"inconclusive: {'no paired rounds' if timed else 'one seed'}, so no interval"
     sides = {end >= limit if CLAIMS[finding.key].at_least else end <= limit for end in ends}
     return "inconclusive" if len(sides) > 1 else "held" if True in sides else "not held"

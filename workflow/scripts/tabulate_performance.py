@@ -17,7 +17,8 @@ def rows(tables: dict[str, pd.DataFrame]) -> Iterator[dict[str, str]]:
         }
         for run, cells in style.described(runs, label):
             yield cells | {
-                "Peak (MiB)": number(run.peak_activation_bytes / style.MIB, ".1f"),
+                "Activations (MiB)": number(run.peak_activation_bytes / style.MIB, ".1f"),
+                "Total (MiB)": number(run.need / style.MIB if run.state_bytes > 0 else None, ".1f"),
                 "Samples/s (95% interval)": f"{speeds.rate(run):.1f}",
                 "Of the fastest": f"{speeds.speed_ratio(run, fastest):.2f}",
                 "Over the best peer in budget": f"{matches.get(run.run, intervals.Estimate()):.2f}",

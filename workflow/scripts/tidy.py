@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from paper import projections, rehearsal, replays, tidy
+from paper import bubbles, projections, rehearsal, replays, tidy
 from revpipe import results
 from revpipe.errors import RevpipeError
 from revpipe.files import write_atomically
 
 OF_EACH_RUN = {
     **dict.fromkeys(("throughput", "memory", "memory_ranks", "scaling", "frontier"), tidy.profile),
+    "context": tidy.context,
+    "bubble": bubbles.runs,
     "levels": tidy.levels,
     "level_passes": tidy.level_passes,
     "bandwidth": tidy.bandwidth,
@@ -26,7 +28,12 @@ OF_EACH_RUN = {
     "runs": tidy.runs,
     "site": rehearsal.site,
 }
-OF_ALL_RUNS = {"simulated": projections.simulated, "projected": projections.projected, "cost": rehearsal.cost}
+OF_ALL_RUNS = {
+    "simulated": projections.simulated,
+    "projected": projections.projected,
+    "bubble_simulated": bubbles.simulated,
+    "cost": rehearsal.cost,
+}
 
 
 def main() -> None:
@@ -38,9 +45,7 @@ def main() -> None:
         nargs="+",
         help="each as JSON: folder, group, method, series, swept; or @FILE",
     )
-    parser.add_argument(
-        "--settings", type=json.loads, help="as JSON, for the tables simulated, projected and cost"
-    )
+    parser.add_argument("--settings", type=json.loads, help="as JSON, for the simulated tables and cost")
     given = parser.parse_args()
     name, found = given.out.stem, [tidy.Result.of(**run) for run in given.runs]
     if name in OF_ALL_RUNS:

@@ -19,7 +19,7 @@ COMMANDS = {
     "export": "write a checkpoint's weights as safetensors, or as a Hugging Face model's folder",
     "bench": "compare revpipe with its peers on this machine",
     "gpu-check": "try revpipe's bits, memory and speed on this machine's GPUs, and write a report",
-    "data": "put Fashion-MNIST, a built-in text or stand-in images into a folder or file",
+    "data": "write Fashion-MNIST, a built-in text, stand-in images, or the subword tokens of your texts",
 }
 _SMALLER = "use a smaller model or microbatch, or more ranks"
 _STOPPED = 75  # EX_TEMPFAIL: try again

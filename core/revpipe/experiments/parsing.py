@@ -68,6 +68,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "schedule": _schedule,
     "memory_budget": lambda what, value: parsed(Size, value, what),
     "total_memory": lambda what, value: parsed(Size, value, what),
+    "context_budget": lambda what, value: parsed(Size, value, what),
     "partition": lambda what, value: ",".join(_items(value)),
     "spec_files": lambda what, value: tuple(_path(what, item) for item in _items(value)),
     "measure": lambda what, value: ",".join(sorted({choose(what, item, MEASURES) for item in _items(value)})),

@@ -1,6 +1,7 @@
 """The profiling experiment: peak memory, time, a trace and memory over time, each from steps of its own.
 
-Every step trains on the same batch, which is already in memory, and includes the optimizer.
+Every step trains on the same batch, which is already in memory, and includes the optimizer. Under
+`--emulate`, only the timed steps run on waiting branches. Memory is the real model's, with the same cut.
 """
 
 import gc
@@ -19,12 +20,14 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from revpipe import tree
 from revpipe.errors import is_out_of_memory
 from revpipe.experiments import forecast, provenance, setup
+from revpipe.experiments.emulation import Wait, stage_seconds, waiting_blocks
 from revpipe.experiments.folder import write_summary
 from revpipe.experiments.peers import PEERS
 from revpipe.experiments.peers.contestant import Contestant
 from revpipe.experiments.run import Run
 from revpipe.files import write_atomically
 from revpipe.measure.levels import record_levels
+from revpipe.measure.longest import longest_context
 from revpipe.measure.memory import peak_bytes, release_cache
 from revpipe.measure.resident import peak_rss_bytes, rss_is_meaningful
 from revpipe.measure.timing import now
@@ -48,10 +51,13 @@ class Profiling:
         self._rows = 0
         self._model = run.task.describe(run.task.model())
 
-    def _build(self, plan: Plan | None = None) -> None:
+    def _build(self, plan: Plan | None = None, wait: Wait | None = None) -> None:
         """Make a fresh contestant that has gradients and optimizer state, since those are no activations."""
         run, settings = self.run, self.settings
         network = run.task.model()
+        if wait:
+            with torch.device("meta"):
+                network.body = waiting_blocks(settings.architecture, wait)
         if settings.engine != "revpipe":
             self._contestant = PEERS[settings.engine](run, network)
         else:
@@ -82,8 +88,9 @@ class Profiling:
     def prepare(self) -> bool:
         """Do all that comes before the timed steps. Return False if the run is already finished."""
         run = self.run
+        wait = Wait(0.0) if self.settings.emulate else None
         try:
-            self._build()
+            self._build(wait=wait)
         except Exception as error:
             on_all_ranks = is_out_of_memory(error) and self.settings.engine == "revpipe"
             if on_all_ranks and run.open(self._model) == "finished":  # an earlier attempt has recorded it
@@ -94,11 +101,26 @@ class Profiling:
         replica = self.mesh.rank % (self.settings.data_parallel or 1)  # a peer has one replica, or one a rank
         share = next(setup.batches(run.task, self._contestant.pipe, replica).training(range(1)))
         self._batch = [part and _placed(part, run.device) for part in share]
+        if wait:
+            self._prepare_emulation(wait)
+            return True
         if "memory" in self.settings.measure:
             self._measure_memory()
         for _ in range(self.settings.warmup_steps if self.settings.is_timed else 0):
             self._step()
         return True
+
+    def _prepare_emulation(self, wait: Wait) -> None:
+        waiting, plan, settings = self._contestant, self.plan, self.settings
+        assert plan and settings.emulate
+        if "memory" in settings.measure:
+            self._build(plan)
+            self._measure_memory()
+            self._contestant = waiting
+        for _ in range(settings.warmup_steps):
+            self._step()
+        wait.seconds = settings.emulate
+        self.summary["waits"] = stage_seconds(plan, wait.seconds, settings.architecture.reversible)
 
     def _step(self) -> Tensor | None:
         return self._contestant.step(*self._batch)  # type: ignore[arg-type]
@@ -110,16 +132,21 @@ class Profiling:
         ]
         self.run.log({"step": self._rows, "loss": known[-1], **more})
 
-    def _measure_memory(self) -> None:
-        """Measure a contestant's very first step, so that buffers which it keeps are counted."""
-        run, losses = self.run, []
+    def _first_step(self) -> tuple[int, Tensor | None]:
+        """Return the peak and the loss of a contestant's very first step, so that its buffers are counted."""
+        losses = []
         if self.settings.compile:  # compiling runs kernels of its own
             self._step()
             self._build(self.plan)
         # Held, because the CPU meter warns when it sees a tensor freed that it did not see made.
         grads = [parameter.grad for parameter in self._contestant.parameters()]
-        peak = peak_bytes(run.device, lambda: losses.append(self._step()))
+        peak = peak_bytes(self.run.device, lambda: losses.append(self._step()))
         del grads
+        return peak, losses[0]
+
+    def _measure_memory(self) -> None:
+        run = self.run
+        peak, loss = self._first_step()
         self.summary["peak_activation_bytes"] = self.control.gather(peak)
         self.summary["state_bytes"] = self.control.gather(sum(self._contestant.state_by_kind().values()))
         if pipe := self._contestant.pipe:
@@ -128,7 +155,25 @@ class Profiling:
             self._build(self.plan)  # the step before has loaded the libraries' code and workspaces
             self.summary["peak_rss_bytes"] = self.control.gather(peak_rss_bytes(self._step))
         if not self.steps:
-            self._log(losses[0])
+            self._log(loss)
+
+    def _total_at(self, tokens: int) -> int:
+        """Return the fullest rank's memory in a step on that many tokens. Their values do not matter."""
+        batch = self._batch
+        self._batch = [
+            part and _placed([own.new_zeros(len(own), tokens) for own in part], self.run.device)
+            for part in batch
+        ]
+        self._build(self.plan)
+        peak, _ = self._first_step()
+        self._batch = batch
+        return max(self.control.gather(peak + sum(self._contestant.state_by_kind().values())))
+
+    def _measure_context(self) -> None:
+        assert self.settings.context_budget
+        tokens, total = longest_context(self._total_at, self.settings.context_budget) or (0, None)
+        self.summary |= {"longest_context": tokens, "total_bytes_at_longest": total}
+        self._build(self.plan)  # a peer's stages keep the shapes of their first step
 
     def _measure_levels(self) -> None:
         grads = self._zero_gradients()  # held, as above
@@ -187,6 +232,9 @@ class Profiling:
             summary |= forecast.prediction(self.run, self.plan)
         if "bandwidth" in self.settings.measure:
             summary |= forecast.by_bandwidth(self.run)
+        if "context" in self.settings.measure:
+            self._measure_context()
+            headline.append(f"longest context {summary['longest_context']:,}")
         if not self._rows:
             self._log(self._step())
         if self._seconds:
@@ -195,7 +243,9 @@ class Profiling:
             summary["samples_per_second"] = self.settings.batch_size / median(self._seconds)
             summary["oversubscribed"] = provenance.oversubscribed(self.run.ranks)
             headline.append(f"{summary['samples_per_second']:.1f} samples/s")
-            if summary["oversubscribed"]:
+            if self.settings.emulate:
+                headline[-1] += " (emulated)"
+            elif summary["oversubscribed"]:
                 headline[-1] += " (ranks share cores or GPUs, so this is not throughput)"
         if peaks := summary.get("peak_activation_bytes"):
             headline.append(

@@ -28,8 +28,9 @@ from revpipe.models import architecture
 from revpipe.models.catalog import MODELS, Architecture, ordinary_twin
 from revpipe.schedule.generators import SCHEDULES, placement
 
-MEASURES = ("time", "memory", "trace", "levels", "prediction", "bandwidth")
-_OF_REVPIPE = MEASURES[3:]
+MEASURES = ("time", "memory", "trace", "context", "levels", "prediction", "bandwidth")
+_OF_REVPIPE = MEASURES[4:]
+_EMULATED = {"time", "memory", "prediction"}
 _EXP_MODES = ("training", "profiling", "actv_err", "check")
 _RECIPE = ("augment_magnitude", "augment_operations", "random_erasing")
 _PAR_MODES = ("none", "dp", "pp", "dp+pp", "ddp", "fsdp")
@@ -101,7 +102,13 @@ class Settings:
     width: int | None = _model(None, "channels, if not the named model's", ge=1, le=2**20)
     heads: int | None = _model(None, "attention heads, if not the named model's", ge=1)
     patch: int | None = _model(None, "a patch's side in pixels", ge=1)
-    tied: bool = _model(True, "a GPT's head shares the embedding's weight")
+    tied: bool = _model(True, "a language model's head shares the embedding's weight; never at 8b or 70b")
+    loss_chunk: int | None = _model(
+        None,
+        "positions whose logits a built-in language model holds at once (default: 1024)",
+        layout=True,
+        ge=1,
+    )
     dropout: float = _model(0.0, "on each branch's output", ge=0, le=0.99)
     drop_path: float = _model(0.0, "stochastic depth at the last block", ge=0, le=0.99)
     stream: str = _model("exact", "OPTIONS", *STREAMS)
@@ -112,7 +119,7 @@ class Settings:
     weights: str | None = _model(None, "start from a run folder, checkpoint or safetensors file")
     weight_scale: float = _model(1.0, "actv_err multiplies initial branch matrices by this", ge=0, le=1e6)
 
-    dataset: str | None = _data(None, f"{', '.join(DATASETS)} (default: the spec's, digits, or a GPT's text)")
+    dataset: str | None = _data(None, f"{', '.join(DATASETS)} (default: the spec's, digits, or else text)")
     data_dir: str | None = _data(None, "the data set's folder or file", layout=True)
     image_size: int = _data(224, "side to which a folder's images are brought", ge=1, le=8192)
     context: int = _data(64, "tokens in a sample of text", ge=1)
@@ -134,7 +141,7 @@ class Settings:
     cutmix: float = _data(0.0, "CutMix's alpha", ge=0)
     label_smoothing: float = _data(0.0, "of the training loss on images", ge=0, le=1)
 
-    steps: int | None = _training(None, "optimizer steps; when profiling, timed steps (default: 5)", ge=1)
+    steps: int | None = _training(None, "optimizer steps (default: by --epochs), or timed steps (default: 5)", ge=1)
     epochs: float | None = _training(None, "instead of --steps (default: 20 on digits, else 1)", gt=0, le=1e9)
     accumulate: int = _training(1, "batches in an optimizer step", ge=1)
     lr: float = _training(2e-3, "AdamW's peak learning rate", ge=0)
@@ -158,14 +165,20 @@ class Settings:
 
     measure: str = _profiling("memory,time,trace", f"any of {', '.join(MEASURES)}")
     warmup_steps: int = _profiling(1, "untimed steps", ge=0)
+    context_budget: int | None = _profiling(
+        None, "all memory a rank, within which --measure=context finds a Llama's longest context"
+    )
+    emulate: float | None = _profiling(
+        None, "time branches that wait this many seconds a pass, in place of computing", gt=0, le=60
+    )
     engine: str = _profiling("revpipe", "OPTIONS (all but the first are peers)", *_ENGINES)
 
     @property
     def architecture(self) -> Architecture:
         """The built-in model's sizes."""
-        sizes = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path")
-        names = (*sizes, "stream", "fraction_bits", "branch_chunks")
-        return architecture(self.model, **{name: getattr(self, name) for name in names})
+        sizes = ("depth", "width", "heads", "patch", "dropout", "drop_path")
+        changes = {name: getattr(self, name) for name in (*sizes, "stream", "fraction_bits", "branch_chunks")}
+        return architecture(self.model, **changes, tied=None if self.tied else False)
 
     @property
     def timed_steps(self) -> int:
@@ -225,7 +238,7 @@ class Settings:
             chunks_per_rank=self.chunks_per_rank or usual_chunks,
         )
         if dataset := self.dataset or (arch and arch.dataset):  # else the user's spec will say
-            if arch and (dataset in TEXTS) != (arch.family == "gpt"):
+            if arch and (dataset in TEXTS) != arch.is_language_model:
                 raise ConfigError(f"the model {self.model} cannot learn from the data set {dataset}")
             done = done.with_dataset(dataset)
         assert done.data_parallel and done.batch_size and done.chunks_per_rank
@@ -235,6 +248,10 @@ class Settings:
             raise ConfigError(f"a batch of {done.batch_size} cannot feed {done.data_parallel} replicas")
         self._check_experiment(arch)
         self._check_engine(arch)
+        if "context" in self.measure:
+            self._check_context_search(arch)
+        if self.emulate:
+            self._check_emulation(arch)
         return done
 
     def _check_experiment(self, arch: Architecture | None) -> None:
@@ -275,6 +292,30 @@ class Settings:
             raise ConfigError(f"only the engine revpipe can measure {', '.join(_OF_REVPIPE)}")
         elif self.num_microbatches == "auto":
             raise ConfigError("only revpipe can choose num-microbatches")
+
+    def _check_context_search(self, arch: Architecture | None) -> None:
+        if not (arch and arch.family == "llama"):
+            raise ConfigError(
+                f"measure context needs a built-in Llama, which takes any length, not {self.model}"
+            )
+        if not self.context_budget:
+            raise ConfigError("measure context needs --context-budget, such as 16GiB")
+        if self.engine == "deepspeed":
+            raise ConfigError("the engine deepspeed cannot measure context")
+
+    def _check_emulation(self, arch: Architecture | None) -> None:
+        needs = {
+            "profiling": self.exp_mode == "profiling",
+            "the engine revpipe": self.engine == "revpipe",
+            "a built-in transformer": arch and arch.family != "resnet",
+            "activations store or reverse": self.activations in ("store", "reverse"),
+            "a fixed schedule and microbatch": "auto" not in (self.schedule, self.num_microbatches),
+            "no budget": not (self.memory_budget or self.total_memory),
+            "whole, uncompiled branches": self.branch_chunks == 1 and not self.compile,
+            "measures among time, memory and prediction": {*self.measure.split(",")} <= _EMULATED,
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            raise ConfigError(f"--emulate needs {unmet[0]}")
 
     def with_dataset(self, name: str | None) -> "Settings":
         """Return them with the built-in data set that the run reads, or None if the spec brings its own."""

@@ -30,7 +30,8 @@ from revpipe.streams.grid import USUAL_BITS
 
 # Settings that do nothing unless the spec reads them.
 _OF_THE_STREAMS = ("stream", "fraction_bits", "branch_chunks")
-_OF_THE_MODEL = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path", "label_smoothing")
+_OF_THE_MODEL = ("depth", "width", "heads", "patch", "tied", "dropout", "drop_path")
+_OF_THE_LOSS = ("label_smoothing", "loss_chunk")
 _OF_THE_DATA = ("dataset", "data_dir", "context", "image_size", "vocabulary", "token_type", "augment")
 
 
@@ -44,7 +45,7 @@ class Loaded:
         """A sweep over a setting that the spec ignores would draw one model as if it were several."""
         if self.read is None:
             return
-        names = list(_OF_THE_MODEL)
+        names = [*_OF_THE_MODEL, *_OF_THE_LOSS]
         if not settings.ordinary:
             names += _OF_THE_STREAMS
         if self.spec.has_own_data:
@@ -61,7 +62,7 @@ class Loaded:
 
 def load(settings: Settings) -> Loaded:
     if not sources.is_spec(settings.model):
-        return Loaded(built_in(settings.architecture, settings.label_smoothing))
+        return Loaded(built_in(settings.architecture, settings.label_smoothing, settings.loss_chunk))
     module_name, _, name = settings.model.partition(":")
     factory, digest = _imported(module_name)
     for part in name.split("."):
@@ -137,17 +138,18 @@ class _WithoutInitialising(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def built_in(arch: Architecture, label_smoothing: float = 0.0) -> ModelSpec:
+def built_in(arch: Architecture, label_smoothing: float = 0.0, loss_chunk: int | None = None) -> ModelSpec:
     """Return the spec of a named model."""
 
     def model(data: Dataset) -> nn.Module:
         with torch.device("meta"), _WithoutInitialising():  # each rank gives memory to its own layers only
             return build(arch, data.shape, data.classes)
 
-    text = arch.family == "gpt"
+    text = arch.is_language_model
+    of_images = partial(F.cross_entropy, label_smoothing=label_smoothing)
     return ModelSpec(
         model=model,
-        loss_fn=ChunkedCrossEntropy() if text else partial(F.cross_entropy, label_smoothing=label_smoothing),
+        loss_fn=ChunkedCrossEntropy(loss_chunk) if text else of_images,
         data=arch.dataset,
         score="perplexity" if text else "accuracy",
         loss_weight=len,  # nothing is padded, and counting targets would stall a GPU

@@ -21,6 +21,10 @@ def architecture(name: str, **changes: Any) -> Architecture:
     )
     if arch.family != "resnet" and arch.width % arch.heads:
         raise ConfigError(f"a width of {arch.width} cannot be divided among {arch.heads} heads")
+    if arch.heads % arch.queries_per_key:
+        raise ConfigError(f"the heads of {name} come in groups of {arch.queries_per_key}, not {arch.heads}")
+    if arch.family == "llama" and arch.width // arch.heads % 2:
+        raise ConfigError(f"rotary positions need heads of an even width, not {arch.width // arch.heads}")
     return arch
 
 
@@ -29,12 +33,15 @@ def build(
 ) -> "nn.Sequential":
     """Return the model for samples of `shape`: (channels, side, side) for images, (context,) for text."""
     from revpipe.models.gpt import gpt
+    from revpipe.models.llama import llama
     from revpipe.models.resnet import resnet
     from revpipe.models.vit import vit
 
     arch = architecture(arch) if isinstance(arch, str) else arch
-    if len(shape) != (1 if arch.family == "gpt" else 3):
+    if len(shape) != (1 if arch.is_language_model else 3):
         raise ConfigError(f"a {arch.family} cannot take samples of shape {shape}")
     if arch.family == "gpt":
         return gpt(arch, shape[0], classes)
+    if arch.family == "llama":
+        return llama(arch, classes)
     return (vit if arch.family == "vit" else resnet)(arch, shape[0], shape[1], classes)

@@ -28,9 +28,9 @@ class TokenEmbedding(nn.Module):
 class TokenHead(nn.Module):
     """It works on each position alone, so a ChunkedCrossEntropy may run it in chunks."""
 
-    def __init__(self, width: int, vocabulary: int) -> None:
+    def __init__(self, norm: nn.Module, width: int, vocabulary: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm = norm
         self.logits = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +41,8 @@ class TokenHead(nn.Module):
 
 def gpt(arch: Architecture, context: int, vocabulary: int) -> nn.Sequential:
     embedding = TokenEmbedding(vocabulary, context, arch.width)
-    body, head = transformer(arch, causal=True), TokenHead(arch.width, vocabulary)
+    body = transformer(arch, causal=True)
+    head = TokenHead(nn.LayerNorm(arch.width), arch.width, vocabulary)
     if arch.tied:
         head.logits.weight = embedding.tokens.weight
     return nn.Sequential(OrderedDict(embedding=embedding, body=body, head=head))

@@ -33,19 +33,22 @@ class ModelSpec:
     Args:
         model: A function that builds a new model each time it is called. If it takes an argument, that is
             the data set, with a sample's `shape` and, if it is built in, the number of `classes`. The model
-            keeps the weights that it was built with, unless it is on the meta device.
+            keeps the weights that it was built with. On the meta device it gets them from `weights`, or from
+            `reset_parameters`.
         loss_fn: `loss_fn(output, target)` gives the loss of a batch.
         data: A map-style data set of `(inputs, target)` pairs, or the name of a built-in one, which
-            `--dataset` overrides. Inputs and targets may be dicts of tensors.
+            `--dataset` overrides and must give if this is left out. Inputs and targets may be dicts.
         test_data: The held-out pairs. By default a fixed, random tenth of `data` is held out.
         collate_fn: Makes `(inputs, targets)` of a microbatch's samples, for example by padding them.
+            The samples may then be anything.
         score: What evaluation reports: `loss`, `perplexity` (the loss and its exponential), or `accuracy`
             (a classifier's cross-entropy and accuracy).
         loss_weight: `loss_weight(target)` gives a microbatch's weight in the mean, as for a Pipeline.
         blocks: The dotted path of the model's list of blocks, or several, as for a Pipeline.
         weights: A folder of pretrained safetensors, from which each rank reads its own tensors.
         no_decay: Endings of the names of matrices that get no weight decay. Vectors never get any.
-        sizes: The `depth`, `width` and `heads` that figures and tables show, if not the settings'.
+        sizes: The `depth`, `width` and `heads` that figures and tables show, if not the settings'. The
+            depth is otherwise counted.
         loss_over: `batch` calls the loss once on all outputs, as for a Pipeline.
 
     Raises:

@@ -179,7 +179,7 @@ class _Planning:
 
     def _count(self) -> None:
         self._tried += 1
-        self._show(f"{self._tried} plans simulated")
+        self._show(f"plans simulated: {self._tried}")
 
     def find_tiles(self) -> tuple[str, ...]:
         return self._measuring.rehearse(finds_tiles=True)

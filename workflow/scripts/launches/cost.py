@@ -16,6 +16,7 @@ from revpipe.policies.estimates import forward_runs
 _GPU_FLOPS, _CORE_FLOPS = 2e14, 4e10
 _BLOCK_SECONDS = 2e-3  # for the host to issue one block's passes over a microbatch
 _IMAGE_SECONDS = 6e-3  # for a worker to decode and augment an image
+_SEARCH_STEPS = 50  # of the usual length, that take as long as the search for the longest context
 _SPEC_MEGABYTES = 4000  # for a rank of a user's model, whose size is not known without running it
 _SIDES = {"digits": 8, "fashion-mnist": 28, **dict.fromkeys(CIFARS, 32)}
 _SAMPLES = {"digits": 1437, "fashion-mnist": 60_000, "imagenet": 1_281_167, **dict.fromkeys(CIFARS, 50_000)}
@@ -45,6 +46,8 @@ def estimate(settings: Settings, ranks: int, gpus: bool, workers: int) -> Cost:
     flops = passes * tokens * (2 * parameters + 4 * arch.depth * length * arch.width) / ranks
     host = _BLOCK_SECONDS * microbatches * arch.depth / stages
     seconds = max(flops / _GPU_FLOPS, host) if gpus else flops / _CORE_FLOPS + host
+    if settings.emulate:
+        seconds = settings.emulate * passes * microbatches * 2 * arch.depth / stages
     seconds *= 1 + (stages - 1) / microbatches  # the pipeline's bubble
     disk = 3e4
     if settings.exp_mode == "training":
@@ -55,6 +58,8 @@ def estimate(settings: Settings, ranks: int, gpus: bool, workers: int) -> Cost:
         disk += 400 * steps if math.isfinite(steps) else 0  # the rows, their copy and TensorBoard's
     elif settings.exp_mode == "profiling" and "trace" in settings.measure:
         disk += 3e4 * arch.depth * microbatches
+    if "context" in settings.measure and (settings.context_budget or 0) > 16 * parameters / stages:
+        steps += _SEARCH_STEPS
     stored = 0 if gpus else 80 * arch.width * arch.depth * tokens
     return Cost(steps, seconds, (16 * parameters * settings.data_parallel + stored) / ranks / 1e6, disk / 1e6)
 
@@ -70,4 +75,4 @@ def _steps(settings: Settings) -> float:
 
 def _sequence_length(settings: Settings, arch: Architecture) -> int:
     side = _SIDES.get(settings.dataset or "", settings.image_size)
-    return settings.context if arch.family == "gpt" else (side // arch.patch_for(side)) ** 2
+    return settings.context if arch.is_language_model else (side // arch.patch_for(side)) ** 2

@@ -21,12 +21,15 @@ _UNSAFE = re.compile(r"""["'$`\\{}]""")  # Snakemake would read such an input as
 
 class Launch:
     def __init__(self, config: Config, results: str, runs: list[Run], gpus: bool) -> None:
-        self.runs, self.gpus, self.results, self.group = runs, gpus, results, runs[0].group
+        self.runs, self.results, self.group = runs, results, runs[0].group
+        self.gpus = gpus and not all(run.settings.emulate for run in runs)  # waiting branches run on the CPU
         self.experiment, self.ranks = runs[0].experiment, runs[0].ranks
         self.name = f"{self.experiment}_{runs[0].launch}"
         self.done = f"{results}/{self.experiment}/{runs[0].launch}.done"
         self.mark = Mark(Path(self.done), [Path(self.folder(run)) for run in runs])
         self._size(config, [run.settings for run in runs])
+        if gpus and not self.gpus:  # it is timed, so it keeps its nodes' GPUs from other jobs
+            self.hours *= self.nodes * config["gpus_per_node"] / (self.ranks * self.threads)
         self._watch(config, [run.settings for run in runs])
 
     def _size(self, config: Config, settings: list[Settings]) -> None:

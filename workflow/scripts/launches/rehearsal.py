@@ -19,7 +19,10 @@ def rehearsed(config: Config, runs: list[Run], shrunk: bool) -> list[Run]:
                 f"shrunk_{run.experiment}",
                 f"shrunk_{run.settings.dataset}".replace("-", "_"),
             ]
-            parts += ["shrunk_built_in"] * (not is_spec(run.settings.model))
+            if not is_spec(run.settings.model):
+                parts.append("shrunk_built_in")
+            if run.labels["corpus"]:
+                parts.append("shrunk_corpus")
         if (kind := (run.experiment, run.kind, run.ranks)) not in chosen or run.name in needed:
             chosen[run.name if kind in chosen else kind] = _changed(run, changes, parts)
     runs = list(chosen.values())

@@ -19,6 +19,8 @@ class Scale:
     def __init__(self, config: Config) -> None:
         if bad := [n for n in config["scales"] if n.lower() in ("reference", "logs") or slug(n) != n.lower()]:
             raise ConfigError(f"a scale cannot be called {bad[0]!r}")
+        if bad := [name for name in config["corpora"] if slug(name) != name.lower()]:
+            raise ConfigError(f"a corpus cannot be called {bad[0]!r}")
         names = [*config["scales"], "reference"]  # its tidy tables ship with the project, so it has no runs
         name = choose("scale", config["scale"], names)
         scale = config["scales"].get(name, defaultdict(dict))
@@ -31,9 +33,11 @@ class Scale:
         other = [f"results/{choose('compare', config['compare'], names)}"] if config["compare"] else []
         self.shown = list(dict.fromkeys([self.results, *other]))
 
+        self.predicts_fit = bool(scale["fit"])
         gpus = config["accelerator"] != "cpu"
         self.lacks_gpus = bool(scale["needs_gpus"]) and not gpus
         self.shrunk, runs = self.lacks_gpus and config["rehearse"], runs_of(config, scale)
+        self._counts_gpus = gpus or (self.lacks_gpus and not self.shrunk)
         self.full = self.launches = self._launches(runs, gpus or self.lacks_gpus)
         if config["rehearse"] and not runs:
             raise ConfigError(f"the scale {name} has no runs to rehearse")
@@ -61,7 +65,7 @@ class Scale:
         return {"runs": runs, "shrunk": self.shrunk, "gpus": any(job.gpus for job in self.full.values())}
 
     def bill(self, launches: list[Launch]) -> str:
-        unit = "GPU-hours" if any(launch.gpus for launch in launches) else "core-hours"
+        unit = "GPU-hours" if self._counts_gpus else "core-hours"
         lines = [f"Estimated cost in {self.results}:", f"experiment    jobs{unit:>12}   disk (GB)"]
         for name in [*dict.fromkeys(sorted(launch.experiment for launch in launches)), "total"]:
             jobs = [launch for launch in launches if name in (launch.experiment, "total")]

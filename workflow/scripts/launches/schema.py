@@ -54,6 +54,10 @@ class Claims(Section):
     throughput_share: Amount = 0.6
     rivals_growth: FiniteFloat = 0.25
     budget_speedup: Amount = 1.0
+    context_gain: Amount = 1.0
+    context_speed: Amount = 0.9
+    bubble_speedup: Amount = 1.05
+    bound_share: Amount = 0.9
 
 
 class Tolerances(Section):
@@ -63,7 +67,11 @@ class Tolerances(Section):
     language_loss_rise: Amount = 0.03
     throughput_share: Amount = 0.15
     rivals_growth: Amount = 0.15
-    budget_speedup: Amount = 0.5
+    budget_speedup: Amount = 0.25
+    context_gain: Amount = 0.1
+    context_speed: Amount = 0.2
+    bubble_speedup: Amount = 0.05
+    bound_share: Amount = 0.05
 
 
 class SimulationSettings(Section):
@@ -73,8 +81,13 @@ class SimulationSettings(Section):
     memory: Size = 2**30
 
 
+class Corpus(Section):
+    texts: Texts = Field(min_length=1)  # paths or addresses
+    vocabulary: Count = Field(32768, ge=257, le=2**24)
+
+
 class Group(Section):
-    settings: Map = {}  # flags of `revpipe`, and ranks, method, series and weights_of
+    settings: Map = {}  # flags of `revpipe`, and ranks, method, series, corpus and weights_of
     sweep: Annotated[list[Map], BeforeValidator(_as_list)] = [{}]
     together: Texts = []
     alternate: bool = False
@@ -87,6 +100,7 @@ class Experiments(Section):
 
     needs_gpus: bool = False
     one_node: bool = False
+    fit: bool = False
     simulation: Map = {}  # what it changes of the common one
     training: Annotated[dict[str, Group], Named] = {}
     profiling: Annotated[dict[str, Group], Named] = {}
@@ -108,6 +122,8 @@ class Site(Section):
     cpu_ranks_per_node: Count = 32
     data_dir: str | None = None
     cifar_dir: str | None = None
+    tokens_dir: str | None = None
+    token_type: str | None = None
     time_limit: Minutes = 1440
     retries: Whole = Field(3, ge=0, le=1000)
     binds: Texts = []
@@ -130,5 +146,6 @@ class Project(Site):
     claims: Claims = Claims()
     tolerances: Tolerances = Tolerances()
     simulation: SimulationSettings = SimulationSettings()
+    corpora: Annotated[dict[str, Corpus], Named] = {}
     methods: Annotated[dict[str, Map], Named] = {}
     scales: Annotated[dict[str, Experiments], Named] = {}

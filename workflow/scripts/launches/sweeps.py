@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import product
 
+from launches import corpora
 from launches.config import Config
 from revpipe.choices import FOLDERS, MAX_RANKS, choose, count, suggestion
 from revpipe.errors import ConfigError
@@ -16,8 +17,9 @@ from revpipe.experiments.settings import Settings
 from revpipe.experiments.sources import is_spec
 from revpipe.models.catalog import ordinary_twin
 
-_SHORT = {"num_microbatches": "m", "memory_budget": "", "chunks_per_rank": "chunks"}
-_KEYS = {item.name for item in fields(Settings)} | {"ranks", "method", "series", "weights_of"}
+_BUDGETS = ("memory_budget", "total_memory", "context_budget")  # a run's name has them as they were typed
+_SHORT = {"num_microbatches": "m", "chunks_per_rank": "chunks", **dict.fromkeys(_BUDGETS, "")}
+_KEYS = {item.name for item in fields(Settings)} | {"ranks", "method", "series", "corpus", "weights_of"}
 _KEYS -= {"out", "exp_mode", "resume", "overwrite", "device"}  # the workflow sets these
 _NO_VARIANTS = ("method", "series", "measure")  # two have a column, and the last changes no result
 _DATA = {"text": "language-reference.txt", "fashion-mnist": "fashion-mnist", "cifar-100": "cifar-100.tar.gz"}
@@ -31,7 +33,7 @@ class Run:
     launch: str  # its name without the keys that are `together`
     kind: str  # its name without the swept numbers
     ranks: int
-    labels: dict[str, str]  # its group, method, series and weights_of, and as JSON what was swept
+    labels: dict[str, str]  # its group, method, series, corpus and weights_of, and as JSON what was swept
     flags: Config
 
     @cached_property
@@ -56,7 +58,8 @@ def runs_of(config: Config, scale: Config) -> list[Run]:
             count("the number of runs", len(found) + math.prod(map(len, lists)), 10_000)
             for point in (dict(zip(sweep, values, strict=True)) for values in product(*lists)):
                 run = _run(config, experiment, slug(name), group, point, most)
-                fits = run.ranks <= most and run.settings  # which checks them
+                needs_no_gpus = run.flags.get("emulate")
+                fits = (run.ranks <= most or needs_no_gpus) and run.settings  # which checks them
                 if fits and found.setdefault((experiment, run.name), run) != run:
                     raise ConfigError(f"two different runs would be called {run.name}")
         except ConfigError as error:
@@ -72,8 +75,11 @@ def _run(config: Config, experiment: str, name: str, group: Config, point: Confi
         raise ConfigError(f"unknown setting {unknown[0]!r}; {suggestion(unknown[0], sorted(_KEYS))}")
     given = {key: value for key, value in given.items() if value is not None and key != "method"}
     labels = {"group": name, "method": method} | {k: slug(given.pop(k, "")) for k in ("series", "weights_of")}
+    labels["corpus"] = choose("corpus", given.pop("corpus"), config["corpora"]) if "corpus" in given else ""
+    if labels["corpus"]:
+        given = corpora.flags(config, labels["corpus"]) | given
     ranks = count("ranks", parsed(Count, given.pop("ranks", 1), "ranks"), MAX_RANKS)
-    if ranks > most and "ranks" not in point:
+    if ranks > most and "ranks" not in point and "emulate" not in given:
         ranks = 2 ** int(math.log2(most))  # a power of two suits every schedule and batch
     settings = settings_from(given)
     flags = {key: getattr(settings, key) for key in sorted(given)}
@@ -84,7 +90,7 @@ def _run(config: Config, experiment: str, name: str, group: Config, point: Confi
     if site.get(dataset) or dataset in _DATA:
         flags.setdefault("data_dir", os.path.expanduser(site.get(dataset) or f"data/{_DATA[dataset]}"))
 
-    clean = point | flags | {"ranks": ranks, "method": method, "memory_budget": point.get("memory_budget")}
+    clean = point | flags | {"ranks": ranks, "method": method} | {key: point.get(key) for key in _BUDGETS}
     words = {k: clean[k] if isinstance(clean[k], str) else f"{_SHORT.get(k, k)}{clean[k]}" for k in point}
     swept = dict.fromkeys(key for sweep in group["sweep"] for key in sweep)
     values = labels | vars(settings) | {"ranks": ranks}

@@ -16,6 +16,7 @@ from revpipe.errors import RevpipeError
 from revpipe.files import write_atomically
 
 _REHEARSAL = "rehearsal of "
+_MAY_BE_EMPTY = ("projected", "bubble_simulated")  # they need a run on three ranks, or an emulated one
 Size = tuple[float, float] | Callable[[dict[str, pd.DataFrame]], tuple[float, float]]
 
 
@@ -59,9 +60,10 @@ def plot(draw: Callable[..., None], size: Size) -> None:
     from paper import style  # a table need not wait for matplotlib
 
     given, scales = _given("the figure, as .pdf, .png or .svg")
-    # Only `projected` can be empty for another reason: it needs a run on three ranks.
     drawn = {
-        s: own for s, own in scales.items() if not any(t.empty for n, t in own.items() if n != "projected")
+        s: own
+        for s, own in scales.items()
+        if not any(t.empty for n, t in own.items() if n not in _MAY_BE_EMPTY)
     }
     sizes = [size(tables) if callable(size) else size for tables in drawn.values()] or [(style.COLUMN, 2)]
     width, height = map(max, zip(*sizes, strict=True))

@@ -1,14 +1,17 @@
 """What the runs say of each claim: a value, and where it was sampled, its interval."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from paper import comparisons, speeds, variants
 from paper.comparisons import GROWING, per_run
 from revpipe.measure.intervals import Estimate
+
+Tables = dict[str, pd.DataFrame]
+Ratio = Callable[[Any, Any], Estimate]  # of one run to another
 
 
 class Finding(NamedTuple):
@@ -19,7 +22,7 @@ class Finding(NamedTuple):
     has_runs: bool = True
 
 
-def findings(tables: dict[str, pd.DataFrame]) -> Iterator[Finding]:
+def findings(tables: Tables) -> Iterator[Finding]:
     """At least one for each claim, in the order of the table."""
     memory = per_run(tables["memory"])
     for series, column in comparisons.SERIES.items():
@@ -47,6 +50,19 @@ def findings(tables: dict[str, pd.DataFrame]) -> Iterator[Finding]:
         ),
         ("throughput_share", "share of the stored model's speed under 1F1B", _shares(tables)),
         ("budget_speedup", "speed over the best peer's, in the tightest budget", _speedups(tables)),
+        ("context_gain", "longest context over the best peer's", _contexts(tables, _gain, peers=True)),
+        (
+            "context_gain",
+            "the same over revpipe's best without reversal",
+            _contexts(tables, _gain, peers=False),
+        ),
+        (
+            "context_speed",
+            "speed over the peer with the longest context",
+            _contexts(tables, speeds.speed_ratio, peers=True),
+        ),
+        ("bubble_speedup", "speed of tapered-v over 1F1B's", _tapered(tables, speeds.speed_ratio)),
+        ("bound_share", "speed of tapered-v over its bound's", _tapered(tables, _of_the_bound)),
     ):
         yield from [Finding(key, measure, *each) for each in found] or [Finding(key, measure, has_runs=False)]
 
@@ -73,7 +89,7 @@ def _growth(
         yield Finding(key, measure, Estimate.exactly(growth), label)
 
 
-def _scores(tables: dict[str, pd.DataFrame], kind: str) -> Iterator[tuple[Estimate, str]]:
+def _scores(tables: Tables, kind: str) -> Iterator[tuple[Estimate, str]]:
     """For each task that has a score of that kind."""
     score = "test_loss" if kind == "test_perplexity" else kind
     for label, task in variants.by_group(tables["training"], ["seed"]):
@@ -82,7 +98,7 @@ def _scores(tables: dict[str, pd.DataFrame], kind: str) -> Iterator[tuple[Estima
             yield estimate, label
 
 
-def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
+def _shares(tables: Tables) -> Iterator[tuple[Estimate, str]]:
     runs = per_run(tables["throughput"]).query("schedule == '1f1b'")
     for label, own in variants.comparable(runs, ["schedule", "num_microbatches"]):
         for number, pair in own.groupby("num_microbatches"):
@@ -93,12 +109,48 @@ def _shares(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
                 yield speeds.speed_ratio(run, other), variants.joined(f"{number} microbatches", label)
 
 
-def _speedups(tables: dict[str, pd.DataFrame]) -> Iterator[tuple[Estimate, str]]:
+def _speedups(tables: Tables) -> Iterator[tuple[Estimate, str]]:
     for label, runs in comparisons.contests(tables["frontier"]) if "frontier" in tables else ():
         tightest, rivals = comparisons.tightest(runs), comparisons.rivals(runs)
         all_too_large = len(rivals) and (rivals["need"].notna() | (rivals["status"] != "finished")).all()
         for variant, matches in comparisons.within_budgets(runs).items():
             if variant in tightest:
                 yield tightest[variant].ratio, variants.joined(label, variant)
-            elif all_too_large and any(match.ours.need <= match.ours.memory_budget for match in matches):
+            elif all_too_large and any(match.ours.need <= match.ours.budget for match in matches):
                 yield Estimate.exactly(math.inf), variants.joined(label, variant, "no peer fits")
+
+
+def _gain(ours: Any, other: Any) -> Estimate:
+    if not ours.longest_context > 0:  # it is empty for a run that was out of memory
+        return Estimate.exactly(0)
+    return Estimate.exactly(
+        ours.longest_context / other.longest_context if other.longest_context > 0 else math.inf
+    )
+
+
+def _contexts(tables: Tables, ratio: Ratio, peers: bool) -> Iterator[tuple[Estimate, str]]:
+    """Of reversal on the deepest model, to the peer or to revpipe's other method with the longest context."""
+    for label, runs in (
+        variants.comparable(per_run(tables["context"]), ["depth"]) if "context" in tables else ()
+    ):
+        runs = runs[runs["depth"] == runs["depth"].max()].sort_values("longest_context", ascending=False)
+        others = comparisons.rivals(runs[(runs["engine"] != "revpipe") == peers])
+        for ours, best in zip(
+            runs.query("method == 'reverse'").itertuples(), others.itertuples(), strict=False
+        ):
+            yield ratio(ours, best), variants.joined("the deepest model", label)
+
+
+def _of_the_bound(run: Any, _: Any) -> Estimate:
+    return speeds.share(run, run.bound_seconds)
+
+
+def _tapered(tables: Tables, ratio: Ratio) -> Iterator[tuple[Estimate, str]]:
+    """Of tapered-v to 1F1B, on the most ranks that were emulated."""
+    if "bubble" not in tables:
+        return
+    runs = per_run(tables["bubble"]).dropna(subset="emulate").query("method == 'reverse'")
+    for label, own in variants.split(runs[runs["ranks"] == runs["ranks"].max()], ["schedule", "steps"]):
+        pair = (own[own["schedule"] == name].itertuples() for name in ("tapered-v", "1f1b"))
+        for ours, plain in zip(*pair, strict=False):
+            yield ratio(ours, plain), variants.joined(f"emulated, {ours.ranks} ranks", label)

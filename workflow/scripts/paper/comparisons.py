@@ -4,17 +4,20 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from paper import speeds, variants
 from revpipe.measure import intervals
 from revpipe.measure.intervals import Estimate
 
+BUDGETS = ("memory_budget", "total_memory")
 # Within a budget, each method may choose these as suits it best.
 TUNED = (
     *("num_microbatches", "microbatch_size", "schedule", "chunks_per_rank"),
-    *("memory_budget", "activations", "branch_chunks", "partition"),
+    *(*BUDGETS, "activations", "branch_chunks", "partition"),
 )
+_NOT_REVERSING = ["store", "selective", "checkpoint", "nested", "offload"]
 GROWING = ("depth", "num_microbatches")  # with the ranks
 SERIES = {"microbatches": "num_microbatches", "blocks": "depth", "ranks": "ranks"}  # of the memory group
 
@@ -22,13 +25,16 @@ SERIES = {"microbatches": "num_microbatches", "blocks": "depth", "ranks": "ranks
 def per_run(table: pd.DataFrame) -> pd.DataFrame:
     """One row a run, with its fullest rank's memory."""
     peaks = ["peak_activation_bytes", "peak_rss_bytes", "state_bytes", "predicted_activation_bytes"]
+    # Format version 1 does not give the state, so its totals are the activations alone.
+    table = table.assign(total_bytes=table["peak_activation_bytes"] + table["state_bytes"].fillna(0))
+    peaks.append("total_bytes")
     return table.drop_duplicates("run").drop(columns=peaks).join(table.groupby("run")[peaks].max(), on="run")
 
 
 def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """The runs on each model and batch, with their `rate` and the least budget that they `need`.
+    """The runs on each model and batch, with their `rate` and the total memory that they `need`.
 
-    Replicas are charged for the weights and optimizer state that they hold beyond a pipeline's rank.
+    A run's `budget` is a total too. One that was given for activations has a pipeline's state added to it.
     """
     table = per_run(frontier)
     table["swept"] = [  # the batch's size may follow from two others that are tuned
@@ -36,15 +42,16 @@ def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     ]
     for label, runs in variants.comparable(table, TUNED):
         replicated = runs.get("data_parallel", 0 * runs["ranks"]) > 1  # format version 1 does not say
-        further = (runs["state_bytes"] - runs.loc[~replicated, "state_bytes"].max()).clip(lower=0).fillna(0)
+        state = runs["state_bytes"].mask(replicated).fillna(0).max()
+        budget = np.fmin(runs["total_memory"], runs["memory_budget"] + state)
         rates = [speeds.rate(run).value for run in runs.itertuples()]
-        yield label, runs.assign(need=runs["peak_activation_bytes"] + further, rate=rates)
+        yield label, runs.assign(need=runs["total_bytes"], budget=budget, rate=rates)
 
 
 def rivals(runs: pd.DataFrame) -> pd.DataFrame:
     """The peers. Where there are none, as for a user's model, revpipe's methods that do not reverse."""
     peers = runs[runs["engine"] != "revpipe"]
-    return peers if len(peers) else runs[runs["activations"].isin(["store", "selective", "checkpoint"])]
+    return peers if len(peers) else runs[runs["activations"].isin(_NOT_REVERSING)]
 
 
 class Comparison(NamedTuple):
@@ -55,19 +62,16 @@ class Comparison(NamedTuple):
 
 def within_budgets(runs: pd.DataFrame) -> dict[str, list[Comparison]]:
     """Of one contest: for each variant of the planner's runs, from the smallest budget up."""
-    planned = runs[runs["activations"] == "auto"].dropna(subset="memory_budget").sort_values("memory_budget")
+    planned = runs[runs["activations"] == "auto"].dropna(subset="budget").sort_values("budget")
     fastest_first = rivals(runs).sort_values("rate", ascending=False)
 
     def comparison(ours: Any) -> Comparison:
-        rival = next(fastest_first[fastest_first["need"] <= ours.memory_budget].itertuples(), None)
-        if ours.status != "finished" or ours.need > ours.memory_budget:  # it counts as standing still
+        rival = next(fastest_first[fastest_first["need"] <= ours.budget].itertuples(), None)
+        if ours.status != "finished" or ours.need > ours.budget:  # it counts as standing still
             return Comparison(ours, rival, Estimate.exactly(0))
         return Comparison(ours, rival, speeds.speed_ratio(ours, rival) if rival else Estimate())
 
-    return {
-        label: list(map(comparison, own.itertuples()))
-        for label, own in variants.split(planned, ["memory_budget"])
-    }
+    return {label: list(map(comparison, own.itertuples())) for label, own in variants.split(planned, BUDGETS)}
 
 
 def tightest(runs: pd.DataFrame) -> dict[str, Comparison]:

@@ -140,7 +140,7 @@ def _stream_bytes(done: list[Result]) -> int:
     arch, shape = result.record["architecture"], result.record["data"]["shape"]
     tokens = (
         shape[0]
-        if arch["family"] == "gpt"
+        if result.settings.architecture.is_language_model
         else (shape[1] // result.settings.architecture.patch_for(shape[1])) ** 2
     )
     return 4 * arch["width"] * tokens * result.record["settings"]["microbatch_size"]

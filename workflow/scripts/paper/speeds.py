@@ -8,13 +8,20 @@ from revpipe.measure.intervals import Estimate, geometric_mean, paired_ratio
 
 
 def _rates(run: Any) -> np.ndarray:
-    """Return the samples a second of each timed step. Ranks that share a core give no throughput."""
-    timed = isinstance(run.step_seconds, str) and not run.oversubscribed
+    """Return the samples a second of each timed step. Ranks that share a core give no throughput,
+    unless their layers only wait.
+    """
+    timed = isinstance(run.step_seconds, str) and (not run.oversubscribed or run.emulate > 0)
     return run.batch_size / np.array(run.step_seconds.split() if timed else [], float)
 
 
 def rate(run: Any) -> Estimate:
     return geometric_mean(_rates(run))
+
+
+def share(run: Any, seconds: float) -> Estimate:
+    """Return those seconds over the seconds of a step."""
+    return Estimate(*(end * seconds / run.batch_size for end in rate(run)))
 
 
 def speed_ratio(run: Any, other: Any) -> Estimate:

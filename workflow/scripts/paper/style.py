@@ -17,6 +17,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from paper import variants
+from paper.comparisons import BUDGETS
 from paper.formats import number
 from revpipe.measure.intervals import Estimate
 
@@ -44,8 +45,12 @@ METHODS = {
     "reverse-stage": ("reversal by stage", RED, "d"),
     "reverse": ("exact reversal", BLUE, "o"),
     "auto": ("planner", PURPLE, "*"),
+    "nested": ("ordinary, nested", PURPLE, "v"),
+    "offload": ("ordinary, offloaded", SKY, ">"),
     "torch-store": ("torch, stored", GREY, "P"),
     "torch-checkpoint": ("torch, checkpointed", BLACK, "X"),
+    "torch-nested": ("torch, nested", WINE, "v"),
+    "torch-offloaded": ("torch, offloaded", RED, "<"),
     "data-parallel": ("data parallel", WINE, "d"),
     "ddp": ("torch, DDP", SKY, "d"),
     "ddp-checkpoint": ("torch, DDP, checkpointed", GREEN, "d"),
@@ -53,6 +58,7 @@ METHODS = {
     "fsdp": ("torch, FSDP2", RED, "h"),
     "deepspeed": ("DeepSpeed, checkpointed", WINE, "X"),
 }
+SCHEDULES = {"1f1b": (BLACK, "s"), "interleaved": (PURPLE, "^"), "zb-v": (RED, "v"), "tapered-v": (SKY, "D")}
 STREAMS = {
     "exact": (BLUE, "o"),
     "fp64": (GREY, "s"),
@@ -116,6 +122,15 @@ def look(method: str, variant: str = "") -> dict[str, Any]:
     return {"label": text(variants.joined(name(method), variant)), "color": colour, "marker": marker}
 
 
+def schedule_look(schedule: str, variant: str = "") -> dict[str, Any]:
+    colour, marker = SCHEDULES.get(schedule, (look(schedule)["color"], "h"))
+    return {"label": text(variants.joined(schedule, variant)), "color": colour, "marker": marker}
+
+
+def amount(size: float) -> str:
+    return f"{size / 2**30:.4g} GiB" if size >= 2**30 else f"{size / MIB:.4g} MiB"
+
+
 def name(method: str) -> str:
     return METHODS[method][0] if method in METHODS else method or "revpipe"
 
@@ -150,9 +165,14 @@ def subject(runs: pd.DataFrame, variant: str = "") -> str:
     return text(variants.joined(*shared, variant))
 
 
+def memory_label(runs: pd.DataFrame) -> str:
+    """Format version 1 does not give the weights and the optimizer's state."""
+    return f"a rank's {'total memory' if runs['state_bytes'].notna().any() else 'activations'} (MiB)"
+
+
 def described(runs: pd.DataFrame, variant: str) -> Iterator[tuple[Any, dict[str, str]]]:
     """Each run, with the cells of a table that tell it from the others."""
-    runs = runs.assign(variant=variants.labels(runs, ["schedule", "num_microbatches", "memory_budget"]))
+    runs = runs.assign(variant=variants.labels(runs, ["schedule", "num_microbatches", *BUDGETS]))
     for method, own in by_method(runs):
         for run in own.itertuples():
             cells = {
@@ -160,7 +180,7 @@ def described(runs: pd.DataFrame, variant: str) -> Iterator[tuple[Any, dict[str,
                 "Settings": variants.joined(variant, run.variant),
                 "Schedule": run.planned_schedule if isinstance(run.planned_schedule, str) else run.schedule,
                 "Microbatches": str(run.num_microbatches),
-                "Budget (MiB)": number(run.memory_budget / MIB, ".1f"),
+                "Total budget (MiB)": number(run.budget / MIB, ".1f"),
             }
             yield run, cells
 

@@ -73,10 +73,12 @@ class Result:
 
     def label(self, *settings: str) -> dict[str, Any]:
         """The columns that say which run a row is from."""
-        known = {**self.record["settings"], **self.record["architecture"], "ranks": self.ranks}
+        known = {**vars(self.settings), **self.record["architecture"], "ranks": self.ranks}
         known["dataset"] = known["dataset"] or "own data"
         first = self.record["ranks"][0]
         hardware = first["device_name"] if first["gpu"] else f"{first['device_name']} CPU"
+        if self.settings.emulate:
+            hardware = f"emulated layers on {hardware}"
         names = {
             "run": self.folder.name,
             "group": self.labels["group"],
@@ -91,6 +93,7 @@ def profile(result: Result) -> Rows:
     summary, plan = result.summary, result.record["plan"] or {}
     sizes = ("depth", "width", "parameters", "ranks", "num_microbatches", "batch_size", "memory_budget")
     label = result.label("model", "engine", "schedule", "activations", "data_parallel", *sizes)
+    label |= {"total_memory": result.settings.total_memory, "emulate": result.settings.emulate}
     seconds = [row["seconds"] for row in result.metrics() if "seconds" in row]
     rates = [label["batch_size"] / step for step in seconds]
     low, high = np.percentile(rates, [25, 75]) if rates else (None, None)
@@ -111,6 +114,15 @@ def profile(result: Result) -> Rows:
             **{key: summary[key][rank] if key in summary else None for key in by_rank},
             "predicted_activation_bytes": result.predicted_bytes(rank),
         }
+
+
+def context(result: Result) -> Rows:
+    found = {
+        **result.label("context", "context_budget"),
+        "vocabulary": result.record["data"]["classes"],
+        **{key: result.summary.get(key) for key in ("longest_context", "total_bytes_at_longest")},
+    }
+    return (row | found for row in profile(result))
 
 
 def levels(result: Result) -> Rows:

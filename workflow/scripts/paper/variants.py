@@ -6,13 +6,15 @@ from typing import Any
 
 import pandas as pd
 
+_BUDGETS = {"memory_budget": "budget", "total_memory": "total", "context_budget": "total"}
+
 
 def _text(key: str, value: Any) -> str:
     if key == "schedule":
         return value
-    if key == "memory_budget":
+    if word := _BUDGETS.get(key):
         rounded = round(value / 2**20, 2)
-        return f"budget {rounded:g} MiB" if abs(rounded * 2**20 - value) < 1 else f"budget {value} bytes"
+        return f"{word} {rounded:g} MiB" if abs(rounded * 2**20 - value) < 1 else f"{word} {value} bytes"
     return f"{key} {value:.12g}" if isinstance(value, float) else f"{key} {value}"
 
 

@@ -13,13 +13,14 @@ from revpipe.distributed.mesh import Mesh
 from revpipe.experiments.bench import llamas
 from revpipe.experiments.bench.llamas import Trainer
 from revpipe.experiments.bench.scripts import Table, on_each_rank
+from revpipe.measure.longest import longest_context
 from revpipe.measure.memory import peak_bytes
 from revpipe.measure.timing import seconds
 from revpipe.reversing import make_reversible
 
 ROUNDS, DEPTH, TOTAL = 1, 24, 128 * 2**20
 _CHUNK = 32  # positions of a peer's loss. With 64 it would fit less
-_COMMON, _CLOSE = 512, 1.03  # a context at which most fit; how closely the longest is found
+_COMMON = 512  # a context at which most fit
 _TILED = ("mlp", "input_layernorm", "post_attention_layernorm")  # what the planner finds in a Llama
 
 
@@ -49,30 +50,6 @@ def _contestants(device: torch.device) -> Iterator[tuple[str, Callable[[], Train
         yield f"revpipe, {policy}, in tiles", partial(ours, policy, True)
 
 
-def _longest(total_at: Callable[[int], int], limit: int) -> tuple[int, int] | None:
-    """Return a context that fits and its total, where 3% more tokens would not.
-
-    The total is the largest of several lines. So the line through two contexts that fit reaches the limit no
-    sooner than the total does, and the line to one that does not fit reaches it no later.
-    """
-    totals = {tokens: total_at(tokens) for tokens in (16, 32)}
-    if max(totals.values()) > limit:
-        return None
-
-    def at_limit(first: int, second: int) -> float:
-        slope = (totals[second] - totals[first]) / (second - first)
-        return first + (limit - totals[first]) / max(slope, 1e-3)
-
-    while True:
-        *_, before, fits = sorted(tokens for tokens in totals if totals[tokens] <= limit)
-        over = min((tokens for tokens in totals if totals[tokens] > limit), default=None)
-        most = min(at_limit(fits, before), over - 1 if over else 4 * fits)
-        if most < _CLOSE * fits + 1:
-            return fits, totals[fits]
-        tokens = max(int(0.99 * (at_limit(fits, over) if over else most)), int(_CLOSE * fits) + 1)
-        totals[tokens] = total_at(tokens)
-
-
 def _row(mesh: Mesh, name: str, trainer: Trainer, rounds: int, scale: float) -> dict[str, str]:
     optimizer = torch.optim.AdamW([{"params": trainer.parameters}], fused=True)
     state = 4 * sum(parameter.nbytes for parameter in trainer.parameters)
@@ -92,7 +69,7 @@ def _row(mesh: Mesh, name: str, trainer: Trainer, rounds: int, scale: float) -> 
 
     step(llamas.batch(8))
     fullest = max(mesh.gather(state))
-    longest = _longest(total_at, round(fullest + scale * (TOTAL - fullest)))
+    longest = longest_context(total_at, round(fullest + scale * (TOTAL - fullest)))
     return {
         "Trained with": name,
         "State, MiB": f"{fullest / 2**20:.0f}",

@@ -17,7 +17,7 @@ from torch import nn
 
 from revpipe.distributed.mesh import Mesh
 from revpipe.experiments.bench.scripts import Table, on_each_rank
-from revpipe.experiments.emulation import Wait, waiting_blocks
+from revpipe.experiments.emulation import Wait, stage_seconds, waiting_blocks
 from revpipe.experiments.peers.checkpointing import under_policy
 from revpipe.experiments.peers.pipelines import torch_placement, torch_schedule, torch_schedules
 from revpipe.measure.memory import peak_bytes
@@ -110,11 +110,10 @@ def _peak_kib(mesh: Mesh, entry: Entry, blocks: int) -> str:
 def _predictions(pipe: Pipeline, wait: float, links: Links) -> tuple[float, float]:
     """Return the lower bound and the simulated time, from the waits alone and from the measured links."""
     plan, schedule, stream = pipe.plan, pipe.schedule, 4 * _TOKENS * _WIDTH
-    costs = []
-    for start, end in pairwise(plan.bounds):
-        own = wait * (min(end, plan.bounds[-1] - 1) - max(start, 1))  # the model's two ends do not wait
-        lengths = {"F": own, "B": 3 * own, "I": 2 * own, "W": own}
-        costs.append(StageCost(lengths, forward_message=2 * stream, backward_message=4 * stream))
+    costs = [
+        StageCost(lengths, forward_message=2 * stream, backward_message=4 * stream)
+        for lengths in stage_seconds(plan, wait, reversible=True)
+    ]
     simulation = Simulation(schedule, lower(schedule, pipe.pace), costs, links.along(schedule.placement))
     return lower_bound(schedule, costs, Link()), max(simulation.ends)
 

@@ -59,7 +59,7 @@ def checked_model(run: Run, network: nn.Module, policies: tuple[str, ...], par_m
     elif par_mode == "pp":
         needs["par-mode pp"] = world > 1 and settings.data_parallel == 1
         needs["a GPU for each rank"] = run.device.type != "cuda" or run.mesh.nccl
-        needs["--tied=false"] = not (arch.family == "gpt" and arch.tied)
+        needs["--tied=false"] = not (arch.is_language_model and arch.tied)
     else:
         needs["one process"] = world == 1
     if par_mode != "dp":

@@ -16,7 +16,7 @@ from revpipe.experiments.peers.checkpointing import POLICIES, under_policy, with
 from revpipe.experiments.peers.contestant import Contestant, checked_model, imported, prepare
 from revpipe.experiments.peers.loops import plain_loop
 from revpipe.experiments.run import Run
-from revpipe.plan.partition import EstimatedWork
+from revpipe.plan.partition import EstimatedWork, even
 from revpipe.runtime.loss.objective import LossFn
 
 _TORCH_SCHEDULES = {
@@ -79,7 +79,9 @@ def torch_pipelining(run: Run, network: nn.Module) -> Contestant:
 
     stages, own = {}, []
     modules, loss_fn = with_loss(run, [layer.module for layer in layers])
-    for index, (start, end) in enumerate(pairwise(EstimatedWork(layers).equal_cut(len(places)))):
+    is_even = setup.partition(settings) == "even"
+    bounds = even(layers, len(places)) if is_even else EstimatedWork(layers).equal_cut(len(places))
+    for index, (start, end) in enumerate(pairwise(bounds)):
         if places[index] == mesh.rank:
             prepare(run, model, layers[start:end])
             own += layers[start:end]
