@@ -143,7 +143,7 @@ scales:
         alternate: true
       emulated:  # a rank has 2 blocks and 3 microbatches, the fewest that tapered-v is made for
         settings: &emulated {method: reverse, model: revvit-tiny, width: 32, heads: 1, patch: 1, microbatch_size: 1,
-                             emulate: 0.006, measure: [time, memory], steps: 1}
+                             emulate: 0.01, measure: time, steps: 1}
         sweep:
           - {ranks: 4, depth: 8, num_microbatches: 12, schedule: *schedules, measure: "time,memory,prediction"}
           - {ranks: 16, depth: 32, num_microbatches: 48, schedule: [interleaved, zb-v]}
@@ -161,9 +161,9 @@ scales:
         alternate: true
       context:
         settings: {ranks: 2, model: revllama-tiny, corpus: language-reference, vocabulary: 32000, tied: false, width: 32,
-                   heads: 1, loss_chunk: 16, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
-                   measure: [time, context], context_budget: 30MiB, steps: 5}
-        sweep: {depth: [8, 32], method: [torch-checkpoint, torch-nested, checkpoint, nested, reverse]}
+                   heads: 1, loss_chunk: 8, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
+                   measure: [time, context], context_budget: 28MiB, steps: 5}
+        sweep: {depth: [8, 16], method: [torch-checkpoint, torch-nested, nested, reverse]}
         together: [depth, method]
         alternate: true
       bandwidth:
@@ -200,13 +200,13 @@ scales:
     fit: true
     training:
       vision:
-        settings: {ranks: 2, model: revvit-tiny, dataset: fashion-mnist, batch_size: 256, num_microbatches: 4,
-                   steps: 472, lr: 4e-3, eval_every: 118, checkpoint_every: 118, keep_checkpoints: 4}
+        settings: {ranks: 2, model: revvit-tiny, dataset: fashion-mnist, batch_size: 256, num_microbatches: 2,
+                   steps: 236, lr: 4e-3, eval_every: 59, eval_samples: 5000, checkpoint_every: 59, keep_checkpoints: 4}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2, 3]}
           - {method: [reversible-store, reverse-float], seed: 0}
       language:
-        settings: {model: revllama-tiny, corpus: docstrings, context: 64, batch_size: 16, num_microbatches: 1,
+        settings: {ranks: 2, model: revllama-tiny, corpus: docstrings, context: 64, batch_size: 16, num_microbatches: 2,
                    steps: 400, lr: 6e-3, eval_every: 100, eval_samples: 512}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2, 3]}
@@ -214,7 +214,7 @@ scales:
     profiling:
       throughput:
         settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
-                   measure: time, steps: 12}
+                   measure: time, steps: 20}
         sweep:
           - {schedule: [1f1b, interleaved], num_microbatches: [2, 4, 8],
              method: [store, checkpoint, reverse, torch-store, torch-checkpoint]}
@@ -246,7 +246,7 @@ scales:
         together: method
       scaling:
         settings: {model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 8,
-                   measure: [time, memory], steps: 7}
+                   measure: [time, memory], steps: 14}
         sweep:
           - {ranks: 1, depth: [4, 8], num_microbatches: 4, method: [store, checkpoint, reverse]}
           - {ranks: 2, depth: [8, 16], num_microbatches: 8, method: [store, checkpoint, reverse]}
@@ -261,7 +261,7 @@ scales:
         together: [depth, num_microbatches, schedule]
         alternate: true
       emulated: &emulated-in-full
-        settings: {<<: *emulated, emulate: 0.01, steps: 3}
+        settings: {<<: *emulated, emulate: 0.016, measure: [time, memory], steps: 3}
         sweep:
           - {ranks: 4, depth: 8, num_microbatches: 12, schedule: *schedules, measure: "time,memory,prediction"}
           - {ranks: 8, depth: 16, num_microbatches: 24, schedule: *schedules}
@@ -269,20 +269,21 @@ scales:
         together: [depth, num_microbatches, schedule, measure]
         alternate: true
       frontier:
-        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 24, width: 32, heads: 1, context: 512, batch_size: 8,
-                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 20}
+        settings: {ranks: 2, model: revgpt-tiny, tied: false, depth: 24, width: 32, heads: 1, context: 512, batch_size: 12,
+                   num_microbatches: auto, measure: [time, memory], warmup_steps: 0, steps: 18}
         sweep:
-          - {method: [torch-store, torch-checkpoint, torch-nested, reverse], num_microbatches: [2, 4, 8]}
-          - {method: torch-checkpoint, num_microbatches: [4, 8], schedule: interleaved}
-          - {method: [torch-selective, ddp, ddp-checkpoint, fsdp], num_microbatches: 8}
+          - {method: [torch-store, torch-checkpoint, torch-nested, reverse], num_microbatches: [3, 6, 12]}
+          - {method: torch-checkpoint, num_microbatches: 6, schedule: interleaved}
+          - {method: ddp-checkpoint, num_microbatches: [4, 12]}
+          - {method: ddp, num_microbatches: 12}
           - {method: auto, total_memory: [5.5MiB, 7MiB, 16MiB, 40MiB]}
         together: [method, num_microbatches, schedule, total_memory]
         alternate: true
       context:
         settings: {ranks: 2, model: revllama-tiny, corpus: docstrings, vocabulary: 32000, tied: false, loss_chunk: 32,
                    partition: even, context: 256, microbatch_size: 1, num_microbatches: 2, measure: [time, context],
-                   context_budget: 88MiB, steps: 20}
-        sweep: {depth: [16, 32, 64], method: [torch-checkpoint, torch-nested, store, checkpoint, nested, reverse]}
+                   context_budget: 76MiB, steps: 16}
+        sweep: {depth: [16, 32, 48], method: [torch-checkpoint, torch-nested, store, checkpoint, nested, reverse]}
         together: method
         alternate: true
       bandwidth:
@@ -339,14 +340,14 @@ scales:
     training:
       vision:
         settings: {ranks: 8, model: revvit-s, dataset: cifar-100, patch: 4, workers: 8, precision: bf16,
-                   batch_size: 1024, num_microbatches: 8, epochs: 300, lr: 1e-3, drop_path: 0.1, mixup: 0.8,
-                   cutmix: 1.0, label_smoothing: 0.1, eval_every: 977, checkpoint_every: 3663, keep_checkpoints: 4}
+                   batch_size: 1024, num_microbatches: 8, epochs: 200, lr: 1e-3, drop_path: 0.1, mixup: 0.8,
+                   cutmix: 1.0, label_smoothing: 0.1, eval_every: 977, checkpoint_every: 2442, keep_checkpoints: 4}
         sweep:
-          - {method: [store, reverse-float, reverse], seed: [0, 1, 2]}
-          - {method: reversible-store, seed: 0}  # it has the gradients of reverse, so one seed is enough
+          - {method: [store, reverse], seed: [0, 1, 2]}
+          - {method: [reversible-store, reverse-float], seed: 0}  # they follow reverse, so one seed is enough
       language:
         settings: {ranks: 8, model: revllama-s, corpus: fineweb-edu-small, context: 1024, precision: bf16,
-                   batch_size: 256, num_microbatches: 16, steps: 2500, lr: 1e-3, weight_decay: 0.1, eval_every: 250,
+                   batch_size: 192, num_microbatches: 24, steps: 2000, lr: 1e-3, weight_decay: 0.1, eval_every: 250,
                    eval_samples: 2048, checkpoint_every: 500}
         sweep:
           - {method: [store, reverse], seed: [0, 1, 2]}
@@ -412,14 +413,14 @@ scales:
         alternate: true
       context:  # its tokens do not matter, so it takes the corpus that needs no download
         settings: &long {ranks: 8, model: revllama-s, corpus: language-reference, vocabulary: 128256, tied: false,
-                         width: 2048, heads: 16, precision: bf16, partition: even, context: 8192, microbatch_size: 1,
-                         num_microbatches: 8, measure: [time, context], context_budget: 20GiB, warmup_steps: 2, steps: 10}
+                         width: 1024, heads: 8, precision: bf16, partition: even, context: 8192, microbatch_size: 1,
+                         num_microbatches: 8, measure: [time, context], context_budget: 8GiB, warmup_steps: 2, steps: 10}
         sweep:
           depth: [16, 32, 64]
           method: &lean [torch-checkpoint, torch-nested, torch-offloaded, checkpoint, nested, offload, reverse]
         together: method
         alternate: true
-        minutes: 180
+        minutes: 90
       bandwidth:
         settings: {<<: *on-a-node, depth: 64, measure: bandwidth}
         sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 3GiB}]
@@ -540,7 +541,7 @@ scales:
         sweep: {depth: [32, 64, 128], method: *lean}
         together: method
         alternate: true
-        minutes: 360
+        minutes: 180
       bandwidth:
         settings: {<<: *profiled, depth: 96, measure: bandwidth}
         sweep: [{method: [checkpoint, reverse]}, {method: auto, memory_budget: 2GiB}]

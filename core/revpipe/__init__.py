@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from revpipe.reversing import make_reversible
     from revpipe.scaler import LossScaler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "ChunkedCrossEntropy": "loss",

@@ -7,8 +7,8 @@ import pytest
 
 from revpipe.cli.main import main
 from revpipe.experiments.bench.contest import Contest
-from revpipe.measure.longest import longest_context
 from revpipe.experiments.bench.report import Score
+from revpipe.measure.longest import longest_context
 
 
 @pytest.mark.slow

@@ -159,7 +159,7 @@ def test_a_rehearsal_on_gpus_has_every_kind_of_launch_at_its_own_size(scale, mon
 
     rehearsal = project(scale=scale, accelerator="cuda", rehearse=True)
     assert kinds(rehearsal.launches) == kinds(project(scale=scale, accelerator="cuda").launches)
-    assert max(launch.allowed for launch in rehearsal.launches.values()) == 30
+    assert max(launch.allowed for launch in rehearsal.launches.values() if launch.gpus) == 30
     assert rehearsal.launches["check", "vision"].nodes == {"gpu": 1, "paper": 2}[scale]
 
 

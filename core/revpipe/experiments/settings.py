@@ -141,7 +141,9 @@ class Settings:
     cutmix: float = _data(0.0, "CutMix's alpha", ge=0)
     label_smoothing: float = _data(0.0, "of the training loss on images", ge=0, le=1)
 
-    steps: int | None = _training(None, "optimizer steps (default: by --epochs), or timed steps (default: 5)", ge=1)
+    steps: int | None = _training(
+        None, "optimizer steps (default: by --epochs), or timed steps (default: 5)", ge=1
+    )
     epochs: float | None = _training(None, "instead of --steps (default: 20 on digits, else 1)", gt=0, le=1e9)
     accumulate: int = _training(1, "batches in an optimizer step", ge=1)
     lr: float = _training(2e-3, "AdamW's peak learning rate", ge=0)
