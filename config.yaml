@@ -1,4 +1,4 @@
-# What runs. docs/workflow.md explains the keys; profiles/slurm/site.yaml says where.
+# What runs. docs/workflow.md explains the scales' keys; profiles/slurm/site.yaml says where.
 format_version: 1
 scale: quick     # quick, cpu, long-context, gpu or paper; reference draws the shipped results
 compare:         # a second scale to set beside it, such as reference
@@ -32,7 +32,7 @@ tolerances:
   bubble_speedup: 0.05
   bound_share: 0.05
 
-# Assumptions of the simulated curves in the figures scaling and memory_ranks.
+# Assumptions of the simulated curves in the figures scaling and memory_ranks, which have limits of their own.
 # A scale may override them.
 simulation:
   most_ranks: 1024
@@ -56,7 +56,7 @@ corpora:
       - https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/002_00000.parquet
       - https://huggingface.co/datasets/HuggingFaceFW/fineweb-edu/resolve/main/sample/10BT/003_00000.parquet
 
-# Bundles of settings that a sweep picks with `method`. `ordinary` takes the model's ordinary twin.
+# Bundles of settings that a group picks with `method`. `ordinary` takes the model's ordinary twin.
 methods:
   store: {ordinary: true, activations: store}
   checkpoint: {ordinary: true, activations: checkpoint}
@@ -160,9 +160,9 @@ scales:
         together: [method, num_microbatches, total_memory]
         alternate: true
       context:
-        settings: {ranks: 2, model: revllama-tiny, corpus: language-reference, vocabulary: 32000, tied: false, width: 32,
-                   heads: 1, loss_chunk: 8, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
-                   measure: [time, context], context_budget: 28MiB, steps: 5}
+        settings: {ranks: 2, model: revllama-tiny, corpus: language-reference, vocabulary: 8192, tied: false, width: 32,
+                   heads: 1, loss_chunk: 32, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
+                   measure: [time, context], context_budget: 11MiB, steps: 5}
         sweep: {depth: [8, 16], method: [torch-checkpoint, torch-nested, nested, reverse]}
         together: [depth, method]
         alternate: true
@@ -283,7 +283,7 @@ scales:
         settings: {ranks: 2, model: revllama-tiny, corpus: docstrings, vocabulary: 32000, tied: false, loss_chunk: 32,
                    partition: even, context: 256, microbatch_size: 1, num_microbatches: 2, measure: [time, context],
                    context_budget: 76MiB, steps: 16}
-        sweep: {depth: [16, 32, 48], method: [torch-checkpoint, torch-nested, store, checkpoint, nested, reverse]}
+        sweep: {depth: [8, 16, 32], method: [torch-checkpoint, torch-nested, store, checkpoint, nested, reverse]}
         together: method
         alternate: true
       bandwidth:
