@@ -13,7 +13,7 @@ claims:
   throughput_share: 0.60
   rivals_growth: 0.25
   budget_speedup: 1.0
-  context_gain: 1.0
+  context_gain: 1.05  # the search is exact to 3%
   context_speed: 0.9
   bubble_speedup: 1.05
   bound_share: 0.9

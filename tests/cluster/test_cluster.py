@@ -67,7 +67,17 @@ def prepared(path, site):
 
 
 def widen_training(config):
-    config["scales"]["quick"]["training"]["vision"]["settings"]["ranks"] = 4
+    scale = config["scales"]["quick"]
+    scale["training"]["vision"]["settings"]["ranks"] = 4
+    llama = {"model": "revllama-tiny", "corpus": "language-reference", "depth": 2, "width": 16, "context": 16}
+    search = {
+        "ranks": 2,
+        "method": "reverse",
+        "batch_size": 2,
+        "measure": "time,context",
+        "context_budget": "2MiB",
+    }
+    scale["profiling"]["context"] = {"settings": llama | search | {"loss_chunk": 16, "steps": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +109,7 @@ def test_the_headline_command_builds_the_image_runs_in_it_and_draws(reproduced):
             assert [rank["slurm_node"] for rank in record["ranks"]] == ["n1", "n1", "n2", "n2"]
     for wanted in ("OverSubscribe=NO", "TimeLimit=00:25:00", "MailType=FAIL", "Partition=gpu-nodes"):
         assert wanted in jobs("profiling_throughput")[0]
-    for name in ("throughput", "training", "activation_error"):
+    for name in ("throughput", "context", "training", "activation_error"):
         assert (reproduced.path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     assert not reproduced.pending(*HEADLINE)
 

@@ -25,6 +25,7 @@ from checkout import Checkout, needs
 from launching import ROOT
 from paper import formats, style
 from revpipe import results
+from revpipe.experiments.settings import Settings
 
 ARTIFACTS = yaml.safe_load((ROOT / "workflow/artifacts.yaml").read_text())
 FIGURES = ARTIFACTS["figures"]
@@ -137,10 +138,10 @@ def test_the_report_has_every_artifact(drawn):
 
 
 @needs("pdftotext")
-@pytest.mark.parametrize("name", ["throughput", "memory", "memory_ranks", "scaling", "frontier"])
+@pytest.mark.parametrize("name", ["throughput", "memory", "memory_ranks", "scaling", "frontier", "context"])
 def test_running_out_of_memory_is_drawn_and_a_users_name_stays_text(tables, tmp_path, name):
     frame = tables[name]
-    measured = [column for column in frame if column.startswith(("peak_", "samples_", "bytes_"))]
+    measured = [column for column in frame if column.startswith(("peak_", "samples_", "bytes_", "longest_"))]
     frame[measured] = frame[measured].astype(float).mask(frame["method"] == "store")
     frame.loc[frame["method"] == "store", ["status", "step_seconds"]] = "out of memory", ""
     frame["method"] = frame["method"].replace(["checkpoint", "torch-checkpoint"], r"$\mine$")
@@ -175,6 +176,15 @@ def test_the_releases_tidy_tables_open_whole_and_are_drawn(tmp_path):
     assert rates == {f"{rate:.1f}" for rate in pd.read_csv(folder / "frontier.csv")["samples_per_second"]}
 
 
+@needs("pdftotext")
+def test_tables_from_before_totals_and_emulation_are_drawn_and_keep_their_claim(tmp_path):
+    tables = results.load(str(ROOT / "tests/fixtures/tables-v2"))
+    for name, words in {"frontier": "2.04×", "expansion": "total memory", "scaling": "deepest model"}.items():
+        with style.canvas(tmp_path / "figure.pdf", (style.PAGE, 4), 1) as (part,):
+            import_module(f"plot_{name}").draw(part, tables)
+        assert words in output_of("pdftotext", tmp_path / "figure.pdf", "-")
+
+
 def test_make_ends_with_each_claims_verdicts(tmp_path):
     rows = ["Claim,Verdict", "Flat,held", "Fast,not held", "Flat,held", "Fast,held"]
     (tmp_path / "claims.csv").write_text("\n".join(rows))
@@ -192,6 +202,6 @@ def test_tables_from_before_kernels_were_recorded_open_whole_and_say_so():
 
 def test_the_reference_results_are_small_and_every_column_is_described(tables):
     assert sum(file.stat().st_size for file in (ROOT / "results/reference").iterdir()) < 3e6
-    manual = (ROOT / "results/README.md").read_text()
+    manual, flags = (ROOT / "results/README.md").read_text(), vars(Settings())
     for name, frame in tables.items():
-        assert [word for word in (name, *frame) if f"`{word}`" not in manual] == []
+        assert [word for word in (name, *frame) if f"`{word}`" not in manual and word not in flags] == []

@@ -21,7 +21,9 @@ def tables():
 
 def timed(seconds, launch="a"):
     text = " ".join(map(str, seconds))
-    return SimpleNamespace(step_seconds=text, batch_size=8, oversubscribed=False, alternated_in=launch)
+    return SimpleNamespace(
+        step_seconds=text, batch_size=8, oversubscribed=False, emulate=0, alternated_in=launch
+    )
 
 
 def verdicts(tables):
@@ -97,8 +99,14 @@ PEAK, NAN = "peak_activation_bytes", float("nan")
         ("language loss", "training", "method == 'reverse'", "test_loss", 1.2),
         ("language loss", "training", "method == 'reverse' and seed == 1", "test_loss", NAN),
         ("stored model's speed", "throughput", "method == 'reverse'", "step_seconds", slower),
-        ("best peer's", "frontier", "method == 'auto'", "step_seconds", slower),
-        ("best peer's", "frontier", "method == 'auto'", PEAK, 1.5),
+        ("tightest budget", "frontier", "method == 'auto'", "step_seconds", slower),
+        ("tightest budget", "frontier", "method == 'auto'", PEAK, 1.5),
+        ("tightest budget", "frontier", "method == 'auto'", "state_bytes", 1.5),
+        ("context over the best peer's", "context", "method == 'torch-checkpoint'", "longest_context", 100),
+        ("without reversal", "context", "method == 'nested'", "longest_context", 100),
+        ("peer with the longest", "context", "method == 'reverse'", "step_seconds", slower),
+        ("of tapered-v", "bubble", "schedule == 'tapered-v' and ranks == 16", "step_seconds", slower),
+        ("its bound's", "bubble", "ranks == 16", "bound_seconds", 0.5),
     ],
 )
 def test_a_claim_is_not_held_by_results_that_break_it(tables, measure, table, chosen, column, change):
@@ -109,10 +117,12 @@ def test_a_claim_is_not_held_by_results_that_break_it(tables, measure, table, ch
     assert verdicts(tables) == {key: "not held" if measure in key[0] else old for key, old in before.items()}
 
 
-def test_timings_on_shared_cores_decide_no_claim(tables):
-    tables["throughput"]["oversubscribed"] = tables["frontier"]["oversubscribed"] = True
-    found = {verdict for (measure, _), verdict in verdicts(tables).items() if "speed" in measure}
-    assert found == {"not measurable on this hardware"}
+def test_timings_on_shared_cores_decide_no_claim_unless_they_are_emulated(tables):
+    for name in ("throughput", "frontier", "context", "bubble"):
+        tables[name]["oversubscribed"] = True
+    timed = {key: verdict for key, verdict in verdicts(tables).items() if "speed" in key[0]}
+    found = {("emulated" in settings, verdict) for (_, settings), verdict in timed.items()}
+    assert found == {(False, "not measurable on this hardware"), (True, "held")}
 
 
 def test_one_seed_gives_no_interval_and_says_so(tables):
@@ -168,7 +178,23 @@ def test_other_shapes_of_experiment_give_the_same_verdicts(tables, change):
 def test_runs_on_another_batch_are_no_rivals(tables):
     frontier = tables["frontier"]
     frontier.loc[frontier["method"] == "torch-store", "batch_size"] *= 2
-    assert [set(runs["batch_size"]) for _, runs in comparisons.contests(frontier)] == [{64}, {32}]
+    assert [set(runs["batch_size"]) for _, runs in comparisons.contests(frontier)] == [{24}, {12}]
+
+
+def test_the_emulated_bounds_are_those_of_the_textbook(tables):
+    """With m microbatches on P ranks, 1F1B idles for P - 1 of them, and v stages a rank divide that by v."""
+    for schedule, stages in (
+        ("1f1b", 1),
+        ("interleaved", 2),
+        ("tapered-v", 4),
+    ):  # a quarter of the work leads down
+        for run in tables["bubble"].query("emulate > 0 and schedule == @schedule").itertuples():
+            expected = run.num_microbatches / (run.num_microbatches + (run.ranks - 1) / stages)
+            assert run.busy_seconds / run.bound_seconds == pytest.approx(expected)
+        for row in tables["bubble_simulated"].query("schedule == @schedule").itertuples():
+            assert row.bound_efficiency == pytest.approx(
+                3 * row.ranks / (3 * row.ranks + (row.ranks - 1) / stages)
+            )
 
 
 def test_a_comparison_names_the_claim_that_moved(tables):

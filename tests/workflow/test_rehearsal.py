@@ -51,7 +51,7 @@ def test_a_gpu_scale_rehearses_without_gpus_or_data_and_marks_every_artifact(tmp
     output = Checkout(tmp_path, small=False).snakemake("all", "--config", f"scale={scale}", "rehearse=true")
     assert "not measured" in output  # the cost, from shrunk models
     figures, tables = (list(tmp_path.glob(f"figures/*.{kind}")) for kind in ("pdf", "csv"))
-    assert (len(figures), len(tables)) == (15, 8)
+    assert (len(figures), len(tables)) == (16, 9)
     for figure in figures:
         assert f"rehearsal of {scale}" in subprocess.check_output(["pdftotext", figure, "-"], text=True)
     for table in tables:

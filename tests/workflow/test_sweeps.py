@@ -64,7 +64,7 @@ def swept(single):
 
     def variant(table, dropout, factor):
         scaled = ("peak_", "predicted_", "simulated_", "test_", "loss", "seconds", "end", "efficiency")
-        scaled += ("activation_", "gradient_error", "deepest")
+        scaled += ("activation_", "gradient_error", "deepest", "longest_", "bound_")
         table = table.assign(**{c: table[c] * factor for c in table if c.startswith(scaled)})
         if "step_seconds" in table:  # by another factor for each method, or ratios would stay as they were
             table["step_seconds"] = [

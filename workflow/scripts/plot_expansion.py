@@ -29,11 +29,13 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
         best = fits.dropna(subset="rate").nlargest(1, "rate")
         top.plot(best["size"], best["rate"], color=look["color"], zorder=5, **_RING)
         for run in best.itertuples():
-            place = {"xytext": (6, -12), "textcoords": "offset points", "weight": "bold"}
+            place = {"xytext": (7, -8), "textcoords": "offset points", "weight": "bold", "zorder": 6}
+            place["bbox"] = {"facecolor": "white", "lw": 0, "pad": 0.3}
             top.annotate(f"{run.rate:.3g}", (run.size, run.rate), color=look["color"], **place)
         style.out_of_memory(bottom, rows, "size", look["color"], lane)
     if fixed["rate"].isna().all():
         style.nothing(top, "not measurable on this hardware")
+    style.log_y(bottom, fixed["need"])
     if match:
         bottom.axhspan(0, budget / style.MIB, color=style.YELLOW, alpha=0.25, lw=0, zorder=0)
         words = f"budget: {style.amount(budget)}"
@@ -41,7 +43,6 @@ def _draw_contest(top: Axes, bottom: Axes, runs: pd.DataFrame) -> None:
     top.set(ylabel="samples / s", ylim=(0, None))
     bottom.set(ylabel=style.memory_label(runs), xlabel="samples in a microbatch")
     style.counted_x(bottom, fixed["size"])
-    style.log_y(bottom, fixed["need"])
 
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:

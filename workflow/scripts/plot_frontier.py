@@ -2,16 +2,27 @@
 
 from itertools import cycle
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
 from paper import artifacts, comparisons, speeds, style
 
+_LABEL = {
+    **{"ha": "center", "va": "bottom", "fontsize": 6, "color": style.WINE},
+    "arrowprops": {"arrowstyle": "-", "color": style.PURPLE, "lw": 0.4, "shrinkA": 0},
+}
+
 
 def size(tables: dict[str, pd.DataFrame]) -> tuple[float, float]:
     return style.COLUMN * len(list(comparisons.contests(tables["frontier"]))), 3.2
+
+
+def _verdict(match: comparisons.Comparison) -> str:
+    if not match.rival:
+        return "no peer\nfits"
+    reach = f" ±{match.ratio.high / match.ratio.value - 1:.0%}" if match.ratio.high > 0 else ""
+    return f"{match.ratio.value:.2f}×{reach}" + ("\npeer wins" if match.ratio.high < 1 else "")
 
 
 def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
@@ -32,13 +43,11 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         budgets = [match.ours.budget / style.MIB for match in matches]
         rates = [speeds.rate(match.ours) for match in matches]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
-        for budget, rate, match in zip(budgets, rates, matches, strict=True):
-            reach = f"\n±{match.ratio.high / match.ratio.value - 1:.0%}" if match.ratio.high > 0 else ""
-            words = f"{match.ratio.value:.2f}×{reach}" if match.rival else "no peer\nfits"
-            words += "\npeer wins" if match.ratio.high < 1 else ""
-            place = {"xytext": (0, 3), "textcoords": "offset points", "ha": "center", "fontsize": 6}
-            axes.annotate(words, (budget, np.nanmax(rate)), color=style.WINE, zorder=5, **place)
-    axes.set(xscale="log", ylim=(0, 1.35 * timed["rate"].max()))
+        for number, (budget, rate, match) in enumerate(zip(budgets, rates, matches, strict=True)):
+            # The labels stand above all points, at two heights by turns, so that close budgets stay legible.
+            height = timed["rate"].max() * (1.24 if number % 2 else 1.05)
+            axes.annotate(_verdict(match), (budget, rate.value), (budget, height), **_LABEL)
+    axes.set(xscale="log", ylim=(0, 1.42 * timed["rate"].max()))
     axes.margins(x=0.1)
     if (state := timed["state_bytes"].min() / style.MIB) > 0:
         axes.axvspan(state / 1.3, state, color="0.85", lw=0, label="weights and optimizer")

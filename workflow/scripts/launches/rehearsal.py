@@ -1,4 +1,7 @@
-"""A rehearsal has a check of the site, and the first run of each kind, cut down as rehearsal.yaml says."""
+"""A rehearsal has a check of the site, and the first run of each kind, cut down as rehearsal.yaml says.
+
+So it runs only the first value of each numeric sweep, but every value of `ranks`.
+"""
 
 from dataclasses import replace
 

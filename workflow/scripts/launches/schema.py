@@ -54,7 +54,7 @@ class Claims(Section):
     throughput_share: Amount = 0.6
     rivals_growth: FiniteFloat = 0.25
     budget_speedup: Amount = 1.0
-    context_gain: Amount = 1.0
+    context_gain: Amount = 1.05
     context_speed: Amount = 0.9
     bubble_speedup: Amount = 1.05
     bound_share: Amount = 0.9
