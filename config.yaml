@@ -99,7 +99,7 @@ scales:
         together: [method, seed]
     profiling:
       throughput:
-        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 12}
+        settings: {ranks: 2, model: revvit-mini, depth: 4, patch: 1, microbatch_size: 4, measure: time, steps: 8}
         sweep:
           - {schedule: 1f1b, num_microbatches: [2, 4, 8],
              method: &five [store, checkpoint, reverse, torch-store, torch-checkpoint]}
@@ -110,8 +110,8 @@ scales:
       memory:
         settings: {model: revvit-tiny, depth: 6, patch: 1, microbatch_size: 4, num_microbatches: 4, measure: memory}
         sweep:
-          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [4, 8, 16]}
-          - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 12, 18]}
+          - {series: microbatches, method: [store, checkpoint, reverse], ranks: 3, num_microbatches: [4, 12]}
+          - {series: blocks, method: [store, checkpoint, reverse], ranks: 3, depth: [6, 18]}
           - {series: ranks, method: [store, checkpoint, reverse], ranks: [3, 4], depth: 12}
         together: [series, method, num_microbatches, depth]
       memory_scaling:
@@ -135,7 +135,7 @@ scales:
         together: [depth, num_microbatches, method]
         alternate: true
       bubble:
-        settings: {method: reverse, model: revvit-mini, patch: 1, microbatch_size: 4, measure: time, steps: 5}
+        settings: {method: reverse, model: revvit-mini, patch: 1, microbatch_size: 2, measure: time, steps: 5}
         sweep:
           - {ranks: 1, depth: 2, num_microbatches: 3}
           - {ranks: 2, depth: 4, num_microbatches: 6, schedule: &schedules [1f1b, interleaved, zb-v, tapered-v]}
@@ -162,7 +162,7 @@ scales:
       context:
         settings: {ranks: 2, model: revllama-tiny, corpus: language-reference, vocabulary: 8192, tied: false, width: 32,
                    heads: 1, loss_chunk: 32, partition: even, context: 64, microbatch_size: 1, num_microbatches: 2,
-                   measure: [time, context], context_budget: 11MiB, steps: 5}
+                   measure: [time, context], context_budget: 11MiB, steps: 4}
         sweep: {depth: [8, 16], method: [torch-checkpoint, torch-nested, nested, reverse]}
         together: [depth, method]
         alternate: true
@@ -187,7 +187,7 @@ scales:
         sweep: {depth: [4, 24], precision: [fp32, bf16], stream: [exact, fp64, fp32, bf16]}
         together: [depth, precision, stream]
       stages:
-        settings: {ranks: 4, model: revvit-tiny, depth: 16, patch: 4, batch_size: 32, num_microbatches: 1,
+        settings: {ranks: 4, model: revvit-tiny, depth: 16, patch: 4, batch_size: 16, num_microbatches: 1,
                    precision: bf16}
         sweep: {weight_scale: [1, 4], stream: [exact, fp64, fp32, bf16]}
         together: [weight_scale, stream]
@@ -293,7 +293,7 @@ scales:
         together: [method, memory_budget]
       timeline:
         settings: {ranks: 2, model: revvit-mini, dataset: fashion-mnist, patch: 4, microbatch_size: 32,
-                   num_microbatches: 6, measure: trace}
+                   num_microbatches: 6, measure: trace, warmup_steps: 4}
         sweep:
           - {schedule: 1f1b, method: [store, checkpoint]}
           - {schedule: [1f1b, gpipe, interleaved, zb-h1], method: reverse}
