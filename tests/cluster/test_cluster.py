@@ -66,7 +66,7 @@ def prepared(path, site):
     return checkout
 
 
-def widen_training(config):
+def widen(config):
     scale = config["scales"]["quick"]
     scale["training"]["vision"]["settings"]["ranks"] = 4
     llama = {"model": "revllama-tiny", "corpus": "language-reference", "depth": 2, "width": 16, "context": 16}
@@ -78,12 +78,14 @@ def widen_training(config):
         "context_budget": "2MiB",
     }
     scale["profiling"]["context"] = {"settings": llama | search | {"loss_chunk": 16, "steps": 2}}
+    waiting = {"ranks": 4, "method": "reverse", "width": 16, "batch_size": 4, "emulate": 0.001}
+    scale["profiling"]["emulated"] = {"settings": waiting | {"measure": "time", "steps": 2}}
 
 
 @pytest.fixture(scope="module")
 def reproduced(slurm, site, tmp_path_factory):
     checkout = prepared(tmp_path_factory.mktemp("cluster") / "it's my prøject", site)
-    checkout.edit("config.yaml", widen_training)
+    checkout.edit("config.yaml", widen)
     spelt = {"time_limit": "0-0:25", "sbatch_options": ["--mail-type FAIL", "-p gpu-nodes"]}
     checkout.edit(SITE, lambda settings: settings.update(spelt))
     checkout.snakemake(*HEADLINE)

@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 import yaml
 from nbclient import NotebookClient
+from scipy.stats import gmean
 from snakemake.shell import shell
 
 import conclude
@@ -141,9 +142,10 @@ def test_the_report_has_every_artifact(drawn):
 @pytest.mark.parametrize("name", ["throughput", "memory", "memory_ranks", "scaling", "frontier", "context"])
 def test_running_out_of_memory_is_drawn_and_a_users_name_stays_text(tables, tmp_path, name):
     frame = tables[name]
+    stores = frame["method"].isin(["store", "torch-store"])
     measured = [column for column in frame if column.startswith(("peak_", "samples_", "bytes_", "longest_"))]
-    frame[measured] = frame[measured].astype(float).mask(frame["method"] == "store")
-    frame.loc[frame["method"] == "store", ["status", "step_seconds"]] = "out of memory", ""
+    frame[measured] = frame[measured].astype(float).mask(stores)
+    frame.loc[stores, ["status", "step_seconds"]] = "out of memory", ""
     frame["method"] = frame["method"].replace(["checkpoint", "torch-checkpoint"], r"$\mine$")
     with style.canvas(tmp_path / "figure.pdf", (style.PAGE, 4), 1) as (part,):
         import_module(f"plot_{name}").draw(part, tables)
@@ -177,9 +179,15 @@ def test_the_releases_tidy_tables_open_whole_and_are_drawn(tmp_path):
 
 
 @needs("pdftotext")
-def test_tables_from_before_totals_and_emulation_are_drawn_and_keep_their_claim(tmp_path):
+def test_tables_from_before_totals_and_emulation_are_drawn_in_totals(tmp_path):
     tables = results.load(str(ROOT / "tests/fixtures/tables-v2"))
-    for name, words in {"frontier": "2.04×", "expansion": "total memory", "scaling": "deepest model"}.items():
+    # The tightest plan's cut has 3 MiB more state than the peers', so within its total they fit two samples.
+    seconds = tables["frontier"].drop_duplicates("run").set_index("run")["step_seconds"].str.split()
+    ours, theirs = (
+        gmean([*map(float, seconds[f"frontier-{run}"])]) for run in ("auto-3.8mib", "torch-checkpoint-m16")
+    )
+    expected = {"frontier": f"{theirs / ours:.2f}×", "expansion": "total memory", "scaling": "deepest model"}
+    for name, words in expected.items():
         with style.canvas(tmp_path / "figure.pdf", (style.PAGE, 4), 1) as (part,):
             import_module(f"plot_{name}").draw(part, tables)
         assert words in output_of("pdftotext", tmp_path / "figure.pdf", "-")

@@ -188,10 +188,10 @@ def test_the_emulated_bounds_are_those_of_the_textbook(tables):
         ("interleaved", 2),
         ("tapered-v", 4),
     ):  # a quarter of the work leads down
-        for run in tables["bubble"].query("emulate > 0 and schedule == @schedule").itertuples():
+        for run in tables["bubble"].query(f"emulate > 0 and schedule == '{schedule}'").itertuples():
             expected = run.num_microbatches / (run.num_microbatches + (run.ranks - 1) / stages)
             assert run.busy_seconds / run.bound_seconds == pytest.approx(expected)
-        for row in tables["bubble_simulated"].query("schedule == @schedule").itertuples():
+        for row in tables["bubble_simulated"].query(f"schedule == '{schedule}'").itertuples():
             assert row.bound_efficiency == pytest.approx(
                 3 * row.ranks / (3 * row.ranks + (row.ranks - 1) / stages)
             )

@@ -10,7 +10,7 @@ from revpipe.schedule.simulator import timeline
 from revpipe.schedule.transfers import Link
 
 SIZE = (style.PAGE, 7.8)
-_RANKS, _MICROBATCHES = 4, 8
+_RANKS, _MICROBATCHES = 3, 9  # tapered-v is made for three microbatches a rank
 
 
 def draw(figure: SubFigure, tables: dict[str, pd.DataFrame]) -> None:

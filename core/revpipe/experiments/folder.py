@@ -26,11 +26,10 @@ from safetensors import SafetensorError, safe_open
 
 from revpipe.checkpoint.manifest import PATTERNS
 from revpipe.errors import ConfigError
-from revpipe.experiments.settings import LASTING, Settings
+from revpipe.experiments.settings import FORMAT_VERSION, LASTING, Settings
 from revpipe.files import read_versioned, unused, write_atomically, write_json
 from revpipe.streams.grid import USUAL_BITS
 
-FORMAT_VERSION = 3
 _OURS = ("summary.json", "run.json", "metrics.jsonl", "plan.json", "checkpoints", "traces", "tensorboard")
 EXPORT_MARK = "revpipe_format_version"  # in the metadata of exported weights
 _CHANGES = {

@@ -9,8 +9,8 @@ from pathlib import Path
 from revpipe.distributed.control import ALONE
 from revpipe.errors import ConfigError
 from revpipe.experiments import sources, weights
-from revpipe.experiments.folder import FORMAT_VERSION
 from revpipe.experiments.parsing import settings_from
+from revpipe.experiments.settings import FORMAT_VERSION
 from revpipe.experiments.task import Task
 from revpipe.files import read_versioned
 from revpipe.huggingface.saving import can_save

@@ -28,6 +28,7 @@ from revpipe.models import architecture
 from revpipe.models.catalog import MODELS, Architecture, ordinary_twin
 from revpipe.schedule.generators import SCHEDULES, placement
 
+FORMAT_VERSION = 3  # of a run's files. It stands here so that reading them loads no torch
 MEASURES = ("time", "memory", "trace", "context", "levels", "prediction", "bandwidth")
 _OF_REVPIPE = MEASURES[4:]
 _EMULATED = {"time", "memory", "prediction"}

@@ -31,7 +31,8 @@ def rehearsed(config: Config, runs: list[Run], shrunk: bool) -> list[Run]:
     runs = list(chosen.values())
     # Each training group has a loader to measure, and two nodes show the link between nodes.
     node = config["cpu_ranks_per_node" if config["accelerator"] == "cpu" else "gpus_per_node"]
-    ranks = min(max(run.ranks for run in runs), 2 * node)
+    widest = max((run.ranks for run in runs if not run.settings.emulate), default=1)
+    ranks = min(widest, 2 * node)
     groups = {run.labels["group"]: run for run in runs if run.experiment == "training"} or {"site": runs[0]}
     for name, run in groups.items():
         check = replace(run, experiment="check", name=name, launch=name, ranks=ranks)

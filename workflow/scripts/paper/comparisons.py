@@ -34,16 +34,14 @@ def per_run(table: pd.DataFrame) -> pd.DataFrame:
 def contests(frontier: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """The runs on each model and batch, with their `rate` and the total memory that they `need`.
 
-    A run's `budget` is a total too. One that was given for activations has a pipeline's state added to it.
+    A run's `budget` is a total too. One that was given for activations has the run's state added to it.
     """
     table = per_run(frontier)
     table["swept"] = [  # the batch's size may follow from two others that are tuned
         json.dumps(json.loads(run.swept) | {"batch_size": run.batch_size}) for run in table.itertuples()
     ]
     for label, runs in variants.comparable(table, TUNED):
-        replicated = runs.get("data_parallel", 0 * runs["ranks"]) > 1  # format version 1 does not say
-        state = runs["state_bytes"].mask(replicated).fillna(0).max()
-        budget = np.fmin(runs["total_memory"], runs["memory_budget"] + state)
+        budget = np.fmin(runs["total_memory"], runs["memory_budget"] + runs["state_bytes"].fillna(0))
         rates = [speeds.rate(run).value for run in runs.itertuples()]
         yield label, runs.assign(need=runs["total_bytes"], budget=budget, rate=rates)
 

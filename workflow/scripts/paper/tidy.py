@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from revpipe.errors import ConfigError
-from revpipe.experiments.folder import FORMAT_VERSION
-from revpipe.experiments.settings import Settings
+from revpipe.experiments.settings import FORMAT_VERSION, Settings
 from revpipe.experiments.sources import is_spec
 from revpipe.files import read_text, read_versioned
 
