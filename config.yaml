@@ -408,13 +408,14 @@ scales:
           - {method: &pipelines [torch-store, torch-checkpoint, torch-nested, torch-offloaded, reverse],
              num_microbatches: [8, 16, 32, 64]}
           - {method: [store, checkpoint, nested, offload, ddp], num_microbatches: 16}
-          - {method: auto, total_memory: [2560MiB, 4GiB, 9GiB, 32GiB]}
-        together: [method, num_microbatches, total_memory]
+          # The state depends on the node's GPUs, so these are for activations. The figure adds the state.
+          - {method: auto, memory_budget: [1600MiB, 3GiB, 8GiB, 32GiB]}
+        together: [method, num_microbatches, memory_budget]
         alternate: true
       context:  # its tokens do not matter, so it takes the corpus that needs no download
         settings: &long {ranks: 8, model: revllama-s, corpus: language-reference, vocabulary: 128256, tied: false,
                          width: 1024, heads: 8, precision: bf16, partition: even, context: 8192, microbatch_size: 1,
-                         num_microbatches: 8, measure: [time, context], context_budget: 8GiB, warmup_steps: 2, steps: 10}
+                         num_microbatches: 8, measure: [time, context], context_budget: 12GiB, warmup_steps: 2, steps: 10}
         sweep:
           depth: [16, 32, 64]
           method: &lean [torch-checkpoint, torch-nested, torch-offloaded, checkpoint, nested, offload, reverse]

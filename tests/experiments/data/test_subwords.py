@@ -28,6 +28,13 @@ def test_the_tokens_are_subwords_that_spell_the_text_however_it_was_saved(tmp_pa
     assert np.array_equal(tokenised(tmp_path / "windows.npy", tmp_path / "windows.txt")[0], tokens)
 
 
+def test_the_encoding_is_fitted_to_all_of_many_small_files(tmp_path):
+    files = [tmp_path / f"{number}.txt" for number in range(100)]
+    for file in files:
+        file.write_text("zebra" if file is files[-1] else "a")
+    assert tokenised(tmp_path / "out.npy", *files)[1].token_to_id("zebra") is not None
+
+
 def test_each_document_of_a_parquet_file_ends_with_one_token(tmp_path):
     documents = PROSE.split("\n\n") * 15  # more than one batch
     parquet.write_table(

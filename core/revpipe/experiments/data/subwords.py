@@ -4,7 +4,7 @@ So no tokenizer has to be fetched, and its vocabulary can have any size. The sam
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +17,7 @@ from revpipe.files import replacing, text_pieces, write_atomically
 
 END = "<|endoftext|>"  # follows each document
 _DOCUMENTS_IN_A_BATCH = 1024
-_BATCHES_FITTED = 64  # the encoding is fitted to the corpus's beginning
+_CHARACTERS_FITTED = 2**28  # the encoding is fitted to the corpus's beginning
 
 
 def _batches(file: Path) -> Iterator[tuple[list[str], bool]]:
@@ -36,6 +36,17 @@ def _batches(file: Path) -> Iterator[tuple[list[str], bool]]:
         raise ConfigError(f"cannot read {file} as Parquet: {error}") from None
 
 
+def _beginning(files: Sequence[Path]) -> list[str]:
+    found: list[str] = []
+    characters = 0
+    for texts, _ in chain.from_iterable(map(_batches, files)):
+        found += texts
+        characters += sum(map(len, texts))
+        if characters >= _CHARACTERS_FITTED:
+            break
+    return found
+
+
 def _fitted(files: Sequence[Path], vocabulary: int) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -46,8 +57,7 @@ def _fitted(files: Sequence[Path], vocabulary: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    beginning = islice(chain.from_iterable(map(_batches, files)), _BATCHES_FITTED)
-    tokenizer.train_from_iterator([texts for texts, _ in beginning], trainer)
+    tokenizer.train_from_iterator(_beginning(files), trainer)
     tokenizer.encode_special_tokens = True  # in a document, the letters of END are text like any other
     return tokenizer
 
