@@ -9,7 +9,7 @@ from matplotlib.figure import SubFigure
 from paper import artifacts, comparisons, speeds, style
 
 _LABEL = {
-    **{"ha": "center", "va": "bottom", "fontsize": 6, "color": style.WINE},
+    **{"ha": "center", "va": "bottom", "fontsize": 6, "color": style.WINE, "textcoords": "axes fraction"},
     "arrowprops": {"arrowstyle": "-", "color": style.PURPLE, "lw": 0.4, "shrinkA": 0},
 }
 
@@ -39,15 +39,15 @@ def _draw_contest(axes: Axes, runs: pd.DataFrame) -> None:
         axes.step(
             needs, [*best, best.max()], where="post", color="0.3", lw=0.9, label="best of those that fit"
         )
-    for dashes, (variant, matches) in zip(cycle(style.DASHES), planned.items()):
+    for row, (dashes, (variant, matches)) in enumerate(zip(cycle(style.DASHES), planned.items())):
         budgets = [match.ours.budget / style.MIB for match in matches]
         rates = [speeds.rate(match.ours) for match in matches]
         style.estimates(axes, budgets, rates, **style.look("auto", variant), ls=dashes, ms=8, zorder=4)
         for number, (budget, rate, match) in enumerate(zip(budgets, rates, matches, strict=True)):
-            # The labels stand above all points, at two heights by turns, so that close budgets stay legible.
-            height = timed["rate"].max() * (1.24 if number % 2 else 1.05)
-            axes.annotate(_verdict(match), (budget, rate.value), (budget, height), **_LABEL)
-    axes.set(xscale="log", ylim=(0, 1.42 * timed["rate"].max()))
+            # The labels are spread evenly above the points, so that close budgets stay legible.
+            place = (0.08 + 0.92 * (number + 0.5) / len(matches), 0.86 - 0.1 * row)
+            axes.annotate(_verdict(match), (budget, rate.value), place, **_LABEL)
+    axes.set(xscale="log", ylim=(0, 1.3 * timed["rate"].max()))
     axes.margins(x=0.1)
     if (state := timed["state_bytes"].min() / style.MIB) > 0:
         axes.axvspan(state / 1.3, state, color="0.85", lw=0, label="weights and optimizer")
