@@ -244,7 +244,7 @@ def test_one_figure_needs_only_its_own_runs(tmp_path):
 def test_the_paper_scale_is_planned_without_data_and_refused_before_it_starts(tmp_path):
     checkout = Checkout(tmp_path, small=False)
     pending = checkout.pending("all", "--config", "scale=paper")
-    assert len([rule for rule in pending if rule.startswith(("figure_", "table_"))]) == 21
+    assert len([rule for rule in pending if rule.startswith(("figure_", "table_"))]) == 23
     for folder in ("train/n01", "val"):
         (tmp_path / "flat" / folder).mkdir(parents=True)
     (tmp_path / "flat/val/ILSVRC2012_val_00000001.JPEG").touch()
@@ -274,7 +274,7 @@ def test_a_dry_run_shows_every_jobs_command_and_the_cost(tmp_path, scale):
     output = Checkout(tmp_path, small=False).snakemake("-np", "all", "--config", f"scale={scale}")
     jobs = re.findall(r"^(?:local)?rule (\w+):", output, re.M)
     assert len(re.findall(r"^Shell command: (?!None)", output, re.M)) == len(jobs) - 1  # `all` has none
-    assert (jobs.count("plot"), jobs.count("tabulate")) == (15, 6)
+    assert (jobs.count("plot"), jobs.count("tabulate")) == (16, 7)
     bill = output.partition("Estimated cost")[2]
     assert ("GPU-hours" if scale in ("gpu", "paper") else "core-hours") in bill
     billed = dict(re.findall(r"^(\w+) +(\d+) ", bill, re.M))
