@@ -12,18 +12,9 @@ from paper.tidy import Result, Rows
 from revpipe.schedule.actions import Schedule
 from revpipe.schedule.generators import SCHEDULES, generate
 from revpipe.schedule.simulator import can_be_lowered, lower_bound, peak_memory, timeline
-from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, StageCost
 
 _MOST_RANKS = 128  # beyond them, a step has too many passes to follow each transfer
-
-
-def _schedule(result: Result) -> Schedule:
-    plan, settings = result.record["plan"], result.settings
-    ranks = result.ranks // (settings.data_parallel or 1)
-    return resolve(
-        plan["schedule"], ranks, settings.replica_microbatches, plan["chunks_per_rank"], plan["lag"]
-    )
 
 
 def _costs(result: Result) -> list[StageCost]:
@@ -45,7 +36,7 @@ def _busy_seconds(schedule: Schedule, costs: list[StageCost]) -> float:
 def runs(result: Result) -> Rows:
     times = {"busy_seconds": None, "bound_seconds": None}
     if "waits" in result.summary:
-        schedule, costs = _schedule(result), _costs(result)
+        schedule, costs = result.schedule, _costs(result)
         times = {
             "busy_seconds": _busy_seconds(schedule, costs),
             "bound_seconds": lower_bound(schedule, costs, Link()),
@@ -72,7 +63,7 @@ def simulated(results: list[Result], settings: dict[str, Any]) -> Rows:
     for result, variant in zip(emulated, variants.labels(labels, ["ranks", "steps"], GROWING), strict=True):
         bases.setdefault((result.method, variant), result)
     for result in bases.values():
-        base, most = _schedule(result), min(settings["most_ranks"], _MOST_RANKS)
+        base, most = result.schedule, min(settings["most_ranks"], _MOST_RANKS)
         for ranks in (2**n for n in range(1, most.bit_length())):
             microbatches = max(base.microbatches * ranks // base.ranks, 1)
             schedule = generate(

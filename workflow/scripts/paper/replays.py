@@ -6,7 +6,6 @@ from statistics import fmean
 from paper.tidy import Result, Rows
 from revpipe.measure import traces
 from revpipe.schedule.simulator import timeline
-from revpipe.schedule.table import resolve
 from revpipe.schedule.transfers import Link, StageCost
 
 
@@ -22,15 +21,11 @@ def breakdown(result: Result) -> Rows:
 
 def passes(result: Result) -> Rows:
     """The traced passes, and the simulator's given only each kind's mean length on each stage."""
-    label, plan = result.label("schedule", "ranks"), result.record["plan"]
+    label = result.label("schedule", "ranks")
     traced = [(rank, span) for rank, spans in enumerate(_spans(result)) for span in traces.passes(spans)]
     if not traced:
         return
-    settings = result.settings
-    ranks = result.ranks // (settings.data_parallel or 1)
-    schedule = resolve(
-        plan["schedule"], ranks, settings.replica_microbatches, plan["chunks_per_rank"], plan.get("lag")
-    )
+    schedule = result.schedule
     known = {str(action): action for order in schedule.orders for action in order}
     origin, lengths = min(span.start for _, span in traced), defaultdict(list)
     for rank, span in traced:

@@ -14,6 +14,8 @@ from revpipe.errors import ConfigError
 from revpipe.experiments.settings import FORMAT_VERSION, Settings
 from revpipe.experiments.sources import is_spec
 from revpipe.files import read_text, read_versioned
+from revpipe.schedule.actions import Schedule
+from revpipe.schedule.table import resolve
 
 Rows = Iterator[dict[str, Any]]
 _CURVE_POINTS = 100
@@ -42,6 +44,13 @@ class Result:
     @property
     def ranks(self) -> int:
         return len(self.record["ranks"])
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """The one that a replica ran."""
+        plan, microbatches = self.record["plan"], self.settings.replica_microbatches
+        ranks = self.ranks // (self.settings.data_parallel or 1)
+        return resolve(plan["schedule"], ranks, microbatches, plan["chunks_per_rank"], plan.get("lag"))
 
     @property
     def nodes(self) -> int:
