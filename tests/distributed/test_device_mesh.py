@@ -149,6 +149,17 @@ def test_tensor_parallel_branches_give_the_references_gradients(ranks):
     ranks(4).run(tensor_parallel_steps)
 
 
+def zero_on_tensor_parallel_weights():
+    pipe = pipeline(**parallel(classifier()))
+    with pytest.raises(ConfigError, match="cannot step tensor-parallel weights"):
+        train(pipe, range(1), sharded=True)
+    return pipe.full_state_dict()
+
+
+def test_a_sharded_optimizer_is_refused_before_it_changes_tensor_parallel_weights(ranks):
+    assert_same_bits(ranks(4).run(zero_on_tensor_parallel_weights)[0], classifier().state_dict())
+
+
 def tensor_parallel_training(folder):
     train(pipeline(**parallel(classifier())), range(2), save=folder)
     layouts = (

@@ -17,6 +17,7 @@ from revpipe.cutting import absent
 from revpipe.cutting.weights import Weights
 from revpipe.distributed.mesh import Mesh
 from revpipe.errors import ConfigError
+from revpipe.shards import is_sharded
 
 
 def refuse_wrappers(model: nn.Module) -> None:
@@ -32,6 +33,10 @@ def refuse_wrappers(model: nn.Module) -> None:
             )
 
 
+def _parameters(optimizer: Optimizer) -> Iterable[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
 class Guard:
     """While it lives, it sees every optimizer's step and every call of torch's `clip_grad_norm_`."""
 
@@ -44,7 +49,7 @@ class Guard:
 
     def _has_any_of(self, optimizer: Optimizer) -> bool:
         own = {parameter for _, parameter in self._weights.named(parameters=True)}
-        return any(parameter in own for group in optimizer.param_groups for parameter in group["params"])
+        return not own.isdisjoint(_parameters(optimizer))
 
     def check_optimizer(self, optimizer: Any) -> None:
         if isinstance(optimizer, torch.optim.LBFGS) and self._has_any_of(optimizer):
@@ -54,12 +59,21 @@ class Guard:
             )
         sharded = sys.modules.get("torch.distributed.optim")
         if sharded and isinstance(optimizer, sharded.ZeroRedundancyOptimizer):
-            ranks = set(dist.get_process_group_ranks(optimizer.process_group))
-            if not ranks <= self._copies and self._has_any_of(optimizer):
-                raise ConfigError(
-                    "ZeroRedundancyOptimizer would copy weights between ranks that hold different layers; "
-                    "pass it process_group=pipe.replica_group"
-                )
+            self._check_sharded(optimizer)
+
+    def _check_sharded(self, optimizer: Any) -> None:
+        if not self._has_any_of(optimizer):
+            return
+        if any(map(is_sharded, _parameters(optimizer))):
+            raise ConfigError(
+                "ZeroRedundancyOptimizer cannot step tensor-parallel weights; use a plain optimizer, whose "
+                "state is split as those weights are"
+            )
+        if not set(dist.get_process_group_ranks(optimizer.process_group)) <= self._copies:
+            raise ConfigError(
+                "ZeroRedundancyOptimizer would copy weights between ranks that hold different layers; "
+                "pass it process_group=pipe.replica_group"
+            )
 
     def check_clipping(self, gradients: Iterable[Tensor]) -> None:
         """A norm within one layer is right, unless it was meant for all of the rank's parameters."""
